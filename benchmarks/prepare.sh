@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Usage: prepare.sh FOLDER [MODEL]
+# Give each peer an environment of its own in FOLDER, and convert MODEL there for every engine.
+set -euo pipefail
+work=$1
+model=${2:-HuggingFaceTB/SmolLM2-360M-Instruct}
+export ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1
+
+environment() {
+  [ -d "$work/env-$1" ] || python3 -m venv "$work/env-$1"
+  "$work/env-$1/bin/pip" install --quiet torch==2.13.0 "${@:2}"
+}
+environment openvino openvino-genai optimum-intel nncf
+"$work/env-openvino/bin/pip" uninstall --quiet --yes torchvision
+"$work/env-openvino/bin/opt_in_out" --opt_out
+environment onnxruntime onnxruntime-genai onnx onnx-ir transformers
+
+precast compile "$model" --quant none -o "$work/precast-none"
+for quant in int4 int8; do
+  precast compile "$model" --quant $quant -o "$work/precast-$quant"
+  groups=$([ $quant = int8 ] || echo --group-size 64)
+  "$work/env-openvino/bin/optimum-cli" export openvino -m "$model" --task text-generation-with-past \
+    --weight-format $quant $groups "$work/openvino-$quant"
+  "$work/env-onnxruntime/bin/python" -m onnxruntime_genai.models.builder -m "$model" -o "$work/onnxruntime-$quant" \
+    -c "$work/downloads" -p $quant -e cpu --extra_options accuracy_level=4 prune_lm_head=true hf_token=false
+done

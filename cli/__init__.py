@@ -1,0 +1,1 @@
+"""The `precast` command: arguments and display only."""

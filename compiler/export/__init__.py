@@ -1,0 +1,1 @@
+"""Build canonical ONNX from a checkpoint, without PyTorch."""

@@ -1,0 +1,96 @@
+"""The tensors of a safetensors checkpoint, sharded or not."""
+
+import json
+from pathlib import Path
+
+import onnx_ir as ir
+
+from precast.compiler.files import FileTensor, ModelFolder
+from precast.runtime.errors import ModelError
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+DTYPES = {
+    "F32": ir.DataType.FLOAT,
+    "F16": ir.DataType.FLOAT16,
+    "BF16": ir.DataType.BFLOAT16,
+    "F64": ir.DataType.DOUBLE,
+    "F8_E4M3": ir.DataType.FLOAT8E4M3FN,
+    "I8": ir.DataType.INT8,
+    "U8": ir.DataType.UINT8,
+    "I16": ir.DataType.INT16,
+    "I32": ir.DataType.INT32,
+    "I64": ir.DataType.INT64,
+    "BOOL": ir.DataType.BOOL,
+}
+DERIVED = ("rotary_emb.inv_freq",)  # old checkpoints store these, and transformers computes them afresh
+
+
+class Checkpoint:
+    """Hands out tensors by name, and notices any that the model never asked for."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        self._folder = folder
+        self._tensors = {
+            name: tensor for shard in _shards(folder) for name, tensor in _index(folder.file(shard)).items()
+        }
+        self._unused = set(self._tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def take(self, name: str, shape: tuple[int, ...]) -> FileTensor:
+        """A float tensor that the config says is there, with this shape."""
+        if name not in self._tensors:
+            raise ModelError(f"{self._folder.path} has no tensor {name}. Check that config.json is this checkpoint's.")
+        tensor = self._tensors[name]
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{name} has shape {list(tensor.shape)} where config.json implies {list(shape)}. "
+                "Check that config.json is this checkpoint's."
+            )
+        if tensor.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+            raise ModelError(f"{name} is stored as {tensor.dtype.name}. Use a bf16, f16 or f32 checkpoint.")
+        self._unused.discard(name)
+        return tensor
+
+    def require_all_used(self) -> None:
+        """A tensor left over means that the model computes something that the export does not."""
+        if unused := sorted(name for name in self._unused if not name.endswith(DERIVED)):
+            raise ModelError(
+                f"The checkpoint has {len(unused)} tensors that config.json does not account for, such as {unused[0]}. "
+                "Check that config.json is this checkpoint's."
+            )
+
+
+def _shards(folder: ModelFolder) -> list[str]:
+    if folder.has(SINGLE):
+        return [SINGLE]
+    if folder.has(INDEX):
+        files = folder.read_json(INDEX).get("weight_map")
+        if not isinstance(files, dict):
+            raise ModelError(f"{folder.path / INDEX} has no weight_map. Download the model again.")
+        return sorted({str(name) for name in files.values()})
+    if any(folder.path.glob("model-*.safetensors")):
+        raise ModelError(f"{folder.path / INDEX} is missing. Copy it there, or download the model again.")
+    raise ModelError(
+        f"{folder.path} has no {SINGLE}. Precast never opens pickled weights (.bin, .pt), which can run code: "
+        "if you trust them, load and save the model with transformers, which writes safetensors."
+    )
+
+
+def _index(path: Path) -> dict[str, FileTensor]:
+    try:
+        with path.open("rb") as file:
+            header_size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(header_size, 100 << 20)))
+        tensors = {}
+        for name, entry in header.items():
+            if name != "__metadata__":
+                start, end = entry["data_offsets"]
+                tensors[name] = FileTensor(path, 8 + header_size + start, DTYPES[entry["dtype"]], tuple(entry["shape"]))
+                if start < 0 or tensors[name].nbytes != end - start:
+                    raise ValueError(f"{name} has the wrong length")
+        return tensors
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f"{path} is cut short or is not a safetensors file ({type(error).__name__})"
+        raise ModelError(f"{cause}. Download or copy it again.") from error

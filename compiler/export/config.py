@@ -1,0 +1,96 @@
+"""A checkpoint's `config.json`, read so that nothing which changes the arithmetic is overlooked."""
+
+import math
+from typing import Any, TypeVar
+
+from precast.runtime.errors import ModelError
+
+Value = TypeVar("Value", int, float, bool, str, dict[str, Any], list[Any])
+
+ARITHMETIC: dict[str, tuple[Any, ...]] = {
+    "alibi": (False,),
+    "attention_chunk_size": (),
+    "attention_multiplier": (),
+    "attn_logit_softcapping": (),
+    "clip_qkv": (),
+    "embedding_multiplier": (1,),
+    "final_logit_softcapping": (),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "add_cross_attention": (False,),
+    "layer_types": (),
+    "logit_scale": (1,),
+    "logits_scaling": (1,),
+    "no_rope_layers": (),
+    "num_experts": (0,),
+    "num_local_experts": (0,),
+    "partial_rotary_factor": (1,),
+    "quantization_config": (),
+    "query_pre_attn_scalar": (),
+    "residual_multiplier": (1,),
+    "rope_interleaved": (False,),
+    "sliding_window": (),
+    "use_bidirectional_attention": (False,),
+    "use_qk_norm": (False,),
+    "use_sliding_window": (False,),
+}
+"""Fields known to change what some model computes, with the values besides null at which they change nothing."""
+
+DESCRIPTIVE = frozenset(
+    "_name_or_path architectures chunk_size_feed_forward dtype id2label initializer_range is_llama_config label2id "
+    "model_type output_attentions output_hidden_states pretraining_tp problem_type return_dict task_specific_params "
+    "torch_dtype transformers.js_config use_cache vocab_size".split()
+)
+DESCRIPTIVE_ENDINGS = ("_token_id", "_version", "dropout", "_pdrop")
+
+
+class Config:
+    """Typed access that remembers which fields were read."""
+
+    def __init__(self, fields: dict[str, Any], where: str = "config.json") -> None:
+        self._fields, self._where = fields, where
+        self._read: set[str] = set()
+
+    def optional(self, name: str, kind: type[Value]) -> Value | None:
+        """A field, or None if it is absent or null. Numbers must be positive."""
+        self._read.add(name)
+        value: Any = self._fields.get(name)
+        if kind is float and type(value) is int:
+            value = float(value)
+        if value is not None and (type(value) is not kind or (kind in (int, float) and not 0 < value < math.inf)):
+            expected = f"a positive {kind.__name__}" if kind in (int, float) else f"a {kind.__name__}"
+            raise ModelError(f"In {self._where}, {name} is {value!r} and should be {expected}. Correct it.")
+        return value  # type: ignore[no-any-return]
+
+    def get(self, name: str, default: Value) -> Value:
+        """A field of the default's type."""
+        value = self.optional(name, type(default))
+        return default if value is None else value
+
+    def require(self, name: str, kind: type[Value]) -> Value:
+        """A field that has no default."""
+        if (value := self.optional(name, kind)) is None:
+            raise ModelError(f"{self._where} has no {name}. Add it, or download the model again.")
+        return value
+
+    def unsupported(self, name: str, advice: str = "Precast does not implement that") -> ModelError:
+        """The error for a field's value."""
+        shown = repr(self._fields.get(name))
+        shown = shown if len(shown) < 80 else f"{shown[:76]} ..."
+        return ModelError(f"{self._where} sets {name} to {shown}: {advice}. See docs/models.md for what is supported.")
+
+    def unread(self) -> list[str]:
+        """Fields that are set, that nothing has read, and that are not known to be harmless."""
+        return [
+            name
+            for name, value in self._fields.items()
+            if name not in self._read | DESCRIPTIVE
+            and not name.endswith(DESCRIPTIVE_ENDINGS)
+            and value not in (None, *ARITHMETIC.get(name, ()))
+        ]
+
+    def refuse_unimplemented(self) -> None:
+        """Call once the family has read all that it implements."""
+        for name in self.unread():
+            if name in ARITHMETIC:
+                raise self.unsupported(name)

@@ -1,0 +1,16 @@
+"""Llama 2 and 3, SmolLM2, TinyLlama and others of that architecture."""
+
+from dataclasses import replace
+
+from precast.compiler.export.config import Config
+from precast.compiler.export.decoder import Decoder, read_decoder
+
+ARCHITECTURES = {"llama": "LlamaForCausalLM"}
+
+
+def describe(config: Config) -> Decoder:
+    return replace(
+        read_decoder(config),
+        attention_bias=config.get("attention_bias", False),
+        mlp_bias=config.get("mlp_bias", False),
+    )

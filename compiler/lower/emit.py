@@ -1,0 +1,101 @@
+"""Write a program as the Relax function `step`, over one target's kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from precast.compiler.lower.generic import Generic
+from precast.compiler.lower.program import Program
+from precast.runtime.manifest import TensorType
+from precast.targets import ops
+from precast.targets.interface import Layout, Target
+
+
+def constant_tensors(constant: ops.Array | ops.Matrix, layout: Layout) -> list[TensorType]:
+    """The tensors that a constant is stored as."""
+    return (
+        layout.matrix_tensors(constant) if isinstance(constant, ops.Matrix) else [TensorType(constant.shape, "float32")]
+    )
+
+
+def emit_module(program: Program, target: Target, max_step_tokens: int) -> tvm.IRModule:
+    """`step(tokens, positions, table_starts, page_tables, wanted, caches, weights) -> logits`."""
+    return _Emitter(program, target, max_step_tokens).emit()
+
+
+class _Emitter:
+    def __init__(self, program: Program, target: Target, max_step_tokens: int) -> None:
+        self._program, self._target, self._max_step_tokens = program, target, max_step_tokens
+        self._builder = relax.BlockBuilder()
+        self._kernels: dict[ops.Op, Any] = {}
+        self._tensors: dict[ops.Operand, list[Any]] = {}
+        self._lengths: dict[ops.Operand, Any] = {}  # of activations and step inputs
+
+    def emit(self) -> tvm.IRModule:
+        program, layout, builder = self._program, self._target.layout, self._builder
+        tokens, tables, wanted, pages = (tirx.Var(name, "int64") for name in ("n", "n_tables", "n_wanted", "n_pages"))
+        self._lengths = dict.fromkeys(ops.STEP_INPUTS, tokens) | {ops.PAGE_TABLES: tables, ops.WANTED: wanted}
+        inputs = [relax.Var(x.name, relax.TensorType((self._lengths[x],), "int32")) for x in ops.STEP_INPUTS]
+        self._tensors = {x: [variable] for x, variable in zip(ops.STEP_INPUTS, inputs, strict=True)}
+
+        page_types = {op.cache: layout.page(op.cache) for op in program.attentions}
+        caches = {x: [relax.TensorType((pages, *page.shape), page.dtype)] for x, page in page_types.items()}
+        weights = {
+            x: [relax.TensorType(tensor.shape, tensor.dtype) for tensor in constant_tensors(x, layout)]
+            for x in program.constants
+        }
+        state = [_tuple_parameter("caches", caches), _tuple_parameter("weights", weights)]
+        attributes = {
+            "num_input": len(inputs) + 1,  # the weights' shapes are not checked again at every step
+            "tir_var_upper_bound": {"n": self._max_step_tokens, "n_wanted": self._max_step_tokens},
+            "tir_non_negative_var": ["n", "n_wanted"],
+            "relax.memory_plan_dynamic_func_output": True,
+        }
+        with builder.function("step", [*inputs, *state], attrs=attributes):
+            with builder.dataflow():
+                self._unpack(state[0], caches)
+                self._unpack(state[1], weights)
+                for op in program.ops:
+                    self._call(op)
+                logits = builder.emit_output(self._tensors[program.ops[-1].outputs[-1]][0])
+            builder.emit_func_output(logits)
+        return builder.finalize()
+
+    def _unpack(self, parameter: Any, types: dict[Any, list[Any]]) -> None:
+        fields = iter(range(len(parameter.ty.fields)))
+        for operand, own in types.items():
+            self._tensors[operand] = [self._builder.emit(relax.TupleGetItem(parameter, next(fields))) for _ in own]
+
+    def _call(self, op: ops.Op) -> None:
+        counted = [op.wanted] if isinstance(op, ops.TakeWanted) else ops.inputs(op)
+        length = next(self._lengths[x] for x in counted if x in self._lengths)
+        results = [self._call_generic(op, length)] if isinstance(op, Generic) else self._call_kernel(op, length)
+        for output, result in zip(op.outputs, results, strict=True):
+            self._tensors[output], self._lengths[output] = [result], length
+
+    def _call_kernel(self, op: ops.Op, length: Any) -> Sequence[Any]:
+        """Attention writes to its cache, which Relax takes for a plain input: safe, as no other call reads it."""
+        builder, shared = self._builder, ops.anonymous(op)
+        if shared not in self._kernels:
+            name = f"{type(op).__name__.lower()}_{len(self._kernels)}"
+            self._kernels[shared] = builder.add_func(self._target.kernel(shared, self._max_step_tokens), name)
+        arguments = [tensor for operand in ops.inputs(op) for tensor in self._tensors[operand]]
+        types = [relax.TensorType((length, output.width), "float32") for output in op.outputs]
+        if len(types) == 1:
+            return [builder.emit(relax.call_tir(self._kernels[shared], arguments, types[0]))]
+        results = builder.emit(relax.call_tir(self._kernels[shared], arguments, types))
+        return [builder.emit(relax.TupleGetItem(results, i)) for i in range(len(types))]
+
+    def _call_generic(self, op: Generic, length: Any) -> Any:
+        emit = self._builder.emit
+        arguments = [
+            emit(relax.op.reshape(self._tensors[x][0], (length if isinstance(x, ops.Rows) else 1, *shape)))
+            for x, shape in zip(op.arguments, op.shapes, strict=True)
+        ]
+        return emit(relax.op.reshape(emit(op.build(*arguments)), (length, op.outputs[0].width)))
+
+
+def _tuple_parameter(name: str, types: dict[Any, list[Any]]) -> Any:
+    return relax.Var(name, relax.TupleType([kind for own in types.values() for kind in own]))

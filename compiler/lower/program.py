@@ -1,0 +1,63 @@
+"""Read a canonical graph, node by node, into a list of fused operations."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from precast.compiler.lower import fuse
+from precast.compiler.lower.constants import Origin
+from precast.compiler.lower.context import Context, Node
+from precast.compiler.lower.rules import RULES
+from precast.compiler.normalize.fold import is_constant
+from precast.runtime.errors import ModelError
+from precast.targets import ops
+
+OLDEST_OPSET = 23
+
+
+@dataclass(frozen=True)
+class Program:
+    """A model as kernel calls, the same for every target. The last call's last output is the logits."""
+
+    ops: list[ops.Op]
+    constants: dict[ops.Array | ops.Matrix, Origin]  # in the order that `step` takes them
+    vocabulary: int
+
+    @property
+    def attentions(self) -> list[ops.Attend]:
+        return [op for op in self.ops if isinstance(op, ops.Attend)]
+
+
+def read_program(model: ir.Model, max_context: int) -> Program:
+    """Lower and fuse, or say which node stands in the way."""
+    graph, context = model.graph, Context(max_context)
+    for onnx_node in graph:
+        if not is_constant(onnx_node.outputs[0]):
+            node = Node(onnx_node, context)
+            node.require(onnx_node.domain == "" and onnx_node.op_type in RULES, "there is no rule for that operator")
+            RULES[onnx_node.op_type](node)
+            node.require_attributes_read()
+    logits = next((context.activations.get(value) for value in graph.outputs if value.name == "logits"), None)
+    if logits is None or len(logits.shape) != 1:
+        raise ModelError("The graph has no output `logits` of shape [batch, tokens, vocabulary]. Is it a decoder?")
+    program = _needed_for(logits.rows, context.ops)
+    if graph.opset_imports.get("", 0) < OLDEST_OPSET or not any(isinstance(op, ops.Attend) for op in program):
+        raise ModelError(f"The graph has no Attention node of opset {OLDEST_OPSET} or later. Use `precast export`.")
+    if short := [op for op in program if isinstance(op, ops.Embed) and op.table.outputs < logits.rows.width]:
+        raise ModelError(
+            f"The graph predicts {logits.rows.width} tokens but embeds only {short[0].table.outputs}. Make them equal."
+        )
+    for fusion in fuse.PASSES:
+        program = fusion(program)
+    constants = [x for x in ops.operands(tuple(program)) if isinstance(x, ops.Array | ops.Matrix)]
+    return Program(program, {x: context.constants.origins[x] for x in constants}, logits.rows.width)
+
+
+def _needed_for(result: ops.Rows, program: list[ops.Op]) -> list[ops.Op]:
+    needed: set[ops.Operand] = {result}
+    kept = []
+    for op in reversed(program):
+        if needed.intersection(op.outputs):
+            needed.update(ops.inputs(op))
+            kept.append(op)
+    return kept[::-1]

@@ -1,0 +1,162 @@
+"""The ONNX operators that have tuned kernels, each with the rule that lowers it."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from precast.compiler.lower import generic
+from precast.compiler.lower.constants import constant_shape
+from precast.compiler.lower.context import Activation, Node
+from precast.compiler.normalize.fold import evaluate
+from precast.targets import ops
+from precast.targets.ops import Apply, Formula
+
+
+def _gather(node: Node) -> None:
+    node.require(node.is_graph_input(1, "input_ids") and node.attribute("axis", 0) == 0, "it should embed input_ids")
+    table = node.matrix(0, transposed=False)
+    node.emit([table.inputs], lambda outputs: ops.Embed(outputs, table))
+
+
+def _matmul(node: Node) -> None:
+    x, matrix = node.flat(0), node.matrix(1, transposed=True)
+    node.require(x.width == matrix.inputs, f"it multiplies {x.width} features by a matrix of {matrix.inputs} rows")
+    node.emit([matrix.outputs], lambda outputs: ops.Linear(outputs, x, (matrix,)))
+
+
+def _rms_normalization(node: Node) -> None:
+    x = node.activation(0)
+    node.attribute("stash_type")  # sums are always float32
+    scale = node.broadcast(1, x.shape[node.feature_axis(node.attribute("axis", -1), len(x.shape)) :])
+    norm = ops.Norm(scale, node.attribute("epsilon", 1e-5))
+    node.emit(x.shape, lambda outputs: ops.Normalize(outputs, x.rows, norm))
+
+
+def _rotary_embedding(node: Node) -> None:
+    x, heads, context = node.flat(0), node.attribute("num_heads", 0), node.context.max_context
+    node.require(node.is_graph_input(3, "position_ids"), "its positions should be the graph's position_ids")
+    node.require(heads > 0 and x.width % heads == 0, "num_heads should divide its features")
+    turned = node.attribute("rotary_embedding_dim", 0) or x.width // heads
+    tables = []
+    for table in (node.constant(1), node.constant(2)):
+        shape = constant_shape(table)
+        fits = len(shape) == 2 and shape[0] >= context and 2 * shape[1] == turned <= x.width // heads
+        node.require(fits, f"its tables should be [{context} or more, {turned // 2}], not {list(shape)}")
+        tables.append(node.context.constants.array(table))
+    rotary = ops.Rotary(tables[0], tables[1], x.width // heads, bool(node.attribute("interleaved", 0)))
+    node.emit([x.width], lambda outputs: ops.Rotate(outputs, x, rotary))
+
+
+def _attention(node: Node) -> None:
+    query, key, value = (node.flat(i) for i in range(3))
+    heads, kv_heads = node.attribute("q_num_heads", 0), node.attribute("kv_num_heads", 0)
+    node.require(
+        node.attribute("is_causal") == 1 and node.attribute("right_window_size", -1) <= 0, "it should be causal"
+    )
+    node.require(node.input(3) is None and node.input(6) is None, "it should have no mask")
+    past = [node.input(i) for i in (4, 5) if node.is_graph_input(i)]
+    node.require(len(past) == 2 and all(x and len(x.uses()) == 1 for x in past), "it should have a past of its own")
+    node.require(heads > 0 and kv_heads > 0 and heads % kv_heads == 0, "kv_num_heads should divide q_num_heads")
+    head_dim = query.width // heads
+    same_size = query.width == heads * head_dim and key.width == value.width == kv_heads * head_dim
+    node.require(same_size, "its queries, keys and values should have one head size")
+    node.attribute("softmax_precision")  # always float32
+    window = node.attribute("left_window_size", -1)
+    cache = ops.Cache(f"cache{len(node.context.ops)}", kv_heads, head_dim)
+    scale, softcap = node.attribute("scale", head_dim**-0.5), node.attribute("softcap", 0.0) or None
+    node.emit(
+        [query.width],
+        lambda outputs: ops.Attend(outputs, query, key, value, cache, scale, softcap, window if window >= 0 else None),
+    )
+
+
+def _reshape(node: Node) -> None:
+    x, target = node.activation(0), node.integers(1) or []
+    keeps_tokens = len(target) > 2 and target[:2] == [0, 0] and not node.attribute("allowzero", 0)
+    node.require(keeps_tokens, "its shape should start [0, 0] and so leave the batch and token axes alone")
+    try:
+        shape = np.empty(x.shape, bool).reshape([size or x.shape[i] for i, size in enumerate(target[2:])]).shape
+    except (ValueError, IndexError):
+        raise node.refuse(f"{list(x.shape)} features do not fit {target[2:]}") from None
+    node.alias(Activation(x.rows, shape))
+
+
+def _identity(node: Node) -> None:
+    node.alias(node.activation(0))
+
+
+def _cast(node: Node) -> None:
+    node.attribute("saturate")
+    node.require(node.attribute("to") == ir.DataType.FLOAT, "activations should stay float32")
+    _identity(node)
+
+
+def _elementwise(make: Callable[..., Formula]) -> Callable[[Node], None]:
+    """The rule for an operator whose formula is `make(node, *arguments)`."""
+
+    def rule(node: Node) -> None:
+        numbers = range(len(node.onnx.inputs))
+        shapes = {node.activation(i).shape for i in numbers if node.is_activation(i)}
+        shape = generic.broadcast_shape(node)
+        if shapes != {shape}:
+            generic.lower(node)
+            return
+        arguments = [node.activation(i).rows if node.is_activation(i) else _operand(node, i, shape) for i in numbers]
+        formula = make(node, *arguments)
+        node.emit(shape, lambda outputs: ops.Map(outputs, formula))
+
+    return rule
+
+
+def _operand(node: Node, number: int, shape: tuple[int, ...]) -> Formula:
+    if math.prod(constant_shape(node.constant(number))) == 1:
+        return float(evaluate(node.constant(number)).item())
+    return node.broadcast(number, shape)
+
+
+def _apply(function: str, *arguments: Formula) -> Formula:
+    return Apply(function, arguments)
+
+
+def _same_name(node: Node, first: Formula, *rest: Formula) -> Formula:
+    if node.onnx.op_type in ("Sigmoid", "Tanh"):
+        return _apply(node.onnx.op_type, first)
+    for argument in rest:
+        first = _apply(node.onnx.op_type, first, argument)
+    return first
+
+
+def _swish(node: Node, x: Formula) -> Formula:
+    return _apply("Mul", x, _apply("Sigmoid", _apply("Mul", x, float(node.attribute("alpha", 1.0)))))
+
+
+def _tanh_gelu(node: Node, x: Formula) -> Formula:
+    """(1 + tanh(u)) / 2 is sigmoid(2u)."""
+    slope = 2 * math.sqrt(2 / math.pi)
+    inner = _apply("Mul", x, _apply("Add", _apply("Mul", _apply("Mul", x, x), 0.044715 * slope), slope))
+    return _apply("Mul", x, _apply("Sigmoid", inner))
+
+
+def _gelu(node: Node) -> None:
+    (_elementwise(_tanh_gelu) if node.attribute("approximate") == "tanh" else generic.lower)(node)
+
+
+RULES: dict[str, Callable[[Node], None]] = {
+    **dict.fromkeys(generic.OPERATORS, generic.lower),
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Max", "Min", "Sigmoid", "Tanh"), _elementwise(_same_name)),
+    "Neg": _elementwise(lambda node, x: _apply("Mul", x, -1.0)),
+    "Relu": _elementwise(lambda node, x: _apply("Max", 0.0, x)),
+    "Swish": _elementwise(_swish),
+    "Gelu": _gelu,
+    "Gather": _gather,
+    "MatMul": _matmul,
+    "RMSNormalization": _rms_normalization,
+    "RotaryEmbedding": _rotary_embedding,
+    "Attention": _attention,
+    "Reshape": _reshape,
+    "Identity": _identity,
+    "Cast": _cast,
+}
+"""By operator, in ONNX's default domain."""

@@ -1,0 +1,1 @@
+"""Bring an ONNX graph into canonical form."""

@@ -1,0 +1,62 @@
+"""Compute what depends on no input, so that an edited weight is still a weight."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx.reference import ReferenceEvaluator
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from precast.runtime.errors import ModelError
+
+KEPT = ("Cast", "Transpose", "Identity", "DequantizeLinear")  # folding these would widen or copy a weight
+
+
+def describe_node(node: ir.Node) -> str:
+    """For errors."""
+    return f"{node.domain + '.' if node.domain else ''}{node.op_type} node '{node.name or node.outputs[0].name}'"
+
+
+def is_constant(value: ir.Value) -> bool:
+    """Whether it is an initializer, or a chain of `KEPT` nodes from initializers."""
+    if (node := value.producer()) is None:
+        return value.const_value is not None
+    return node.domain == "" and node.op_type in KEPT and all(is_constant(x) for x in node.inputs if x is not None)
+
+
+def evaluate(value: ir.Value) -> NDArray[Any]:
+    """A constant's value."""
+    if (node := value.producer()) is not None:
+        return _run(node)[value.index() or 0]
+    assert value.const_value is not None
+    return value.const_value.numpy()
+
+
+def fold_constants(model: ir.Model) -> None:
+    """Replace each other node whose inputs are all constant with initializers, and drop what is then unused."""
+    graph = model.graph
+    for value in list(graph.inputs):
+        if value.const_value is not None:
+            graph.inputs.remove(value)
+    graph.sort()
+    for node in list(graph):
+        foldable = node.domain == "" and node.op_type not in KEPT and not node.op_type.startswith("Random")
+        if foldable and all(is_constant(x) for x in node.inputs if x is not None):
+            for output, array in zip(node.outputs, _run(node), strict=True):
+                tensor = ir.Tensor(array, name=output.name)
+                folded = ir.val(output.name, tensor.dtype, array.shape, const_value=tensor)
+                output.replace_all_uses_with(folded)
+                graph.register_initializer(folded)
+            graph.remove(node, safe=True)
+    RemoveUnusedNodesPass()(model)
+
+
+def _run(node: ir.Node) -> list[NDArray[Any]]:
+    assert node.graph is not None
+    feeds = {str(x.name): evaluate(x) for x in node.inputs if x is not None}
+    try:
+        results = ReferenceEvaluator(ir.to_proto(node), opsets=dict(node.graph.opset_imports)).run(None, feeds)
+    except Exception as error:  # each operator's reference raises what NumPy does
+        raise ModelError(f"{describe_node(node)} cannot be computed: {error}. Check the graph.") from error
+    return [np.asarray(result) for result in results]

@@ -1,0 +1,122 @@
+"""Write the files of a plan."""
+
+import json
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from precast.compiler.files import describe_file
+from precast.compiler.lower.emit import constant_tensors, emit_module
+from precast.compiler.lower.program import Program
+from precast.compiler.onnx_file import serialize
+from precast.compiler.progress import Progress
+from precast.quantize.formats import Weights
+from precast.runtime import manifest, plan
+from precast.runtime.errors import ModelError, PlanError
+from precast.runtime.manifest import CacheInfo, FileInfo, LayoutInfo, Manifest, StoredTensor, StoredWeight, TargetInfo
+from precast.runtime.native import TVM_ABI
+from precast.targets import ops
+from precast.targets.interface import Layout, Target
+
+MAX_STEP_TOKENS = 256
+"""Enough for prefill to reach full speed, and so the longest that a prompt can hold up other requests."""
+
+TOOLCHAIN = ("precast", "apache-tvm", "apache-tvm-ffi", "ziglang")
+WEIGHTS_ELSEWHERE = "weights"  # where graph.onnx says that its weights are: a folder, so that no tool misreads them
+
+
+def foreign_files(folder: Path) -> list[str]:
+    """What a folder holds besides a plan."""
+    present = [str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()]
+    if not plan.is_plan(folder):
+        return present
+    try:
+        own = set(Manifest.decode((folder / plan.MANIFEST).read_bytes(), str(folder)).files)
+    except (PlanError, OSError):
+        if not all((folder / name).is_dir() for name in ("kernels", "weights")):
+            return present
+        own = {name for name in present if name.partition("/")[0] in (plan.GRAPH, plan.TOKENIZER, "kernels", "weights")}
+    return [name for name in present if name not in own | {plan.MANIFEST, plan.REPORT}]
+
+
+class PlanWriter:
+    """Fills a folder, and then describes it in `plan.json`."""
+
+    def __init__(self, folder: Path, program: Program, progress: Progress) -> None:
+        self._folder, self._program, self._progress = folder, program, progress
+        self._layouts: dict[str, LayoutInfo] = {}
+        self._targets: list[TargetInfo] = []
+        for name in ("kernels", "weights", plan.TOKENIZER):
+            (folder / name).mkdir()
+
+    def write_weights(self, layout: Layout) -> None:
+        """Read, round and pack each constant in turn, unless a target with this layout already has."""
+        if layout.name in self._layouts:
+            return
+        name, stored = f"weights/{layout.name}.bin", []
+        with (self._folder / name).open("wb") as file:
+            for constant, origin in self._progress.track("Writing weights", list(self._program.constants.items())):
+                weights, tensors = origin.read(), []
+                initializers = tuple(str(value.name) for value in origin.initializers)
+                _require_numbers(weights, initializers)
+                packed = isinstance(constant, ops.Matrix)
+                arrays = layout.pack(constant, weights) if isinstance(constant, ops.Matrix) else [weights.codes]
+                for array, kind in zip(arrays, constant_tensors(constant, layout), strict=True):
+                    file.write(bytes(-file.tell() % manifest.ALIGNMENT))
+                    tensors.append(StoredTensor(kind.shape, kind.dtype, file.tell()))
+                    file.write(array.data)
+                format = constant.format if isinstance(constant, ops.Matrix) else "float32"
+                shape = weights.codes.shape
+                stored.append(StoredWeight(format, shape, packed, tuple(tensors), initializers, origin.transposed))
+        pages = tuple(layout.page(op.cache) for op in self._program.attentions)
+        self._layouts[layout.name] = LayoutInfo(layout.version, name, tuple(stored), pages)
+
+    def write_kernels(self, target: Target) -> None:
+        """Build one target's library."""
+        library = f"kernels/{target.name}.so"
+        target.build(emit_module(self._program, target, MAX_STEP_TOKENS), self._folder / library)
+        self._targets.append(TargetInfo(target.name, target.needs, library, ("step",), target.layout.name))
+
+    def write_graph(self, model: ir.Model) -> None:
+        """The graph, less the initializers that the weights files hold."""
+        held = [value for origin in self._program.constants.values() for value in origin.initializers]
+        (self._folder / plan.GRAPH).write_bytes(serialize(model, WEIGHTS_ELSEWHERE, dict.fromkeys(held, 0)))
+
+    def write_tokenizer(self, files: dict[str, bytes]) -> None:
+        for name, content in files.items():
+            (self._folder / plan.TOKENIZER / name).write_bytes(content)
+
+    def write_manifest(self, source: dict[str, FileInfo], options: dict[str, Any], max_context: int) -> None:
+        """Describe all that has been written."""
+        paths = sorted(path for path in self._folder.rglob("*") if path.is_file())
+        described = Manifest(
+            format=manifest.FORMAT,
+            tvm_abi=TVM_ABI,
+            toolchain={name: metadata.version(name) for name in TOOLCHAIN},
+            source=source,
+            options=options,
+            vocabulary=self._program.vocabulary,
+            max_context=max_context,
+            max_step_tokens=MAX_STEP_TOKENS,
+            page_size=manifest.PAGE_SIZE,
+            caches=tuple(
+                CacheInfo("float16", op.cache.heads, op.cache.head_dim, op.window) for op in self._program.attentions
+            ),
+            targets=tuple(self._targets),
+            layouts=self._layouts,
+            files={str(path.relative_to(self._folder)): describe_file(path) for path in paths},
+        )
+        (self._folder / plan.MANIFEST).write_bytes(described.encode())
+
+    def write_report(self, report: dict[str, Any]) -> None:
+        """What may differ between equal builds, and so is not in the manifest."""
+        (self._folder / plan.REPORT).write_text(json.dumps(report, indent=1) + "\n")
+
+
+def _require_numbers(weights: Weights, initializers: tuple[str, ...]) -> None:
+    if not np.isfinite(weights.codes if weights.scales is None else weights.scales).all():
+        name = initializers[0] if initializers else "A constant of the graph"
+        raise ModelError(f"{name} holds NaN or infinite values. Use an undamaged copy of the model.")

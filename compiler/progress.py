@@ -1,0 +1,46 @@
+"""Tell a waiting user what a build is doing."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from tqdm import tqdm
+
+Item = TypeVar("Item")
+
+
+class Progress:
+    """Bars on a terminal, one line a stage in a log, and silence unless `visible`. Notes are kept either way."""
+
+    def __init__(self, visible: bool) -> None:
+        self.visible = visible
+        self.notes: list[str] = []
+
+    def note(self, text: str) -> None:
+        """Something that the user should know, and that the plan's report keeps."""
+        self.notes.append(text)
+        self.say(f"note: {text}")
+
+    def say(self, text: str) -> None:
+        """A line on standard error."""
+        if self.visible:
+            tqdm.write(text, file=sys.stderr)
+
+    @contextmanager
+    def bar(self, title: str, total: int) -> Iterator["tqdm[Item]"]:
+        """A bar to `update`."""
+        drawn = self.visible and sys.stderr.isatty()
+        if not drawn:
+            self.say(title)
+        style = "{desc:<32}{percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}"
+        with tqdm(desc=title, total=total, disable=not drawn, bar_format=style) as bar:
+            yield bar
+
+    def track(self, title: str, items: Sequence[Item]) -> Iterable[Item]:
+        """`items`, under a bar."""
+        bar: tqdm[Item]
+        with self.bar(title, len(items)) as bar:
+            for item in items:
+                yield item
+                bar.update()

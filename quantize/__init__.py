@@ -1,0 +1,1 @@
+"""ONNX to ONNX: weight formats and the rounding into them."""

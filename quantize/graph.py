@@ -1,0 +1,119 @@
+"""Put a blocked `DequantizeLinear` in front of each weight of an ONNX graph.
+
+Weights are found by their wiring: the constant side of a `MatMul`, and the table of a `Gather`. The new tensors are
+lazy, so nothing is rounded until it is read and only one matrix is in memory at a time.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from precast.quantize.formats import GROUP, QuantizeError, Weights, count_groups
+
+FLOAT_TYPES = {ir.DataType.FLOAT: "float32", ir.DataType.FLOAT16: "float16", ir.DataType.BFLOAT16: "bfloat16"}
+CODE_TYPES = {"int8": ir.DataType.INT8, "int4": ir.DataType.UINT4}
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A float initializer that is used as a matrix."""
+
+    initializer: ir.Value
+    transposed: bool  # it is stored [inputs, outputs]
+    at_edge: bool  # the embedding or the output head, whose errors no later layer averages out
+
+    def read(self) -> NDArray[Any]:
+        """[outputs, inputs]."""
+        assert self.initializer.const_value is not None
+        stored = self.initializer.const_value.numpy()
+        return stored.T if self.transposed else stored
+
+
+def trace(value: ir.Value) -> tuple[ir.Value, bool]:
+    """Look back through transposes and casts that lose nothing: what they start from, and whether they transpose."""
+    transposed = False
+    while (node := value.producer()) and node.domain == "" and (source := next(iter(node.inputs), None)):
+        if node.op_type == "Transpose":
+            transposed ^= list(node.attributes.get_ints("perm", (1, 0))) == [1, 0]
+        elif not (node.op_type == "Identity" or (node.op_type == "Cast" and _casts_to_float32(node))):
+            break
+        value = source
+    return value, transposed
+
+
+def _casts_to_float32(node: ir.Node) -> bool:
+    return node.attributes.get_int("to") == ir.DataType.FLOAT
+
+
+def find_weights(graph: ir.Graph) -> list[Weight]:
+    """The float weights, in the order of their first use."""
+    weights: dict[ir.Value, Weight] = {}
+    last_matmul = next((node for node in reversed(graph) if node.op_type == "MatMul"), None)
+    for node in graph:
+        operand = {"MatMul": 1, "Gather": 0}.get(node.op_type)
+        if operand is None or (used := node.inputs[operand]) is None:
+            continue
+        root, transposed = trace(used)
+        if (tensor := root.const_value) is not None and tensor.dtype in FLOAT_TYPES and len(tensor.shape) == 2:
+            at_edge = node.op_type == "Gather" or node is last_matmul
+            weights.setdefault(root, Weight(root, transposed ^ (node.op_type == "MatMul"), at_edge))
+    return list(weights.values())
+
+
+def default_format(weight: Weight, quant: str) -> str:
+    """The format that `--quant` gives a weight."""
+    return "int8" if weight.at_edge else quant
+
+
+class GraphQuantizer:
+    """Rewrites one graph, and remembers the last matrix rounded, since its tensors are read one after another."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+        self._latest: dict[Weight, Weights] = {}
+
+    def replace(self, weight: Weight, format: str, round_weight: Callable[[], Weights]) -> None:
+        """Have `weight`'s users read `round_weight()`, dequantized."""
+        graph, original = self._graph, weight.initializer
+        assert original.const_value is not None
+        shape, axis = list(original.const_value.shape.numpy()), 0 if weight.transposed else 1
+        group_shape = [count_groups(extent) if i == axis else extent for i, extent in enumerate(shape)]
+
+        def add(part: str, dtype: ir.DataType, part_shape: list[int]) -> ir.Value:
+            def read() -> ir.Tensor[Any]:
+                array = getattr(self._rounded(weight, round_weight), part)
+                array = array.view(ml_dtypes.uint4) if dtype == ir.DataType.UINT4 else array
+                return ir.Tensor(array.T if weight.transposed else array, dtype)
+
+            name = f"{original.name}.{part}"
+            tensor = ir.LazyTensor(read, dtype, ir.Shape(part_shape), name=name)
+            graph.register_initializer(value := ir.val(name, dtype, part_shape, const_value=tensor))
+            return value
+
+        codes = add("codes", CODE_TYPES[format], shape)
+        widen = ir.node("Cast", [add("scales", ir.DataType.FLOAT16, group_shape)], {"to": ir.DataType.FLOAT})
+        zeros = [add("zeros", ir.DataType.UINT4, group_shape)] if format == "int4" else []
+        dequantize = ir.node("DequantizeLinear", [codes, widen.outputs[0], *zeros], {"axis": axis, "block_size": GROUP})
+        for node, role in ((widen, "wide_scales"), (dequantize, "dequantized")):
+            node.name = node.outputs[0].name = f"{original.name}.{role}"
+        users = set(original.consumers())
+        graph.insert_before(next(node for node in graph if node in users), [widen, dequantize])
+        original.replace_all_uses_with(dequantize.outputs[0])
+        for user in users:
+            if user.op_type == "Cast" and _casts_to_float32(user):
+                user.outputs[0].replace_all_uses_with(dequantize.outputs[0])
+                graph.remove(user, safe=True)
+        del graph.initializers[str(original.name)]
+
+    def _rounded(self, weight: Weight, round_weight: Callable[[], Weights]) -> Weights:
+        if weight not in self._latest:
+            self._latest.clear()
+            try:
+                self._latest[weight] = round_weight()
+            except QuantizeError as error:
+                raise QuantizeError(f"{weight.initializer.name} {error}") from None
+        return self._latest[weight]

@@ -1,0 +1,156 @@
+"""A running plan: what `Engine`, the server and the commands share."""
+
+import os
+import queue
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+
+from precast.runtime import hardware
+from precast.runtime.errors import OptionError, PrecastError
+from precast.runtime.executor import Executor
+from precast.runtime.generation import Event, Generation, is_last
+from precast.runtime.loop import StepLoop
+from precast.runtime.manifest import LayoutInfo
+from precast.runtime.pages import PagePool
+from precast.runtime.params import SamplingParams, check_number, with_defaults
+from precast.runtime.plan import Plan
+from precast.runtime.results import Completion, Piece, join_pieces
+from precast.runtime.scheduler import Scheduler
+from precast.runtime.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+
+MAX_THREADS = 1024
+MAX_CACHE_TOKENS = 2**27
+DEFAULT_CACHE_TOKENS = 32768
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """See `Engine`."""
+
+    target: str | None = None
+    threads: int | None = None
+    max_context: int | None = None
+    kv_cache_tokens: int | None = None
+    prefix_cache: bool = True
+
+
+class Core:
+    """Loads a plan, checks requests against it, and runs them on its `loop`."""
+
+    def __init__(self, path: str | os.PathLike[str], options: EngineOptions) -> None:
+        self.plan = Plan(path)
+        manifest = self.plan.manifest
+        limits = {"threads": MAX_THREADS, "max_context": manifest.max_context, "kv_cache_tokens": MAX_CACHE_TOKENS}
+        for name, limit in limits.items():
+            if (value := getattr(options, name)) is not None:
+                check_number(name, value, Integral, 1, limit)
+        self.target = self.plan.choose_target(options.target)
+        self.vocabulary = manifest.vocabulary
+        self.max_context = options.max_context or manifest.max_context
+        self.tokenizer = Tokenizer(self.plan.tokenizer_files())
+        num_pages = self._count_pages(manifest.layouts[self.target.layout], options.kv_cache_tokens)
+        self.cache_tokens = num_pages * manifest.page_size
+        self.threads = options.threads or hardware.usable_cpus()
+        scheduler = Scheduler(
+            PagePool(num_pages),
+            page_size=manifest.page_size,
+            max_step_tokens=manifest.max_step_tokens,
+            prefix_cache=options.prefix_cache,
+        )
+        self.loop = StepLoop(scheduler, Executor(self.plan, self.target, num_pages=num_pages, threads=self.threads))
+
+    def prepare(
+        self, prompt: Prompt, params: SamplingParams, *, tier: str = "default", default_max_tokens: int | None = None
+    ) -> Generation:
+        """A request that is known to be able to finish, or else an `OptionError`."""
+        tokens = self.check_tokens(self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, "prompt")
+        if not tokens:
+            raise OptionError("The prompt is empty. Give at least one token.", field="prompt")
+        self.check_tokens(list(params.logit_bias or ()), "logit_bias")
+        max_tokens = self._reply_limit(len(tokens), params.max_tokens)
+        if params.max_tokens is None and default_max_tokens:
+            max_tokens = min(max_tokens, default_max_tokens)
+        params = with_defaults(params, self.tokenizer.defaults)
+        return Generation(tokens, params, self.tokenizer, max_tokens=max_tokens, tier=tier)
+
+    def check_tokens(self, tokens: Sequence[int], field: str) -> list[int]:
+        """A list of ids that are all in the vocabulary: the kernels index by them unchecked."""
+        if isinstance(tokens, bytes) or not isinstance(tokens, Sequence | np.ndarray):
+            raise OptionError(f"{field} must be text or a list of token ids, not {type(tokens).__name__}.", field=field)
+        for token in tokens:
+            if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < self.vocabulary:
+                raise OptionError(
+                    f"{field} holds {token!r}; token ids run from 0 to {self.vocabulary - 1}.", field=field
+                )
+        return [int(token) for token in tokens]
+
+    def stream(self, generation: Generation) -> Generator[Piece, None, None]:
+        """Run a request, and yield its pieces as they come. Closing this cancels it."""
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        try:
+            self.loop.submit([generation], lambda _, event: events.put(event))
+            while isinstance(event := events.get(), Piece):
+                yield event
+                if event.finish_reason:
+                    return
+            raise event
+        finally:
+            self.loop.cancel([generation])
+
+    def complete(self, generations: Sequence[Generation]) -> Generator[Completion | PrecastError, None, None]:
+        """Run requests together, and yield each one's outcome in the order given, as soon as it is known."""
+        pieces: dict[Generation, list[Piece]] = {generation: [] for generation in generations}
+        outcomes: dict[Generation, Completion | PrecastError] = {}
+        finished: queue.SimpleQueue[tuple[Generation, Event]] = queue.SimpleQueue()
+
+        def collect(generation: Generation, event: Event) -> None:
+            if isinstance(event, Piece):
+                pieces[generation].append(event)
+            if is_last(event):  # waking the caller for every token would take a core from the kernels
+                finished.put((generation, event))
+
+        try:
+            self.loop.submit(generations, collect)
+            for wanted in generations:
+                while wanted not in outcomes:
+                    done, event = finished.get()
+                    counts = done.num_prompt_tokens, done.num_cached_tokens
+                    outcomes[done] = join_pieces(pieces.pop(done), *counts) if isinstance(event, Piece) else event
+                yield outcomes.pop(wanted)
+        finally:
+            self.loop.cancel(generations)
+
+    def close(self) -> None:
+        """End the threads and give back the memory."""
+        self.loop.close()
+
+    def _count_pages(self, layout: LayoutInfo, tokens: int | None) -> int:
+        page_size = self.plan.manifest.page_size
+        if tokens is not None:
+            return -(-tokens // page_size)
+        spare = hardware.available_memory() - self.plan.manifest.files[layout.file].size
+        wanted = -(-max(DEFAULT_CACHE_TOKENS, self.max_context) // page_size)
+        return max(min(wanted, spare // 2 // layout.page_bytes), 1)
+
+    def _reply_limit(self, prompt_tokens: int, asked: int | None) -> int:
+        room = self.max_context - prompt_tokens
+        if room < (0 if asked == 0 else 1):
+            raise OptionError(
+                f"The prompt has {prompt_tokens:,} tokens, and the context holds {self.max_context:,} with the reply. "
+                "Shorten the prompt, or raise --max-context if the model allows more.",
+                field="prompt",
+            )
+        limit = room if asked is None else min(asked, room)
+        cache_room = self.cache_tokens - prompt_tokens + 1  # the last token is never computed
+        if cache_room < 1 or (asked is not None and limit > cache_room):
+            raise OptionError(
+                f"The prompt's {prompt_tokens:,} tokens and a reply of {limit if asked else 1:,} do not fit the KV "
+                f"cache of {self.cache_tokens:,}. Ask for less, or raise --kv-cache-tokens.",
+                field="prompt" if cache_room < 1 else "max_tokens",
+            )
+        return min(limit, cache_room)

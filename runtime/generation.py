@@ -1,0 +1,62 @@
+"""One request's progress from logits to pieces of text."""
+
+from collections.abc import Callable
+
+from precast.runtime.errors import PrecastError
+from precast.runtime.params import SamplingParams
+from precast.runtime.results import FinishReason, Piece
+from precast.runtime.sampling import Logits, Sampler, token_logprob
+from precast.runtime.scheduler import Request
+from precast.runtime.text.stream import TextStream
+from precast.runtime.text.tokenizer import Tokenizer
+
+Event = Piece | PrecastError
+"""A request's last event is an error or a piece with a finish reason, unless it is cancelled first."""
+
+
+def is_last(event: Event) -> bool:
+    """Whether no event follows this one."""
+    return isinstance(event, PrecastError) or event.finish_reason is not None
+
+
+class Generation:
+    """Made and checked on the caller's thread; once submitted, only the engine's thread changes it."""
+
+    def __init__(
+        self, prompt: list[int], params: SamplingParams, tokenizer: Tokenizer, *, max_tokens: int, tier: str
+    ) -> None:
+        self.request = Request(prompt, next_wanted=len(prompt) - 1, tier=tier)
+        self.num_prompt_tokens = len(prompt)
+        self._params, self._tokenizer, self._max_tokens = params, tokenizer, max_tokens
+        self._sampler = Sampler(params, prompt)
+        self._text = TextStream(params.stop)
+        self._watcher: Callable[[int, Logits], None] | None = None
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.request.num_cached_tokens or 0
+
+    def watch_logits(self, watcher: Callable[[int, Logits], None], *, start: int = 0) -> None:
+        """Have `watcher(position, logits)` called once for each position from `start`. It must not keep the row."""
+        self._watcher, self.request.next_wanted = watcher, start
+
+    def advance(self, position: int, logits: Logits) -> Piece | None:
+        """Take the logits that follow `position`, and choose the next token if that is the sequence's end."""
+        tokens, params = self.request.tokens, self._params
+        if self._watcher:
+            self._watcher(position, logits)
+        if position < len(tokens) - 1:
+            return None
+        if self._max_tokens == 0:
+            return Piece(
+                text="", token_ids=[], logprobs=None if params.logprobs is None else [], finish_reason="length"
+            )
+        token = self._sampler.sample(logits)
+        tokens.append(token)
+        ended = token in self._tokenizer.end_tokens and not params.ignore_eos
+        full = len(tokens) - self.num_prompt_tokens == self._max_tokens
+        content = b"" if ended or self._tokenizer.is_special(token) else self._tokenizer.token_bytes(token)
+        text = self._text.push(content, last=ended or full)
+        reason: FinishReason | None = "stop" if ended or self._text.stopped else "length" if full else None
+        logprobs = None if params.logprobs is None else [token_logprob(logits, token, params.logprobs)]
+        return Piece(text=text, token_ids=[token], logprobs=logprobs, finish_reason=reason)

@@ -1,0 +1,100 @@
+"""The engine's thread: schedule a step, run it, hand out the results, and again."""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from precast.runtime.errors import EngineError, PrecastError
+from precast.runtime.executor import Executor
+from precast.runtime.generation import Event, Generation, is_last
+from precast.runtime.sampling import Logits
+from precast.runtime.scheduler import Chunk, Request, Scheduler
+
+Listener = Callable[[Generation, Event], None]
+"""Called on the engine's thread, so it must return at once."""
+
+
+class StepLoop:
+    """Owns the scheduler and the executor. Other threads only post commands, which run between steps."""
+
+    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
+        self.scheduler, self.executor = scheduler, executor
+        self.failure: EngineError | None = None  # why the loop has ended, once it has
+        self._active: dict[Request, tuple[Generation, Listener]] = {}
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._posting = threading.Lock()  # no command is posted after `failure` is set
+        self._thread = threading.Thread(target=self._run, name="precast-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, generations: Sequence[Generation], listener: Listener) -> None:
+        """Have these join the next step together."""
+        with self._posting:
+            if self.failure:
+                raise EngineError(str(self.failure))
+            self._commands.put(partial(self._add, generations, listener))
+
+    def cancel(self, generations: Sequence[Generation]) -> None:
+        """Stop work on any of these that is unfinished."""
+        self._commands.put(partial(self._drop, generations))
+
+    def close(self) -> None:
+        """Fail what is unfinished, and wait for the thread to end."""
+        self._commands.put(partial(self._fail, EngineError("The engine is closed. Open a new Engine.")))
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self.failure:
+                if self._active and self._commands.empty():
+                    self._step()
+                else:
+                    self._commands.get()()
+        except Exception as error:
+            failure = EngineError(f"The engine failed: {error!r}. Start it again, and please report this.")
+            failure.__cause__ = error
+            self._fail(failure)
+        while not self._commands.empty():
+            self._commands.get()()
+        for generation, listener in self._active.values():
+            assert self.failure
+            listener(generation, self.failure)
+        self._active.clear()
+        self.executor.close()
+
+    def _step(self) -> None:
+        chunks = self.scheduler.schedule()
+        logits = self.executor.step(chunks)
+        self.scheduler.commit(chunks)
+        row = 0
+        for chunk in chunks:
+            self._deliver(chunk, logits[row : row + chunk.num_wanted])
+            row += chunk.num_wanted
+
+    def _deliver(self, chunk: Chunk, rows: Logits) -> None:
+        generation, listener = self._active[chunk.request]
+        event: Event | None = None
+        try:
+            for position, logits in enumerate(rows, chunk.stop - chunk.num_wanted):
+                event = generation.advance(position, logits)
+        except PrecastError as error:
+            event = error
+        if event is not None:
+            if is_last(event):
+                self._drop([generation])
+            listener(generation, event)
+
+    def _add(self, generations: Sequence[Generation], listener: Listener) -> None:
+        for generation in generations:
+            self._active[generation.request] = generation, listener
+            self.scheduler.add(generation.request)
+
+    def _drop(self, generations: Sequence[Generation]) -> None:
+        for generation in generations:
+            if not self.failure and self._active.pop(generation.request, None):
+                self.scheduler.remove(generation.request)
+
+    def _fail(self, failure: EngineError) -> None:
+        with self._posting:
+            self.failure = self.failure or failure

@@ -1,0 +1,69 @@
+"""Load a library of kernels with TVM's small runtime alone, and hand it memory."""
+
+import ctypes
+import importlib.util
+import mmap
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from numpy.typing import NDArray
+
+from precast.runtime.errors import PlanError
+from precast.runtime.manifest import TensorType
+
+TVM_ABI = "0.27"
+"""Libraries built by one TVM release series load only under that series."""
+
+
+@dataclass(frozen=True)
+class Library:
+    """A loaded library, as TVM and as C see it."""
+
+    module: Any
+    symbols: ctypes.CDLL
+
+
+# The dynamic loader is global, and takes a path that it has seen for the library that it loaded from there, even
+# when the file has been replaced. So each distinct library is loaded once, through a descriptor that stays open.
+_libraries: dict[str, Library] = {}
+_loading = threading.Lock()
+
+
+def load_library(descriptor: int, digest: str) -> Library:
+    """Load the open file whose content has this digest."""
+    with _loading:
+        if digest not in _libraries:
+            ctypes.CDLL(str(runtime_folder() / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
+            path = f"/proc/self/fd/{os.dup(descriptor)}"
+            try:
+                symbols = ctypes.CDLL(path)
+            except OSError as error:
+                cause = str(error).removeprefix(f"{path}: ")
+                raise PlanError(f"Cannot load the plan's kernels: {cause}. Is it on a `noexec` mount?") from error
+            _libraries[digest] = Library(tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so"), symbols)
+        return _libraries[digest]
+
+
+def runtime_folder() -> Path:
+    """Where TVM's runtime libraries are, found without importing its compiler."""
+    spec = importlib.util.find_spec("tvm")
+    if spec is None or spec.origin is None:
+        raise PlanError("TVM's runtime library is missing. Install Precast again with its dependencies.")
+    return Path(spec.origin).parent / "lib"
+
+
+def reserve(kind: TensorType) -> NDArray[Any]:
+    """Aligned zeros that take up memory only where they are written."""
+    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
+    memory = mmap.mmap(-1, max(kind.nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    return np.ndarray(kind.shape, kind.dtype, memory)
+
+
+def share(array: NDArray[Any]) -> Any:
+    """A TVM tensor over the same memory, which must be 64-byte aligned and may be read-only."""
+    return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))

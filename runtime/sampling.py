@@ -1,0 +1,107 @@
+"""Choose a token from a row of logits."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precast.runtime.errors import EngineError
+from precast.runtime.params import SamplingParams
+from precast.runtime.results import TokenLogprob
+
+Logits = NDArray[np.float32]
+
+GREEDY_BELOW = 1e-5
+DRAW_BLOCK = 256
+
+
+class Sampler:
+    """One request's choices. They depend on its logits and its seed alone, never on the rest of the batch."""
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int]) -> None:
+        self._params = params
+        self._temperature = 1.0 if params.temperature is None else params.temperature
+        self._random: np.random.Generator | None = None
+        if self._temperature >= GREEDY_BELOW:
+            self._random = np.random.default_rng(None if params.seed is None else int(params.seed) % 2**64)
+        self._seen = set(prompt) if params.repetition_penalty not in (None, 1) else None
+        self._counts: Counter[int] | None = Counter() if params.presence_penalty or params.frequency_penalty else None
+
+    def sample(self, logits: Logits) -> int:
+        """The next token. `logits` is left as it was."""
+        logits = self._adjust(logits)
+        token = int(logits.argmax())  # a NaN counts as the largest
+        require_finite(logits[token])
+        if self._random is not None:
+            token = self._draw(np.exp((logits - logits[token]) / np.float32(self._temperature)), self._random.random())
+        if self._seen is not None:
+            self._seen.add(token)
+        if self._counts is not None:
+            self._counts[token] += 1
+        return token
+
+    def _adjust(self, logits: Logits) -> Logits:
+        params = self._params
+        if not (params.logit_bias or self._seen or self._counts):
+            return logits
+        logits = logits.copy()
+        if params.logit_bias:
+            logits[list(params.logit_bias)] += np.fromiter(params.logit_bias.values(), np.float32)
+        if self._seen and (penalty := params.repetition_penalty):
+            seen = np.fromiter(self._seen, np.intp)
+            logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
+        if self._counts:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            logits[list(self._counts)] -= counts * (params.frequency_penalty or 0) + (params.presence_penalty or 0)
+        return logits
+
+    def _draw(self, weights: Logits, uniform: float) -> int:
+        """`weights` are relative to the best token's, which is 1. Each filter comes down to a least weight."""
+        if floor := max(self._least_weight(weights), self._params.min_p or 0):
+            kept = np.flatnonzero(weights >= floor)
+            return int(kept[_invert(weights[kept], uniform)])
+        return _invert(weights, uniform)
+
+    def _least_weight(self, weights: Logits) -> float:
+        top_k, top_p, floor = self._params.top_k, self._params.top_p, 0.0
+        if top_k and top_k < len(weights):
+            floor = float(np.partition(weights, -top_k)[-top_k])
+            weights = weights[weights >= floor]
+        if top_p is not None and top_p < 1:
+            total = float(weights.sum())
+            # All tokens below this weight together hold less than the share that is dropped, so they need no sorting.
+            descending = np.sort(weights[weights >= min((1 - top_p) * total / len(weights), 1)])[::-1]
+            last = np.searchsorted(descending.cumsum(dtype=np.float64), top_p * total)
+            floor = float(descending[min(int(last), len(descending) - 1)])
+        return floor
+
+
+def _invert(weights: Logits, uniform: float) -> int:
+    """The index at which the running sum passes `uniform` of the total, found by block first: cumsum is slow."""
+    starts = np.arange(0, len(weights), DRAW_BLOCK)
+    ends = np.add.reduceat(weights, starts).cumsum(dtype=np.float64)
+    block = int(np.searchsorted(ends, uniform * ends[-1], side="right"))
+    before = ends[block - 1] if block else 0.0
+    inside = weights[starts[block] : starts[block] + DRAW_BLOCK].cumsum(dtype=np.float64)
+    share = min((uniform * ends[-1] - before) / (ends[block] - before), 1 - 1e-12)
+    return int(starts[block] + np.searchsorted(inside, share * inside[-1], side="right"))
+
+
+def token_logprob(logits: Logits, token: int, alternatives: int) -> TokenLogprob:
+    """`token`'s log-probability, and those of the likeliest `alternatives`."""
+    peak = logits.max()
+    require_finite(peak)
+    normalizer = float(peak) + float(np.log(np.exp(logits - peak).sum()))
+    alternatives = min(alternatives, len(logits))
+    best = np.argpartition(logits, -alternatives)[-alternatives:].tolist() if alternatives else []
+    top = {other: float(logits[other]) - normalizer for other in sorted(best, key=lambda i: (-logits[i], i))}
+    return TokenLogprob(token_id=token, logprob=float(logits[token]) - normalizer, top=top)
+
+
+def require_finite(peak: np.floating) -> None:
+    """Refuse to go on from a row whose largest logit is not a number."""
+    if not np.isfinite(peak):
+        raise EngineError(
+            "The model produced NaN or infinite logits. Check its weights, and that its keys and values fit float16."
+        )

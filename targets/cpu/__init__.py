@@ -1,0 +1,1 @@
+"""CPU kernels, written once for every instruction set."""

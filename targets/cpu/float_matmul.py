@@ -1,0 +1,33 @@
+"""Float weights times float32 activations. Each product is added up input by input, in a tile or alone."""
+
+from collections.abc import Sequence
+
+from precast.targets.cpu.isa import InstructionSet
+from precast.targets.cpu.layout import PANEL
+from precast.targets.cpu.panels import Panel
+from precast.targets.cpu.vector import fma
+from precast.targets.tir import Buffer, Expr, Variable, let, load, loop, splat, store
+
+
+def multiply(panel: Panel, rows: Buffer, tokens: Expr, products: Buffer, isa: InstructionSet) -> None:
+    """Fill `products[token, output]` for one panel."""
+    tile = isa.tiles["float"]
+    tiles, width = let(tokens // tile.tokens), tile.vectors * isa.lanes
+    with loop(tiles) as number, loop(PANEL // width) as strip:
+        tile_tokens = [number * tile.tokens + i for i in range(tile.tokens)]
+        _multiply_tile(panel, rows, tile_tokens, [strip * width + v * isa.lanes for v in range(tile.vectors)], products)
+    with loop(tokens % tile.tokens) as left_over:
+        _multiply_tile(panel, rows, [tiles * tile.tokens + left_over], range(0, PANEL, isa.lanes), products)
+
+
+def _multiply_tile(panel: Panel, rows: Buffer, tokens: list[Expr], columns: Sequence[Expr], products: Buffer) -> None:
+    totals = [[Variable(splat(0.0, panel.lanes)) for _ in columns] for _ in tokens]
+    with loop(panel.matrix.inputs) as input:
+        weights = [let(panel.floats(input, column)) for column in columns]
+        for token, row_totals in zip(tokens, totals, strict=True):
+            activation = let(splat(load(rows, token, input), panel.lanes))
+            for weight, total in zip(weights, row_totals, strict=True):
+                total.set(fma(weight, activation, total.get()))
+    for token, row_totals in zip(tokens, totals, strict=True):
+        for column, total in zip(columns, row_totals, strict=True):
+            store(products, token, column, value=total.get())

@@ -1,0 +1,146 @@
+"""What the kernels need to know of an instruction set: its vectors, its tiles and its byte dot product."""
+
+import platform
+from dataclasses import dataclass
+from typing import Protocol
+
+from tvm import tirx
+
+from precast.runtime.hardware import Needs
+from precast.targets.tir import Expr, bitcast, cast, lanes_of, splat
+
+
+class Dot(Protocol):
+    """Sums a group's products exactly. Each int32 lane of `weights` and `inputs` holds four bytes."""
+
+    @property
+    def weight_offset(self) -> int:
+        """Added to signed weights before `add` sees them: 128 if it reads them as unsigned, or else 0."""
+
+    def start(self, lanes: int) -> Expr:
+        """An empty sum."""
+
+    def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
+        """`total` plus the four products of each lane."""
+
+    def finish(self, total: Expr) -> Expr:
+        """The sum as int32 lanes."""
+
+
+@dataclass(frozen=True)
+class PortableDot:
+    """Plain arithmetic, for any CPU."""
+
+    weight_offset: int = 0
+
+    def start(self, lanes: int) -> Expr:
+        return splat(0, lanes, "int32")
+
+    def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
+        def byte(word: Expr, which: int, dtype: str) -> Expr:
+            return cast("int32", cast(dtype, word >> splat(8 * which, lanes_of(word), "int32")))
+
+        for which in range(4):
+            total += byte(weights, which, "uint8" if self.weight_offset else "int8") * byte(inputs, which, "int8")
+        return total
+
+    def finish(self, total: Expr) -> Expr:
+        return total
+
+
+@dataclass(frozen=True)
+class VnniDot(PortableDot):
+    """One `vpdpbusd`."""
+
+    weight_offset: int = 128
+
+    def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
+        return _x86("int32x16", "avx512.vpdpbusd.512", total, bitcast("int8", weights), bitcast("int8", inputs))
+
+
+class Avx2ByteDot(PortableDot):
+    """`vpmaddubsw` saturates on unsigned weights, so each weight's sign moves to its input: 2 * 128 * 127 fits."""
+
+    def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
+        weights = bitcast("int8", weights)
+        magnitudes = tirx.call_llvm_pure_intrin("int8x32", "llvm.abs", weights, tirx.const(False, "bool"))
+        signed = _x86("int8x32", "avx2.psign.b", bitcast("int8", inputs), weights)
+        return total + _add_pairs(_x86("int16x16", "avx2.pmadd.ub.sw", magnitudes, signed))
+
+
+class Avx2NibbleDot(PortableDot):
+    """Half a group of nibble products fits an int16 (16 * 15 * 127), so the sum widens only once."""
+
+    def start(self, lanes: int) -> Expr:
+        return splat(0, 2 * lanes, "int16")
+
+    def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
+        return total + _x86("int16x16", "avx2.pmadd.ub.sw", bitcast("int8", weights), bitcast("int8", inputs))
+
+    def finish(self, total: Expr) -> Expr:
+        return _add_pairs(total)
+
+
+def _x86(dtype: str, intrinsic: str, *arguments: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(dtype, f"llvm.x86.{intrinsic}", *arguments)
+
+
+def _add_pairs(halves: Expr) -> Expr:
+    return _x86("int32x8", "avx2.pmadd.wd", halves, splat(1, 16, "int16"))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """How many tokens and vectors of outputs a matmul keeps in registers."""
+
+    tokens: int
+    vectors: int
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """One CPU target."""
+
+    name: str
+    needs: Needs
+    llvm_cpu: str
+    llvm_features: tuple[str, ...]
+    lanes: int  # float32 or int32 values in a vector
+    accumulators: int  # registers that can be spared for running sums
+    dots: dict[str, Dot]  # by weight format
+    tiles: dict[str, Tile]  # by weight format, or "float"
+
+
+_AVX2_FLAGS = ("avx2", "fma", "f16c", "bmi1", "bmi2", "movbe")
+
+AVX512_VNNI = InstructionSet(
+    name="cpu-avx512vnni",
+    needs=Needs("x86_64", (*_AVX2_FLAGS, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512_vnni")),
+    llvm_cpu="x86-64-v4",
+    llvm_features=("+avx512vnni", "-prefer-256-bit"),
+    lanes=16,
+    accumulators=24,
+    dots={"int8": VnniDot(), "int4": VnniDot()},
+    tiles={"int8": Tile(4, 2), "int4": Tile(4, 2), "float": Tile(8, 2)},
+)
+AVX2 = InstructionSet(
+    name="cpu-avx2",
+    needs=Needs("x86_64", _AVX2_FLAGS),
+    llvm_cpu="x86-64-v3",
+    llvm_features=(),
+    lanes=8,
+    accumulators=12,
+    dots={"int8": Avx2ByteDot(), "int4": Avx2NibbleDot()},
+    tiles={"int8": Tile(4, 2), "int4": Tile(4, 2), "float": Tile(4, 2)},
+)
+PORTABLE = InstructionSet(
+    name="cpu-portable",
+    needs=Needs(platform.machine(), ()),
+    llvm_cpu="generic",
+    llvm_features=(),
+    lanes=4,
+    accumulators=8,
+    dots={"int8": PortableDot(), "int4": PortableDot()},
+    tiles={"int8": Tile(2, 2), "int4": Tile(2, 2), "float": Tile(4, 2)},
+)
+INSTRUCTION_SETS = (AVX512_VNNI, AVX2, PORTABLE)  # fastest first

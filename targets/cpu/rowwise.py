@@ -1,0 +1,145 @@
+"""Kernels that take one token at a time, and the pieces of them that the larger kernels fuse."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tvm import tirx
+
+from precast.quantize.formats import FLOAT_FORMATS, GROUP, count_groups
+from precast.targets import ops
+from precast.targets.cpu import vector
+from precast.targets.cpu.layout import PANEL
+from precast.targets.cpu.panels import Panel
+from precast.targets.cpu.vector import across_lanes, fma, load_padded, parallel, store_clipped
+from precast.targets.tir import Arguments, Buffer, Expr, Variable, cast, index, let, load, loop, splat, store, when
+
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": operator.truediv,
+    "Max": tirx.max,
+    "Min": tirx.min,
+    "Sigmoid": vector.sigmoid,
+    "Tanh": vector.tanh,
+}
+
+
+def write_formula(
+    output: ops.Rows,
+    formula: ops.Formula,
+    products: Mapping[ops.Matrix, Expr],
+    args: Arguments,
+    token: Expr,
+    column: Expr,
+    lanes: int,
+) -> None:
+    """Evaluate `formula` for one vector of one token."""
+    known: dict[Any, Expr] = dict(products)
+
+    def evaluate(term: ops.Formula) -> Expr:
+        if term not in known:
+            match term:
+                case ops.Apply(function, arguments):
+                    known[term] = let(FUNCTIONS[function](*map(evaluate, arguments)))
+                case ops.Rows():
+                    known[term] = load_padded(args[term], token, column, lanes=lanes, end=output.width)
+                case ops.Array():
+                    known[term] = load_padded(args[term], column, lanes=lanes, end=output.width)
+                case _:
+                    known[term] = splat(term, lanes)
+        return known[term]
+
+    store_clipped(args[output], token, column, value=evaluate(formula), end=output.width)
+
+
+def inverse_rms(rows: Buffer, token: Expr, start: Expr, norm: ops.Norm, lanes: int) -> Expr:
+    """What `norm` multiplies the run of features from `start` by, before its scale."""
+    (size,) = norm.scale.shape
+    squares = Variable(splat(0.0, lanes))
+    with loop(size // lanes) as v:
+        values = let(load(rows, token, start + v * lanes, lanes=lanes))
+        squares.set(fma(values, values, squares.get()))
+    total = across_lanes(tirx.Add, squares.get())
+    for feature in range(size - size % lanes, size):
+        value = let(load(rows, token, start + feature))
+        total = fma(value, value, total)
+    return let(splat(1.0, 1) / tirx.sqrt(total / splat(size, 1) + splat(norm.epsilon, 1)))
+
+
+def read_head(
+    rows: Buffer,
+    token: Expr,
+    head: Expr,
+    head_dim: int,
+    rotary: ops.Rotary | None,
+    args: Arguments,
+    write: Callable[[Expr, Expr], None],
+) -> None:
+    """Call `write(feature, value)` for each feature of one head, rotated if there is a `rotary`."""
+    start, pairs = head * head_dim, rotary.cos.shape[1] if rotary else 0
+    if rotary:
+        position = let(index(load(args[rotary.positions], token)))
+        with loop(pairs) as pair:
+            first, second = (2 * pair, 2 * pair + 1) if rotary.interleaved else (pair, pair + pairs)
+            x, y = (let(load(rows, token, start + feature)) for feature in (first, second))
+            cos, sin = (let(load(args[table], position, pair)) for table in (rotary.cos, rotary.sin))
+            write(first, fma(x, cos, y * sin * splat(-1.0, 1)))
+            write(second, fma(y, cos, x * sin))
+    if 2 * pairs < head_dim:
+        with loop(head_dim - 2 * pairs) as i:
+            write(2 * pairs + i, load(rows, token, start + 2 * pairs + i))
+
+
+def map_rows(op: ops.Map, args: Arguments, lanes: int) -> None:
+    """An element-wise formula."""
+    (output,) = op.outputs
+    with parallel(args.tokens) as token, loop(-(-output.width // lanes)) as v:
+        write_formula(output, op.formula, {}, args, token, v * lanes, lanes)
+
+
+def normalize(op: ops.Normalize, args: Arguments, lanes: int) -> None:
+    """RMS normalization."""
+    rows, (size,) = args[op.input], op.norm.scale.shape
+    with parallel(args.tokens) as token, loop(op.input.width // size) as run:
+        factor = inverse_rms(rows, token, run * size, op.norm, lanes)
+        with loop(size) as i:
+            value = load(rows, token, run * size + i) * factor * load(args[op.norm.scale], i)
+            store(args[op.outputs[0]], token, run * size + i, value=value)
+
+
+def rotate(op: ops.Rotate, args: Arguments) -> None:
+    """Rotary position embedding."""
+    head_dim, output = op.rotary.head_dim, args[op.outputs[0]]
+    with parallel(args.tokens) as token, loop(op.input.width // head_dim) as head:
+
+        def write(feature: Expr, value: Expr) -> None:
+            store(output, token, head * head_dim + feature, value=value)
+
+        read_head(args[op.input], token, head, head_dim, op.rotary, args, write)
+
+
+def take_wanted(op: ops.TakeWanted, args: Arguments) -> None:
+    """Copy the wanted rows."""
+    with loop(args.tokens) as row, loop(op.input.width) as feature:
+        store(args[op.outputs[0]], row, feature, value=load(args[op.input], load(args[op.wanted], row), feature))
+
+
+def embed(op: ops.Embed, args: Arguments) -> None:
+    """Read rows out of the matmul layout, so that a tied output head needs no second copy."""
+    table, output = op.table, args[op.outputs[0]]
+    with parallel(args.tokens) as token:
+        row = let(index(load(args[op.tokens], token)))
+        panel, column = Panel(table, args.packed(table), row // PANEL, lanes=1), row % PANEL
+        if table.format in FLOAT_FORMATS:
+            with loop(table.inputs) as feature:
+                store(output, token, feature, value=panel.floats(feature, column))
+            return
+        with loop(count_groups(table.inputs)) as group:
+            scale = let(panel.scales(group, column))
+            zero = let(panel.zeros(group, column)) if table.format == "int4" else splat(0.0, 1)
+            for quad in range(GROUP // 4):
+                with loop(4) as byte, when((feature := group * GROUP + quad * 4 + byte) < table.inputs):
+                    code = cast("int8", panel.codes(group, quad, column) >> cast("int32", byte * 8))
+                    store(output, token, feature, value=(cast("float32", code) - zero) * scale)

@@ -1,0 +1,77 @@
+"""A CPU target: the kernels of this folder, built by LLVM for one instruction set."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from precast.runtime.hardware import Needs
+from precast.targets import ops, toolchain
+from precast.targets.cpu import rowwise
+from precast.targets.cpu.attention import attend
+from precast.targets.cpu.isa import InstructionSet
+from precast.targets.cpu.layout import PanelLayout
+from precast.targets.cpu.linear import linear
+from precast.targets.interface import Layout
+from precast.targets.tir import Arguments, build_kernel
+
+# The kernels place their own variables. Merging their storage would keep LLVM from holding them in registers.
+PASS_CONFIG = {"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": True}
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    """See `Target`."""
+
+    isa: InstructionSet
+
+    @property
+    def name(self) -> str:
+        return self.isa.name
+
+    @property
+    def needs(self) -> Needs:
+        return self.isa.needs
+
+    @property
+    def layout(self) -> Layout:
+        return PanelLayout()
+
+    def kernel(self, op: ops.Op, max_tokens: int) -> tvm.tirx.PrimFunc:
+        def body(args: Arguments) -> None:
+            match op:
+                case ops.Linear():
+                    linear(op, args, self.isa, max_tokens)
+                case ops.Attend():
+                    attend(op, args, self.isa)
+                case ops.Embed():
+                    rowwise.embed(op, args)
+                case ops.Map():
+                    rowwise.map_rows(op, args, self.isa.lanes)
+                case ops.Normalize():
+                    rowwise.normalize(op, args, self.isa.lanes)
+                case ops.Rotate():
+                    rowwise.rotate(op, args)
+                case ops.TakeWanted():
+                    rowwise.take_wanted(op, args)
+                case _:
+                    raise TypeError(f"no CPU kernel for {type(op).__name__}")
+
+        return build_kernel(op, self.layout, body)
+
+    def build(self, module: tvm.IRModule, library: Path) -> None:
+        triple = f"{self.needs.architecture}-unknown-linux-gnu"
+        options: dict[str, Any] = {"kind": "llvm", "mtriple": triple, "mcpu": self.isa.llvm_cpu}
+        if self.isa.llvm_features:
+            options["mattr"] = list(self.isa.llvm_features)
+        with tvm.transform.PassContext(config=PASS_CONFIG):
+            executable = relax.build(module, tvm.target.Target(options))
+        with tempfile.TemporaryDirectory() as scratch:
+            pool = Path(scratch) / "pool.o"
+            toolchain.compile_c(Path(__file__).with_name("pool.c"), triple, pool)
+            executable.export_library(
+                str(library), fcompile=lambda output, objects: toolchain.link(output, [*objects, pool])
+            )

@@ -1,0 +1,53 @@
+"""All that the compiler knows of a target."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import tvm
+from numpy.typing import NDArray
+
+from precast.quantize.formats import Weights
+from precast.runtime.hardware import Needs
+from precast.runtime.manifest import TensorType
+from precast.targets.ops import Cache, Matrix, Op
+
+
+class Layout(Protocol):
+    """How a target's kernels expect weights and cached keys to lie in memory."""
+
+    name: str
+    version: int
+
+    def matrix_tensors(self, matrix: Matrix) -> list[TensorType]:
+        """The tensors that `pack` returns for this matrix."""
+
+    def pack(self, matrix: Matrix, weights: Weights) -> list[NDArray[Any]]:
+        """Rearrange weights for the kernels, losing nothing."""
+
+    def unpack(self, matrix: Matrix, tensors: list[NDArray[Any]]) -> Weights:
+        """The inverse of `pack`."""
+
+    def page(self, cache: Cache) -> TensorType:
+        """One page of one layer."""
+
+
+class Target(Protocol):
+    """Kernels, their layout and the toolchain that builds them, for one kind of hardware."""
+
+    @property
+    def name(self) -> str:
+        """As given to `--target`."""
+
+    @property
+    def needs(self) -> Needs:
+        """What a machine must have to run the kernels."""
+
+    @property
+    def layout(self) -> Layout:
+        """Targets with one layout share a weights file."""
+
+    def kernel(self, op: Op, max_tokens: int) -> tvm.tirx.PrimFunc:
+        """A function of the operation's inputs and then its outputs, for steps of up to `max_tokens`."""
+
+    def build(self, module: tvm.IRModule, library: Path) -> None:
+        """Compile a legalized Relax module and its kernels into a shared library."""

@@ -1,0 +1,25 @@
+"""The targets that can be built."""
+
+from collections.abc import Sequence
+
+from precast.runtime.errors import OptionError
+from precast.targets.cpu.isa import INSTRUCTION_SETS
+from precast.targets.cpu.target import CpuTarget
+from precast.targets.interface import Target
+
+TARGETS: dict[str, Target] = {isa.name: CpuTarget(isa) for isa in INSTRUCTION_SETS}  # fastest first
+
+
+def find_targets(names: Sequence[str]) -> list[Target]:
+    """The targets of these names, once each and fastest first."""
+    found = [_find_target(name) for name in ([names] if isinstance(names, str) else names or ["cpu"])]
+    return [target for target in TARGETS.values() if target in found]
+
+
+def _find_target(name: str) -> Target:
+    """The target of that name, where `cpu` is the fastest that this machine runs."""
+    if name == "cpu":
+        return next(target for target in TARGETS.values() if target.needs.unmet() is None)
+    if name not in TARGETS:
+        raise OptionError(f"There is no target '{name}'. Choose from cpu, {', '.join(TARGETS)}.", field="target")
+    return TARGETS[name]

@@ -1,0 +1,32 @@
+"""Compile and link with the Zig toolchain from PyPI, so that a build needs no system compiler."""
+
+import errno
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import ziglang
+
+from precast.runtime.errors import PrecastError
+
+
+def compile_c(source: Path, triple: str, output: Path) -> None:
+    """Compile a C file that needs no system headers into an object file."""
+    headers = Path(ziglang.__file__).parent / "lib" / "include"
+    flags = ["-target", triple, "-std=c11", "-O2", "-fPIC", "-ffreestanding", "-nostdinc", "-isystem", str(headers)]
+    _zig("clang", *flags, "-c", str(source), "-o", str(output))
+
+
+def link(library: str | Path, objects: Sequence[str | Path]) -> None:
+    """Link a shared library whose own calls bind to its own functions, whatever else the process has loaded."""
+    _zig("ld.lld", "-shared", "-Bsymbolic-functions", "--strip-all", "-o", str(library), *map(str, objects))
+
+
+def _zig(*arguments: str) -> None:
+    result = subprocess.run([Path(ziglang.__file__).parent / "zig", *arguments], capture_output=True, text=True)
+    if os.strerror(errno.ENOSPC) in result.stderr:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if result.returncode:
+        cause = result.stderr.strip() or f"exit status {result.returncode}"
+        raise PrecastError(f"zig {arguments[0]} failed: {cause}. Check the free disk space and the ziglang package.")
