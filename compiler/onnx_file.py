@@ -69,7 +69,12 @@ def serialize(model: ir.Model, location: str, offsets: dict[ir.Value, int]) -> b
     try:
         for value, tensor in tensors.items():
             value.const_value = ir.ExternalTensor(
-                location, offsets[value], tensor.nbytes, tensor.dtype, shape=tensor.shape, name=str(value.name)
+                location,
+                offsets[value],
+                tensor.nbytes,
+                tensor.dtype,
+                shape=ir.Shape(tensor.shape.numpy()),
+                name=str(value.name),
             )
         return bytes(ir.to_proto(model).SerializeToString(deterministic=True))
     finally:

@@ -3,8 +3,9 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 
@@ -20,8 +21,8 @@ from precast.compiler.plan_writer import PlanWriter, foreign_files
 from precast.compiler.progress import Progress
 from precast.compiler.source import Source, find_source, read_tokenizer_files
 from precast.compiler.staging import check_output, staged
-from precast.quantize.formats import GROUP, QuantizeError
-from precast.quantize.graph import GraphQuantizer, default_format, find_weights
+from precast.quantize.formats import GROUP, QuantizeError, Weights
+from precast.quantize.graph import GraphQuantizer, Weight, default_format, find_weights
 from precast.quantize.rounding import round_matrix
 from precast.runtime import hardware
 from precast.runtime.errors import ModelError, OptionError, PrecastError
@@ -141,11 +142,15 @@ def _quantized(model: ir.Model, quant: str) -> Iterator[None]:
         quantizer = GraphQuantizer(model.graph)
         for weight in find_weights(model.graph) if quant != "none" else ():
             format = default_format(weight, quant)
-            quantizer.replace(weight, format, lambda w=weight, f=format: round_matrix(w.read(), f, workers))  # type: ignore[misc]
+            quantizer.replace(weight, format, partial(_round, weight, format, workers))
         try:
             yield
         except QuantizeError as error:
             raise ModelError(f"{error}. Use an undamaged copy of the model.") from error
+
+
+def _round(weight: Weight, format: str, workers: Executor) -> Weights:
+    return round_matrix(weight.read(), format, workers)
 
 
 def _note_formats(program: Program, display: Progress) -> None:

@@ -57,6 +57,7 @@ class PlanWriter:
         if layout.name in self._layouts:
             return
         name, stored = f"weights/{layout.name}.bin", []
+        streamed = set(ops.operands(tuple(op for op in self._program.calls if isinstance(op, ops.Linear))))
         with (self._folder / name).open("wb") as file:
             for constant, origin in self._progress.track("Writing weights", list(self._program.constants.items())):
                 weights, tensors = origin.read(), []
@@ -70,7 +71,11 @@ class PlanWriter:
                     file.write(array.data)
                 format = constant.format if isinstance(constant, ops.Matrix) else "float32"
                 shape = weights.codes.shape
-                stored.append(StoredWeight(format, shape, packed, tuple(tensors), initializers, origin.transposed))
+                stored.append(
+                    StoredWeight(
+                        format, shape, packed, constant in streamed, tuple(tensors), initializers, origin.transposed
+                    )
+                )
         pages = tuple(layout.page(op.cache) for op in self._program.attentions)
         self._layouts[layout.name] = LayoutInfo(layout.version, name, tuple(stored), pages)
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from tqdm import tqdm
 
@@ -28,7 +28,7 @@ class Progress:
             tqdm.write(text, file=sys.stderr)
 
     @contextmanager
-    def bar(self, title: str, total: int) -> Iterator["tqdm[Item]"]:
+    def bar(self, title: str, total: int) -> Iterator["tqdm[NoReturn]"]:
         """A bar to `update`."""
         drawn = self.visible and sys.stderr.isatty()
         if not drawn:
@@ -39,7 +39,6 @@ class Progress:
 
     def track(self, title: str, items: Sequence[Item]) -> Iterable[Item]:
         """`items`, under a bar."""
-        bar: tqdm[Item]
         with self.bar(title, len(items)) as bar:
             for item in items:
                 yield item

@@ -60,7 +60,7 @@ class Executor:
             wanted += range(end - chunk.num_wanted, end)
         inputs = map(_fill, self._inputs, (tokens, positions, table_starts, page_tables, wanted))
         self.pool.attach()
-        return np.from_dlpack(self._step(*inputs, *self._state))
+        return np.asarray(np.from_dlpack(self._step(*inputs, *self._state)), np.float32)
 
     def close(self) -> None:
         """End the threads and give back the memory."""

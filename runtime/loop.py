@@ -92,7 +92,8 @@ class StepLoop:
 
     def _drop(self, generations: Sequence[Generation]) -> None:
         for generation in generations:
-            if not self.failure and self._active.pop(generation.request, None):
+            if not self.failure and generation.request in self._active:
+                del self._active[generation.request]
                 self.scheduler.remove(generation.request)
 
     def _fail(self, failure: EngineError) -> None:

@@ -39,6 +39,7 @@ class StoredWeight(Struct, frozen=True):
     format: str
     shape: tuple[int, ...]  # [outputs, inputs] for a matrix
     packed: bool  # in the layout's order, rather than stored as it is
+    streamed: bool  # every step reads all of it
     tensors: tuple[StoredTensor, ...]
     initializers: tuple[str, ...]  # of graph.onnx that it holds: the values, then any scales and zero points
     transposed: bool  # those initializers are [inputs, outputs]

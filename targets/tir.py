@@ -92,7 +92,9 @@ def let(value: Expr) -> Expr:
 
 def allocate(shape: Sequence[int], dtype: str, scope: str = "local") -> Buffer:
     """Uninitialized memory: `local` to the thread, or `global` to share between the phases of a kernel."""
-    return T.alloc_buffer([index(extent) for extent in shape], dtype, scope=scope)
+    # Without the annotation, TVM takes even a local scalar from its workspace pool rather than the stack.
+    annotations = {"disable_lower_builtin": True} if scope == "local" else None
+    return T.alloc_buffer([index(extent) for extent in shape], dtype, scope=scope, annotations=annotations)
 
 
 def _indices(position: Sequence[Expr], lanes: int) -> list[Expr]:
@@ -141,7 +143,7 @@ class Variable:
     """A mutable scalar or vector, which the backend keeps in a register."""
 
     def __init__(self, initial: Expr) -> None:
-        self._buffer = T.alloc_buffer((1,), str(initial.ty.dtype), scope="local")
+        self._buffer = allocate((1,), str(initial.ty.dtype))
         self.set(initial)
 
     def get(self) -> Expr:

@@ -1,6 +1,7 @@
 """A checkpoint's `config.json`, read so that nothing which changes the arithmetic is overlooked."""
 
 import math
+import re
 from typing import Any, TypeVar
 
 from precast.runtime.errors import ModelError
@@ -36,12 +37,11 @@ ARITHMETIC: dict[str, tuple[Any, ...]] = {
 }
 """Fields known to change what some model computes, with the values besides null at which they change nothing."""
 
-DESCRIPTIVE = frozenset(
-    "_name_or_path architectures chunk_size_feed_forward dtype id2label initializer_range is_llama_config label2id "
-    "model_type output_attentions output_hidden_states pretraining_tp problem_type return_dict task_specific_params "
-    "torch_dtype transformers.js_config use_cache vocab_size".split()
+DESCRIPTIVE = re.compile(
+    r"_name_or_path|architectures|chunk_size_feed_forward|(torch_)?dtype|id2label|label2id|initializer_range"
+    r"|is_llama_config|output_\w+|pretraining_tp|problem_type|return_dict|task_specific_params|transformers.js_config"
+    r"|use_cache|\w+_token_id|\w+_version|\w*dropout|\w+_pdrop"
 )
-DESCRIPTIVE_ENDINGS = ("_token_id", "_version", "dropout", "_pdrop")
 
 
 class Config:
@@ -57,10 +57,11 @@ class Config:
         value: Any = self._fields.get(name)
         if kind is float and type(value) is int:
             value = float(value)
-        if value is not None and (type(value) is not kind or (kind in (int, float) and not 0 < value < math.inf)):
+        out_of_range = isinstance(value, int | float) and kind is not bool and not 0 < value < math.inf
+        if value is not None and (out_of_range or type(value) is not kind):
             expected = f"a positive {kind.__name__}" if kind in (int, float) else f"a {kind.__name__}"
             raise ModelError(f"In {self._where}, {name} is {value!r} and should be {expected}. Correct it.")
-        return value  # type: ignore[no-any-return]
+        return value
 
     def get(self, name: str, default: Value) -> Value:
         """A field of the default's type."""
@@ -84,8 +85,8 @@ class Config:
         return [
             name
             for name, value in self._fields.items()
-            if name not in self._read | DESCRIPTIVE
-            and not name.endswith(DESCRIPTIVE_ENDINGS)
+            if name not in self._read
+            and not DESCRIPTIVE.fullmatch(name)
             and value not in (None, *ARITHMETIC.get(name, ()))
         ]
 

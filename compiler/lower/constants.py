@@ -74,7 +74,7 @@ def constant_shape(value: ir.Value) -> tuple[int, ...]:
     """Without reading the constant."""
     node = value.producer()
     if node is None:
-        return tensor_of(value).shape.numpy()
+        return tuple(tensor_of(value).shape.numpy())
     assert node.inputs[0] is not None
     shape = constant_shape(node.inputs[0])
     if node.op_type == "Transpose":

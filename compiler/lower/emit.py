@@ -57,9 +57,9 @@ class _Emitter:
             with builder.dataflow():
                 self._unpack(state[0], caches)
                 self._unpack(state[1], weights)
-                for op in program.ops:
+                for op in program.calls:
                     self._call(op)
-                logits = builder.emit_output(self._tensors[program.ops[-1].outputs[-1]][0])
+                logits = builder.emit_output(self._tensors[program.calls[-1].outputs[-1]][0])
             builder.emit_func_output(logits)
         return builder.finalize()
 

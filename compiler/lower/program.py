@@ -19,13 +19,13 @@ OLDEST_OPSET = 23
 class Program:
     """A model as kernel calls, the same for every target. The last call's last output is the logits."""
 
-    ops: list[ops.Op]
+    calls: list[ops.Op]
     constants: dict[ops.Array | ops.Matrix, Origin]  # in the order that `step` takes them
     vocabulary: int
 
     @property
     def attentions(self) -> list[ops.Attend]:
-        return [op for op in self.ops if isinstance(op, ops.Attend)]
+        return [op for op in self.calls if isinstance(op, ops.Attend)]
 
 
 def read_program(model: ir.Model, max_context: int) -> Program:

@@ -128,10 +128,6 @@ def _same_name(node: Node, first: Formula, *rest: Formula) -> Formula:
     return first
 
 
-def _swish(node: Node, x: Formula) -> Formula:
-    return _apply("Mul", x, _apply("Sigmoid", _apply("Mul", x, float(node.attribute("alpha", 1.0)))))
-
-
 def _tanh_gelu(node: Node, x: Formula) -> Formula:
     """(1 + tanh(u)) / 2 is sigmoid(2u)."""
     slope = 2 * math.sqrt(2 / math.pi)
@@ -148,7 +144,6 @@ RULES: dict[str, Callable[[Node], None]] = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Max", "Min", "Sigmoid", "Tanh"), _elementwise(_same_name)),
     "Neg": _elementwise(lambda node, x: _apply("Mul", x, -1.0)),
     "Relu": _elementwise(lambda node, x: _apply("Max", 0.0, x)),
-    "Swish": _elementwise(_swish),
     "Gelu": _gelu,
     "Gather": _gather,
     "MatMul": _matmul,

@@ -13,7 +13,7 @@ from precast.quantize.formats import GROUP, count_groups
 from precast.targets.cpu.isa import Dot, InstructionSet
 from precast.targets.cpu.layout import PANEL
 from precast.targets.cpu.panels import Panel
-from precast.targets.cpu.vector import across_lanes, fma, nearest_integer
+from precast.targets.cpu.vector import across_lanes, fma, nearest_integer, pinned
 from precast.targets.tir import (
     Buffer,
     Expr,
@@ -86,7 +86,7 @@ class _Sums:
             for token, part in zip(self._tokens, parts, strict=True):
                 inputs = let(splat(load(rows.codes, token, group, quad), lanes))
                 for v in self._vectors:
-                    part[v] = let(dot.add(part[v], codes[v], inputs))
+                    part[v] = pinned(dot.add(part[v], codes[v], inputs))
         for token, part, totals in zip(self._tokens, parts, self._totals, strict=True):
             scale, minus_sum = (splat(load(rows.scale_and_sum, token, group, i), lanes) for i in range(2))
             for v in self._vectors:

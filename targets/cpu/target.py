@@ -16,9 +16,12 @@ from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.layout import PanelLayout
 from precast.targets.cpu.linear import linear
 from precast.targets.interface import Layout
+from precast.targets.passes import relax_pipeline
 from precast.targets.tir import Arguments, build_kernel
 
-# The kernels place their own variables. Merging their storage would keep LLVM from holding them in registers.
+# The kernels place their own variables. Merging their storage would keep LLVM from holding them in registers, and
+# shrinking it to a step's tokens would keep it off the stack.
+DISABLED_PASSES = ["s_tir.CompactBufferAllocation"]
 PASS_CONFIG = {"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": True}
 
 
@@ -67,8 +70,8 @@ class CpuTarget:
         options: dict[str, Any] = {"kind": "llvm", "mtriple": triple, "mcpu": self.isa.llvm_cpu}
         if self.isa.llvm_features:
             options["mattr"] = list(self.isa.llvm_features)
-        with tvm.transform.PassContext(config=PASS_CONFIG):
-            executable = relax.build(module, tvm.target.Target(options))
+        with tvm.transform.PassContext(config=PASS_CONFIG, disabled_pass=DISABLED_PASSES):
+            executable = relax.build(module, tvm.target.Target(options), relax_pipeline=relax_pipeline())
         with tempfile.TemporaryDirectory() as scratch:
             pool = Path(scratch) / "pool.o"
             toolchain.compile_c(Path(__file__).with_name("pool.c"), triple, pool)

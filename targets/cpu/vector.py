@@ -44,6 +44,13 @@ def prefetch(buffer: Buffer, *position: Expr) -> None:
     T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 3, 1))  # read, keep, data
 
 
+def pinned(value: Expr) -> Expr:
+    """`value`, computed here. Otherwise LLVM regroups a tile's integer sums into an order that spills its registers."""
+    value = let(value)
+    T.evaluate(tirx.call_llvm_intrin("void", "llvm.fake.use", value))
+    return value
+
+
 def fma(a: Expr, b: Expr, c: Expr) -> Expr:
     """a * b + c."""
     return tirx.call_llvm_pure_intrin(str(c.ty.dtype), "llvm.fmuladd", a, b, c)

@@ -1,0 +1,60 @@
+import fcntl
+import os
+
+import hypothesis
+import pytest
+import tiny
+from oracles import SMOL
+
+from precast.compiler import compile_model, export_model
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """`once(name, make)` is a path that `make(path)` has filled, once for all test processes. Never change it."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def made(name, make):
+        with (root / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (root / name).exists():
+                make(root / name)
+        return root / name
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def checkpoint(once):
+    return once("tiny", tiny.write_checkpoint)
+
+
+@pytest.fixture(scope="session")
+def tiny_plan(once, checkpoint):
+    return lambda quant="int4": once(f"tiny-{quant}", lambda path: compile_model(checkpoint, path, quant=quant))
+
+
+@pytest.fixture(scope="session")
+def tiny_onnx(once, checkpoint):
+    return lambda quant="none": once(f"onnx-{quant}", lambda path: export_model(checkpoint, path, quant=quant))
+
+
+@pytest.fixture(scope="session")
+def smol_onnx(once):
+    return lambda quant: once(f"smol-onnx-{quant}", lambda path: export_model(SMOL, path, quant=quant)) / "model.onnx"
+
+
+@pytest.fixture(scope="session")
+def smol_plan(once, smol_onnx):
+    """Built through the exported file, so that the same rounding serves the plan and ONNX Runtime."""
+    return lambda quant: once(f"smol-{quant}", lambda path: compile_model(smol_onnx(quant), path, quant=quant))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "smol_onnx" in item.fixturenames:
+            item.add_marker("real_model")

@@ -1,0 +1,43 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from precast.quantize.formats import GROUP, QuantizeError
+from precast.quantize.rounding import round_matrix
+
+
+def rounded(matrix, format, threads=2):
+    with ThreadPoolExecutor(threads) as workers:
+        return round_matrix(matrix, format, workers)
+
+
+@given(st.integers(1, 70), st.integers(1, 200), st.sampled_from([1e-3, 1, 3000]), st.sampled_from([0, 3, -3]))
+def test_the_error_is_small_at_any_shape_scale_and_offset(outputs, inputs, scale, offset):
+    matrix = ((np.random.default_rng(inputs).normal(size=(outputs, inputs)) + offset) * scale).astype(np.float32)
+    for format, share in (("int8", 0.01), ("int4", 0.12)):
+        assert np.linalg.norm(rounded(matrix, format).dequantize() - matrix) <= share * np.linalg.norm(matrix)
+
+
+def test_the_search_beats_rounding_to_the_range():
+    groups = np.random.default_rng(0).standard_t(5, size=(4000, GROUP)).astype(np.float32)
+    scales = np.ptp(groups, axis=1, keepdims=True) / 15
+    zeros = np.rint(-groups.min(axis=1, keepdims=True) / scales)
+    plain = ((np.rint(groups / scales) + zeros).clip(0, 15) - zeros) * scales
+    assert np.square(rounded(groups, "int4").dequantize() - groups).sum() < 0.95 * np.square(plain - groups).sum()
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_zeros_stay_zeros_and_threads_change_nothing(format):
+    matrix = np.random.default_rng(0).normal(size=(900, 400)).astype(np.float32)
+    matrix[::2] = 0
+    result = rounded(matrix, format).dequantize()
+    assert not result[::2].any() and np.array_equal(result, rounded(matrix, format, threads=1).dequantize())
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e9])
+def test_a_weight_that_no_scale_can_hold_is_refused(bad):
+    with pytest.raises(QuantizeError):
+        rounded(np.array([[1, bad]], np.float32), "int4")

@@ -1,0 +1,22 @@
+"""Ways of driving the product that several test files use."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from precast.runtime import Engine
+
+PRECAST = Path(sys.executable).with_name("precast")
+
+
+def precast(*arguments, **options):
+    return subprocess.run([PRECAST, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+
+
+def plan_logits(plan, tokens, **options):
+    with Engine(plan, **options) as engine:
+        return engine.logits(tokens)
+
+
+def snapshot(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

@@ -1,0 +1,36 @@
+"""What results are compared with: ONNX Runtime, and logits saved from transformers."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def saved(name):
+    return np.load(Path(__file__).parents[1] / "references" / f"{name}.npz")
+
+
+def onnx_logits(path, tokens):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")  # keep activations in float
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(path, options)
+    past = {x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in session.get_inputs()[2:]}
+    return session.run(["logits"], {"input_ids": [tokens], "position_ids": [list(range(len(tokens)))], **past})[0][0]
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def divergence(expected, actual):
+    """KL divergence at each position."""
+    p, q = log_softmax(expected), log_softmax(actual)
+    return (np.exp(p) * (p - q)).sum(axis=-1)

@@ -1,0 +1,80 @@
+"""Build single kernels, and say in NumPy what they should compute."""
+
+import os
+
+import numpy as np
+from tvm import relax
+
+from precast.quantize.formats import FLOAT_FORMATS, GROUP, Weights, count_groups
+from precast.runtime import native
+from precast.runtime.manifest import PAGE_SIZE, TensorType
+from precast.runtime.threads import ThreadPool
+
+FORMATS = ["int4", "int8", *FLOAT_FORMATS]
+MAX_TOKENS = 64
+
+
+def random_weights(matrix, random):
+    """Integer codes cover their whole range, -128 included."""
+    shape, groups = (matrix.outputs, matrix.inputs), (matrix.outputs, count_groups(matrix.inputs))
+    if matrix.format in FLOAT_FORMATS:
+        return Weights(random.normal(size=shape).astype(FLOAT_FORMATS[matrix.format]))
+    scales = random.uniform(0.5, 1, groups).astype(np.float16)
+    if matrix.format == "int8":
+        return Weights(random.integers(-128, 128, shape, np.int8), scales / 64)
+    return Weights(random.integers(0, 16, shape, np.uint8), scales / 4, random.integers(0, 16, groups, np.uint8))
+
+
+def round_activations(rows):
+    padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % GROUP))).reshape(len(rows), -1, GROUP)
+    peaks = np.abs(padded).max(axis=-1, keepdims=True) + np.float32(1e-30)
+    codes = np.rint(padded.astype(np.float64) * (np.float32(127) / peaks))
+    return (codes * peaks / 127).reshape(len(rows), -1)[:, : rows.shape[1]]
+
+
+def attention(queries, keys, values, scale, softcap=None, window=None):
+    """One whole sequence; arrays are [tokens, heads, head_dim]."""
+    sharing = queries.shape[1] // keys.shape[1]
+    keys, values = (x.astype(np.float16).astype(np.float64).repeat(sharing, axis=1) for x in (keys, values))
+    scores = np.einsum("qhd,khd->hqk", queries, keys) * scale
+    scores = np.tanh(scores / softcap) * softcap if softcap else scores
+    back = np.subtract.outer(np.arange(len(keys)), np.arange(len(keys)))
+    scores = np.where((back >= 0) & (back <= (len(keys) if window is None else window)), scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(axis=-1, keepdims=True), values).reshape(len(keys), -1)
+
+
+def scattered_tables(lengths, random):
+    counts = [-(-length // PAGE_SIZE) for length in lengths]
+    return random.permutation(sum(counts)).astype(np.int32), np.cumsum([0, *counts[:-1]]).astype(np.int32)
+
+
+def aligned(array):
+    copy = native.reserve(TensorType(array.shape, array.dtype.name))
+    copy[...] = array
+    return copy
+
+
+def build_library(target, named_ops, path):
+    builder = relax.BlockBuilder()
+    for name, op in named_ops.items():
+        builder.add_func(target.kernel(op, MAX_TOKENS).with_attr("global_symbol", name), name)
+    with builder.function("main", [unused := relax.Var("x", relax.TensorType((1,), "float32"))]):
+        builder.emit_func_output(unused)
+    target.build(builder.get(), path)
+    return path
+
+
+class Kernels:
+    def __init__(self, path, threads=2):
+        self._library = native.load_library(os.open(path, os.O_RDONLY), str(path))
+        self.pool = ThreadPool(self._library, threads)
+
+    def call(self, name, inputs, output_shape):
+        """The result is followed by a guard row, which must stay as it was."""
+        output = aligned(np.full((output_shape[0] + 1, output_shape[1]), np.nan, np.float32))
+        arguments = [x if x.ctypes.data % 64 == 0 and x.flags.c_contiguous else aligned(x) for x in inputs]
+        self.pool.attach()
+        self._library.module.get_function(name, True)(*map(native.share, [*arguments, output[:-1]]))
+        assert np.isnan(output[-1]).all()
+        return output[:-1]

@@ -1,0 +1,154 @@
+"""Each instruction set's kernels against NumPy. One that this CPU lacks runs with its dot product emulated."""
+
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from single_kernels import (
+    FORMATS,
+    MAX_TOKENS,
+    Kernels,
+    aligned,
+    attention,
+    build_library,
+    random_weights,
+    round_activations,
+    scattered_tables,
+)
+
+from precast.quantize.formats import INTEGER_FORMATS, Weights
+from precast.targets import ops
+from precast.targets.cpu import isa
+from precast.targets.cpu.layout import PanelLayout
+from precast.targets.cpu.target import CpuTarget
+
+MATRICES = {format: ops.Matrix("w", format, 100, 172) for format in FORMATS}
+HEAD_SHAPES = {"grouped": (6, 2, 64, None, None), "odd": (2, 2, 20, 5.0, 270), "many": (14, 1, 16, None, 3)}
+seeds = st.integers(0, 2**32 - 1)
+
+
+def attend_op(heads, kv_heads, head_dim, softcap, window):
+    query, key, value = (ops.Rows(name, n * head_dim) for name, n in (("q", heads), ("k", kv_heads), ("v", kv_heads)))
+    cache = ops.Cache("cache", kv_heads, head_dim)
+    return ops.Attend((ops.Rows("y", query.width),), query, key, value, cache, 0.3, softcap, window)
+
+
+OPS = {
+    **{f"mul_{f}": ops.Linear((ops.Rows("y", 100),), ops.Rows("x", 172), (m,)) for f, m in MATRICES.items()},
+    **{f"embed_{f}": ops.Embed((ops.Rows("y", 172),), m) for f, m in MATRICES.items()},
+    **{name: attend_op(*shape) for name, shape in HEAD_SHAPES.items()},
+    **{f: ops.Map((ops.Rows("y", 100),), ops.Apply(f, (ops.Rows("x", 100),))) for f in ("Sigmoid", "Tanh")},
+}
+
+
+def runnable(instructions):
+    if instructions.needs.unmet() is None:
+        return instructions
+    host = next(other for other in isa.INSTRUCTION_SETS if other.needs.unmet() is None)
+    dots = {format: isa.PortableDot(dot.weight_offset) for format, dot in instructions.dots.items()}
+    return dataclasses.replace(
+        host, lanes=instructions.lanes, accumulators=instructions.accumulators, tiles=instructions.tiles, dots=dots
+    )
+
+
+@pytest.fixture(scope="module", params=isa.INSTRUCTION_SETS, ids=lambda instructions: instructions.name)
+def kernels(request, once):
+    target = CpuTarget(runnable(request.param))
+    loaded = Kernels(once(f"{request.param.name}.so", lambda path: build_library(target, OPS, path)))
+    yield loaded
+    loaded.pool.close()
+
+
+def multiply(kernels, format, rows, weights):
+    return kernels.call(f"mul_{format}", [rows, *PanelLayout().pack(MATRICES[format], weights)], (len(rows), 100))
+
+
+@given(st.sampled_from(FORMATS), st.integers(1, MAX_TOKENS), st.sampled_from([1e-6, 1, 30000]), seeds)
+def test_a_product_matches_numpy_and_is_the_same_alone(kernels, format, tokens, scale, seed):
+    random = np.random.default_rng(seed)
+    weights, rows = random_weights(MATRICES[format], random), random.normal(size=(tokens, 172)) * scale
+    rows = (0.1 * rows + 0.9 * round_activations(rows)).astype(np.float32)  # clear of ties, which may round either way
+    rows[0, :32] = 0
+    actual = multiply(kernels, format, rows, weights)
+    expected = (round_activations(rows) if format in INTEGER_FORMATS else rows) @ weights.dequantize().T.astype("f8")
+    assert np.linalg.norm(actual - expected) < 2e-6 * np.linalg.norm(expected)
+    for token in (0, tokens // 2, tokens - 1):
+        assert np.array_equal(multiply(kernels, format, rows[token : token + 1], weights)[0], actual[token])
+
+
+@pytest.mark.parametrize(("format", "code"), [("int8", np.int8(-128)), ("int8", np.int8(127)), ("int4", np.uint8(15))])
+def test_the_largest_codes_do_not_saturate(kernels, format, code):
+    zeros = np.zeros((100, 6), np.uint8) if format == "int4" else None
+    weights = Weights(np.full((100, 172), code), np.ones((100, 6), np.float16), zeros)
+    rows = np.repeat(np.array([[1], [-1], [1], [-1], [-1]], np.float32), 172, axis=1)
+    np.testing.assert_allclose(multiply(kernels, format, rows, weights), rows[:, :100] * 172.0 * code, rtol=1e-6)
+
+
+def test_a_nan_is_not_rounded_away(kernels):
+    rows = np.ones((2, 172), np.float32)
+    rows[1, 40] = np.nan
+    result = multiply(kernels, "int4", rows, random_weights(MATRICES["int4"], np.random.default_rng(0)))
+    assert np.isfinite(result[0]).all() and np.isnan(result[1]).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_embedding_is_the_dequantized_row(kernels, format):
+    weights, tokens = random_weights(MATRICES[format], np.random.default_rng(0)), np.array([0, 31, 32, 99], np.int32)
+    actual = kernels.call(f"embed_{format}", [*PanelLayout().pack(MATRICES[format], weights), tokens], (4, 172))
+    assert np.array_equal(actual, weights.dequantize()[tokens])
+
+
+def test_activations_are_accurate_everywhere(kernels):
+    x = np.concatenate([np.linspace(-20, 20, 996), [-1e30, -200, 200, 1e30]]).reshape(10, 100).astype(np.float32)
+    np.testing.assert_allclose(kernels.call("Tanh", [x], x.shape), np.tanh(x), atol=3e-7)
+    np.testing.assert_allclose(
+        kernels.call("Sigmoid", [x], x.shape), np.exp(-np.logaddexp(0, -x.astype("f8"))), 1e-6, 1e-37
+    )
+
+
+def attend_in_steps(kernels, name, sequences, random):
+    """Mix random chunks of the sequences in each step, on scattered pages that start full of NaN."""
+    tables, starts = scattered_tables([len(queries) for queries, _, _ in sequences], random)
+    cache = aligned(np.full((len(tables), *PanelLayout().page(OPS[name].cache).shape), np.nan, np.float16))
+    results = [[] for _ in sequences]
+    while step := [
+        (number, position)
+        for number, (own, (queries, _, _)) in enumerate(zip(results, sequences, strict=True))
+        for position in range(len(own), min(len(own) + random.choice([1, 5, 21]), len(queries)))
+    ]:
+        numbers, positions = np.array(step, np.int32).T
+        qkv = [np.stack([sequences[n][part][p].ravel() for n, p in step]) for part in range(3)]
+        output = kernels.call(name, [*qkv, cache, positions, starts[numbers], tables], qkv[0].shape)
+        for number, row in zip(numbers, output, strict=True):
+            results[number].append(row)
+    return [np.stack(own) for own in results]
+
+
+@settings(max_examples=15)
+@given(
+    st.sampled_from(list(HEAD_SHAPES)), st.lists(st.sampled_from([1, 16, 17, 257, 560]), min_size=1, max_size=3), seeds
+)
+def test_attention_matches_numpy_however_it_is_chunked(kernels, name, lengths, seed):
+    random, (heads, kv_heads, head_dim, softcap, window) = np.random.default_rng(seed), HEAD_SHAPES[name]
+    sequences = [
+        [random.normal(size=(n, h, head_dim)).astype("f4") for h in (heads, kv_heads, kv_heads)] for n in lengths
+    ]
+    first, second = (attend_in_steps(kernels, name, sequences, random) for _ in range(2))
+    for sequence, actual, again in zip(sequences, first, second, strict=True):
+        np.testing.assert_allclose(actual, attention(*sequence, 0.3, softcap, window), atol=2e-5)
+        assert np.array_equal(actual, again)
+
+
+@pytest.mark.parametrize(
+    ("instructions", "encoding"),
+    [(isa.AVX512_VNNI, rb"\x62[\x02\x12-\xf2].[\x40\x48\x50\x58]\x50"), (isa.AVX2, rb"\xc4[\x02-\xe2].\x04")],
+    ids=["vpdpbusd", "vpmaddubsw"],
+)
+def test_the_real_dot_product_instruction_is_emitted(instructions, encoding, tmp_path):
+    library = build_library(
+        CpuTarget(instructions), {name: OPS[name] for name in ("mul_int4", "mul_int8")}, tmp_path / "k.so"
+    )
+    assert len(re.findall(encoding, library.read_bytes(), re.DOTALL)) >= 128
