@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
 import argparse
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -18,6 +19,15 @@ def add_quant(parser: argparse.ArgumentParser, default: str) -> None:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_api_key(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--api-key",
+        default=os.environ.get("PRECAST_API_KEY"),
+        metavar="KEY",
+        help=f"{purpose} (or set PRECAST_API_KEY)",
+    )
 
 
 def add_engine_options(parser: argparse.ArgumentParser) -> None:

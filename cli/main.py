@@ -7,9 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from precast.cli import compile, export, inspect, run, targets
+from precast.cli import bench, compile, export, inspect, run, serve, targets
 
-COMMANDS = {"compile": compile, "export": export, "run": run, "inspect": inspect, "targets": targets}
+COMMANDS = {
+    module.__name__.rpartition(".")[2]: module for module in (compile, run, serve, export, inspect, targets, bench)
+}
 BAD_INPUT = 2
 
 

@@ -43,6 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X", help=text)
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the reply before this; may be repeated")
     group.add_argument("--ignore-eos", action="store_true", default=None, help="go on past the model's end token")
+    shape = parser.add_argument_group("structured output").add_mutually_exclusive_group()
+    shape.add_argument("--json-schema", type=_schema, metavar="FILE|JSON", help="reply with JSON that fits this")
+    shape.add_argument("--regex", metavar="PATTERN", help="reply with text that matches this")
+    shape.add_argument("--choice", action="append", dest="choices", metavar="TEXT", help="reply with one of these")
     arguments.add_engine_options(parser)
 
 
@@ -52,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     from precast.runtime.prompt_file import read_jobs
     from precast.runtime.prompter import Prompter
 
-    names = (*SAMPLING, "stop", "ignore_eos")
+    names = (*SAMPLING, "stop", "ignore_eos", "json_schema", "regex", "choices")
     params = SamplingParams(**{name: value for name in names if (value := getattr(args, name)) is not None})
     jobs = None if args.input is None else read_jobs(args.input)
     with contextlib.closing(Core(_plan_for(args.plan), arguments.engine_options(args))) as core:
@@ -67,6 +71,15 @@ def run(args: argparse.Namespace) -> int:
         else:
             _chat(prompter, args.json)
     return 0
+
+
+def _schema(given: str) -> Any:
+    try:
+        return json.loads(given if given.lstrip().startswith("{") else Path(given).read_bytes())
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {given}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"the schema is not valid JSON: {error}") from None
 
 
 def _plan_for(name: str) -> Path:

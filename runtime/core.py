@@ -1,10 +1,12 @@
 """A running plan: what `Engine`, the server and the commands share."""
 
+import functools
 import os
 import queue
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,11 +17,14 @@ from precast.runtime.generation import Event, Generation, is_last
 from precast.runtime.loop import StepLoop
 from precast.runtime.manifest import LayoutInfo
 from precast.runtime.pages import PagePool
-from precast.runtime.params import SamplingParams, check_number, with_defaults
+from precast.runtime.params import SamplingParams, check_number, has_format, with_defaults
 from precast.runtime.plan import Plan
 from precast.runtime.results import Completion, Piece, join_pieces
 from precast.runtime.scheduler import Scheduler
 from precast.runtime.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from precast.runtime.text.grammar import GrammarCompiler
 
 Prompt = str | Sequence[int]
 
@@ -76,7 +81,17 @@ class Core:
         if params.max_tokens is None and default_max_tokens:
             max_tokens = min(max_tokens, default_max_tokens)
         params = with_defaults(params, self.tokenizer.defaults)
-        return Generation(tokens, params, self.tokenizer, max_tokens=max_tokens, tier=tier)
+        generation = Generation(tokens, params, self.tokenizer, max_tokens=max_tokens, tier=tier)
+        if has_format(params):
+            generation.constraint = self.grammars.compile_format(params)
+        return generation
+
+    @functools.cached_property
+    def grammars(self) -> "GrammarCompiler":
+        """Made on first use, since it reads the whole vocabulary."""
+        from precast.runtime.text.grammar import GrammarCompiler
+
+        return GrammarCompiler(self.tokenizer, self.vocabulary)
 
     def check_tokens(self, tokens: Sequence[int], field: str) -> list[int]:
         """A list of ids that are all in the vocabulary: the kernels index by them unchecked."""

@@ -42,10 +42,11 @@ class Executor:
         tokens, longest_table = manifest.max_step_tokens, -(-manifest.max_context // manifest.page_size)
         lengths = (tokens, tokens, tokens, tokens * longest_table, tokens)
         self._inputs = [native.reserve(TensorType((length,), "int32")) for length in lengths]
+        self._logits = native.reserve(TensorType((tokens, manifest.vocabulary), "float32"))
         self.pool = ThreadPool(library, threads)
 
     def step(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        """Compute the chunks' tokens, and return the logits that they want, in order."""
+        """Compute the chunks' tokens, and return the logits that they want, in order. The next step overwrites them."""
         tokens: list[int] = []
         positions: list[int] = []
         table_starts: list[int] = []
@@ -60,12 +61,14 @@ class Executor:
             wanted += range(end - chunk.num_wanted, end)
         inputs = map(_fill, self._inputs, (tokens, positions, table_starts, page_tables, wanted))
         self.pool.attach()
-        return np.asarray(np.from_dlpack(self._step(*inputs, *self._state)), np.float32)
+        logits = self._logits[: len(wanted)]
+        self._step(*inputs, native.share(logits), *self._state)
+        return logits
 
     def close(self) -> None:
         """End the threads and give back the memory."""
         self.pool.close()
-        del self._machine, self._step, self._state
+        del self._machine, self._step, self._state, self._logits
 
 
 def _fill(buffer: NDArray[np.int32], values: list[int]) -> Any:

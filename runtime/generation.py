@@ -1,6 +1,7 @@
 """One request's progress from logits to pieces of text."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from precast.runtime.errors import PrecastError
 from precast.runtime.params import SamplingParams
@@ -9,6 +10,9 @@ from precast.runtime.sampling import Logits, Sampler, token_logprob
 from precast.runtime.scheduler import Request
 from precast.runtime.text.stream import TextStream
 from precast.runtime.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from precast.runtime.text.grammar import Constraint
 
 Event = Piece | PrecastError
 """A request's last event is an error or a piece with a finish reason, unless it is cancelled first."""
@@ -30,6 +34,7 @@ class Generation:
         self._params, self._tokenizer, self._max_tokens = params, tokenizer, max_tokens
         self._sampler = Sampler(params, prompt)
         self._text = TextStream(params.stop)
+        self.constraint: Constraint | None = None
         self._watcher: Callable[[int, Logits], None] | None = None
 
     @property
@@ -51,11 +56,14 @@ class Generation:
             return Piece(
                 text="", token_ids=[], logprobs=None if params.logprobs is None else [], finish_reason="length"
             )
-        token = self._sampler.sample(logits)
+        token = self._sampler.sample(logits, self.constraint.allowed() if self.constraint else None)
         tokens.append(token)
-        ended = token in self._tokenizer.end_tokens and not params.ignore_eos
+        if self.constraint:
+            ended = self.constraint.accept(token)
+        else:
+            ended = token in self._tokenizer.end_tokens and not params.ignore_eos
         full = len(tokens) - self.num_prompt_tokens == self._max_tokens
-        content = b"" if ended or self._tokenizer.is_special(token) else self._tokenizer.token_bytes(token)
+        content = b"" if self._tokenizer.is_silent(token) else self._tokenizer.token_bytes(token)
         text = self._text.push(content, last=ended or full)
         reason: FinishReason | None = "stop" if ended or self._text.stopped else "length" if full else None
         logprobs = None if params.logprobs is None else [token_logprob(logits, token, params.logprobs)]

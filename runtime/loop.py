@@ -1,5 +1,6 @@
 """The engine's thread: schedule a step, run it, hand out the results, and again."""
 
+import logging
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -55,6 +56,7 @@ class StepLoop:
             failure = EngineError(f"The engine failed: {error!r}. Start it again, and please report this.")
             failure.__cause__ = error
             self._fail(failure)
+            logging.getLogger("precast").exception("The engine failed.")
         while not self._commands.empty():
             self._commands.get()()
         for generation, listener in self._active.values():

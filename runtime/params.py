@@ -12,6 +12,11 @@ from precast.runtime.errors import OptionError
 MAX_LOGPROBS = 20
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
+_FORMATS: dict[str, tuple[Any, str]] = {
+    "json_schema": (Mapping, "a JSON object"),
+    "regex": (str, "a string"),
+    "choices": (list | tuple, "a list of one or more strings"),
+}
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 0, math.inf),
     "temperature": (Real, 0, 100),
@@ -47,6 +52,9 @@ class SamplingParams:
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report beside each token
+    json_schema: Mapping[str, Any] | None = None  # at most one of these three, which the reply is held to
+    regex: str | None = None
+    choices: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
@@ -63,6 +71,16 @@ class SamplingParams:
         object.__setattr__(self, "stop", tuple(stop))
         if not isinstance(self.ignore_eos, bool):
             raise OptionError(f"ignore_eos must be true or false, not {self.ignore_eos!r}.", field="ignore_eos")
+        self._check_format()
+
+    def _check_format(self) -> None:
+        given = [name for name in _FORMATS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise OptionError(f"{' and '.join(given)} cannot be combined. Give one of them.", field=given[1])
+        for name in given:
+            (kind, description), value = _FORMATS[name], getattr(self, name)
+            if not isinstance(value, kind) or (name == "choices" and {type(choice) for choice in value} != {str}):
+                raise OptionError(f"{name} must be {description}.", field=name)
 
 
 def check_number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> None:
@@ -71,6 +89,11 @@ def check_number(name: str, value: Any, kind: type, low: float, high: float = ma
         noun = "a whole number" if kind is Integral else "a number"
         bounds = f" from {low} to {high}" if high < math.inf else f" of {low} or more" if low > -math.inf else ""
         raise OptionError(f"{name} must be {noun}{bounds}, not {value!r}.", field=name)
+
+
+def has_format(params: SamplingParams) -> bool:
+    """Whether the reply is held to a schema, a pattern or a list of choices."""
+    return any(getattr(params, name) is not None for name in _FORMATS)
 
 
 def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:

@@ -38,15 +38,17 @@ class Completion:
     cached_tokens: int  # of the prompt, found in the prefix cache
 
 
-def join_pieces(pieces: Sequence[Piece], prompt_tokens: int, cached_tokens: int) -> Completion:
-    """The reply that a finished stream adds up to."""
+def concatenate(pieces: Sequence[Piece]) -> Piece:
+    """Consecutive pieces as one."""
     last = pieces[-1]
-    assert last.finish_reason is not None
-    return Completion(
+    return Piece(
         text="".join(piece.text for piece in pieces),
         token_ids=[token for piece in pieces for token in piece.token_ids],
-        finish_reason=last.finish_reason,
         logprobs=None if last.logprobs is None else [entry for piece in pieces for entry in piece.logprobs or ()],
-        prompt_tokens=prompt_tokens,
-        cached_tokens=cached_tokens,
+        finish_reason=last.finish_reason,
     )
+
+
+def join_pieces(pieces: Sequence[Piece], prompt_tokens: int, cached_tokens: int) -> Completion:
+    """The reply that a finished stream adds up to."""
+    return Completion(**vars(concatenate(pieces)), prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)

@@ -28,9 +28,11 @@ class Sampler:
         self._seen = set(prompt) if params.repetition_penalty not in (None, 1) else None
         self._counts: Counter[int] | None = Counter() if params.presence_penalty or params.frequency_penalty else None
 
-    def sample(self, logits: Logits) -> int:
-        """The next token. `logits` is left as it was."""
+    def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
+        """The next token, from among the `allowed`. `logits` is left as it was."""
         logits = self._adjust(logits)
+        if allowed is not None:
+            logits = np.where(allowed, logits, np.float32(-np.inf))
         token = int(logits.argmax())  # a NaN counts as the largest
         require_finite(logits[token])
         if self._random is not None:

@@ -21,7 +21,7 @@ def constant_tensors(constant: ops.Array | ops.Matrix, layout: Layout) -> list[T
 
 
 def emit_module(program: Program, target: Target, max_step_tokens: int) -> tvm.IRModule:
-    """`step(tokens, positions, table_starts, page_tables, wanted, caches, weights) -> logits`."""
+    """`step(tokens, positions, table_starts, page_tables, wanted, logits, caches, weights)`, which fills `logits`."""
     return _Emitter(program, target, max_step_tokens).emit()
 
 
@@ -47,20 +47,20 @@ class _Emitter:
             for x in program.constants
         }
         state = [_tuple_parameter("caches", caches), _tuple_parameter("weights", weights)]
+        logits = relax.Var("logits", relax.TensorType((wanted, program.vocabulary), "float32"))
         attributes = {
-            "num_input": len(inputs) + 1,  # the weights' shapes are not checked again at every step
+            "num_input": len(inputs) + 2,  # the weights' shapes are not checked again at every step
             "tir_var_upper_bound": {"n": self._max_step_tokens, "n_wanted": self._max_step_tokens},
             "tir_non_negative_var": ["n", "n_wanted"],
-            "relax.memory_plan_dynamic_func_output": True,
         }
-        with builder.function("step", [*inputs, *state], attrs=attributes):
-            with builder.dataflow():
-                self._unpack(state[0], caches)
-                self._unpack(state[1], weights)
-                for op in program.calls:
-                    self._call(op)
-                logits = builder.emit_output(self._tensors[program.calls[-1].outputs[-1]][0])
-            builder.emit_func_output(logits)
+        with builder.function("step", [*inputs, logits, *state], attrs=attributes, pure=False):
+            self._unpack(state[0], caches)
+            self._unpack(state[1], weights)
+            *body, last = program.calls
+            for op in body:
+                self._call(op)
+            builder.emit(relax.Call(self._kernel(last), [*self._arguments(last), logits]))
+            builder.emit_func_output(relax.Tuple([]))
         return builder.finalize()
 
     def _unpack(self, parameter: Any, types: dict[Any, list[Any]]) -> None:
@@ -77,16 +77,18 @@ class _Emitter:
 
     def _call_kernel(self, op: ops.Op, length: Any) -> Sequence[Any]:
         """Attention writes to its cache, which Relax takes for a plain input: safe, as no other call reads it."""
-        builder, shared = self._builder, ops.anonymous(op)
-        if shared not in self._kernels:
+        emit, types = self._builder.emit, [relax.TensorType((length, output.width), "float32") for output in op.outputs]
+        results = emit(relax.call_tir(self._kernel(op), self._arguments(op), types if len(types) > 1 else types[0]))
+        return [emit(relax.TupleGetItem(results, i)) for i in range(len(types))] if len(types) > 1 else [results]
+
+    def _kernel(self, op: ops.Op) -> Any:
+        if (shared := ops.anonymous(op)) not in self._kernels:
             name = f"{type(op).__name__.lower()}_{len(self._kernels)}"
-            self._kernels[shared] = builder.add_func(self._target.kernel(shared, self._max_step_tokens), name)
-        arguments = [tensor for operand in ops.inputs(op) for tensor in self._tensors[operand]]
-        types = [relax.TensorType((length, output.width), "float32") for output in op.outputs]
-        if len(types) == 1:
-            return [builder.emit(relax.call_tir(self._kernels[shared], arguments, types[0]))]
-        results = builder.emit(relax.call_tir(self._kernels[shared], arguments, types))
-        return [builder.emit(relax.TupleGetItem(results, i)) for i in range(len(types))]
+            self._kernels[shared] = self._builder.add_func(self._target.kernel(shared, self._max_step_tokens), name)
+        return self._kernels[shared]
+
+    def _arguments(self, op: ops.Op) -> list[Any]:
+        return [tensor for operand in ops.inputs(op) for tensor in self._tensors[operand]]
 
     def _call_generic(self, op: Generic, length: Any) -> Any:
         emit = self._builder.emit

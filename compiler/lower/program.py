@@ -7,6 +7,7 @@ import onnx_ir as ir
 from precast.compiler.lower import fuse
 from precast.compiler.lower.constants import Origin
 from precast.compiler.lower.context import Context, Node
+from precast.compiler.lower.generic import Generic
 from precast.compiler.lower.rules import RULES
 from precast.compiler.normalize.fold import is_constant
 from precast.runtime.errors import ModelError
@@ -17,7 +18,7 @@ OLDEST_OPSET = 23
 
 @dataclass(frozen=True)
 class Program:
-    """A model as kernel calls, the same for every target. The last call's last output is the logits."""
+    """A model as kernel calls, the same for every target. The last call is to a kernel whose one output is the logits."""
 
     calls: list[ops.Op]
     constants: dict[ops.Array | ops.Matrix, Origin]  # in the order that `step` takes them
@@ -47,6 +48,8 @@ def read_program(model: ir.Model, max_context: int) -> Program:
         raise ModelError(
             f"The graph predicts {logits.rows.width} tokens but embeds only {short[0].table.outputs}. Make them equal."
         )
+    if isinstance(program[-1], Generic):
+        program.append(ops.Map((context.new_rows(logits.rows.width),), logits.rows))
     for fusion in fuse.PASSES:
         program = fusion(program)
     constants = [x for x in ops.operands(tuple(program)) if isinstance(x, ops.Array | ops.Matrix)]

@@ -32,7 +32,7 @@ class ChatTemplate:
         except (jinja2.TemplateError, KeyError, TypeError, UnicodeDecodeError) as error:
             raise ModelError(f"The chat template cannot be read ({error!r}). Fix it or download it again.") from error
 
-    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
         """The conversation as text, by default ending where the assistant's turn begins."""
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise OptionError("messages must be a list with at least one message.", field="messages")

@@ -21,6 +21,11 @@ FILES = (
     "chat_template.jinja",
     "generation_config.json",
 )
+LONG_TEXT = 4096
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+MARKERS = (THINK_OPEN, THINK_CLOSE, "<tool_call>", "</tool_call>", "<|tool_call|>", "[TOOL_CALLS]")
+"""These give a reply its structure, so they stay in its text even where they are control tokens."""
+
 Message = Mapping[str, Any]
 
 
@@ -47,8 +52,7 @@ class Tokenizer:
         def settings(name: str) -> dict[str, Any]:
             return parse_json(name, files.get(name, b"{}"))
 
-        self.definition = files["tokenizer.json"]
-        self._backend, self._decoder = _load(self.definition)
+        self._backend, self._decoder = _load(files["tokenizer.json"])
         added = getattr(self._backend, "added_tokens", None) or self._backend.get_added_tokens_decoder()
         self._added: dict[int, Any] = dict(added)
         self._bytes: dict[int, bytes] = {}
@@ -85,6 +89,9 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             cause = f"The prompt is not valid Unicode at character {error.start}"
             raise OptionError(f"{cause}. Send it as UTF-8.", field="prompt") from None
+        # Only the batch call lets go of the GIL in every version, and a long text would otherwise stall the engine.
+        if len(text) > LONG_TEXT:
+            return list(self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def encode_chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
@@ -100,15 +107,20 @@ class Tokenizer:
             raise OptionError("This model has no chat template. Give it plain text instead (--raw).", field="messages")
         return ChatTemplate(self._template, self._named)
 
-    def is_special(self, token: int) -> bool:
+    def is_silent(self, token: int) -> bool:
         """Whether it is a control token, which a reply's text leaves out."""
-        return token in self._added and bool(self._added[token].special)
+        added = self._added.get(token)
+        return token in self.end_tokens or (added is not None and added.special and added.content not in MARKERS)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text in which it is not the first. It may be part of a character."""
         if token not in self._bytes:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
+
+    def token_label(self, token: int) -> str:
+        """A token as text, with any bytes that are not whole characters escaped."""
+        return self.token_bytes(token).decode(errors="backslashreplace")
 
     def decode(self, tokens: Sequence[int]) -> str:
         """A whole text, control tokens included."""

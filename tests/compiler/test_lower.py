@@ -106,6 +106,8 @@ def add_every_untuned_operator(edit):
         return op("Mul", op("Sum", *terms), 0.2)
 
     edit.rewire("model.layers.1.mlp.gate_proj", 0, many)
+    edit.node("lm_head").output[0] = "scores"
+    edit.graph.node.append(helper.make_node("LogSoftmax", ["scores"], ["logits"]))
     assert {node.op_type for node in edit.graph.node} >= set(generic.OPERATORS)
 
 

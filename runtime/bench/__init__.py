@@ -1,0 +1,1 @@
+"""Measure latency and throughput, of a plan or of any OpenAI-compatible server."""

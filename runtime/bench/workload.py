@@ -1,0 +1,48 @@
+"""The prompts that a benchmark sends."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from precast.runtime.errors import OptionError
+from precast.runtime.prompt_file import read_jobs
+from precast.runtime.text.tokenizer import is_conversation
+
+WORDS = (
+    "time year people way day man thing world life hand part child eye place work week case point home water room "
+    "area money story fact month book job word side kind head house friend power hour game line end law car city name"
+)
+"""Each is one token in the common vocabularies, so a made-up prompt has about the length asked for on any server."""
+
+
+@dataclass(frozen=True)
+class Query:
+    """One request: messages, or text to continue."""
+
+    prompt: Any
+    max_tokens: int
+    ignore_eos: bool
+
+
+def made_up_queries(prompt_tokens: int, output_tokens: int, seed: int | None, *, raw: bool) -> Iterator[Query]:
+    """Random words, so that no prompt finds another in a prefix cache, and replies of exactly the length asked."""
+    chooser, words = random.Random(seed), WORDS.split()
+    while True:
+        yield Query(_wrapped(" ".join(chooser.choices(words, k=prompt_tokens)), raw), output_tokens, ignore_eos=True)
+
+
+def file_queries(name: str, output_tokens: int, *, raw: bool) -> Iterator[Query]:
+    """The user's own prompts, over and over, each answered until the model stops."""
+    queries = []
+    for job in read_jobs(name):
+        if job.error or not (isinstance(job.prompt, str) or is_conversation(job.prompt)):
+            raise OptionError(f"{name}, line {job.line}: {job.error or 'Give text or messages.'}", field="input")
+        limit, ignore_eos = job.overrides.get("max_tokens", output_tokens), job.overrides.get("ignore_eos", False)
+        queries.append(Query(_wrapped(job.prompt, raw), limit, ignore_eos))
+    return itertools.cycle(queries)
+
+
+def _wrapped(prompt: Any, raw: bool) -> Any:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) and not raw else prompt

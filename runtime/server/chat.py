@@ -1,0 +1,92 @@
+"""`/v1/chat/completions`."""
+
+from dataclasses import dataclass, field
+
+from precast.runtime.core import Core
+from precast.runtime.errors import OptionError
+from precast.runtime.generation import Generation
+from precast.runtime.results import Piece, TokenLogprob
+from precast.runtime.server import tools
+from precast.runtime.server.formats import requested_format
+from precast.runtime.server.job import Choice, Job, Json
+from precast.runtime.server.protocol import ChatBody, parse_body
+from precast.runtime.server.reply import ReplyParser, merge_deltas
+from precast.runtime.text.tokenizer import THINK_OPEN, Tokenizer
+
+
+def prepare_chat(core: Core, content: bytes) -> Job:
+    """Check a request, render its prompt and compile its grammar."""
+    body = parse_body(content, ChatBody)
+    if body.top_logprobs and not body.logprobs:
+        raise OptionError("top_logprobs needs logprobs to be true.", field="top_logprobs")
+    if body.max_tokens == 0:
+        raise OptionError("max_tokens must be 1 or more.", field="max_tokens")
+    functions, answer = tools.offered_tools(body), requested_format(body)
+    native = tools.native_format(core.tokenizer.chat_template.source)
+    calls = (native or tools.TAGGED) if functions else None
+    text = _render(core.tokenizer, body, native=native is not None)
+    thinking = text.rstrip().endswith(THINK_OPEN)
+    prompt = core.tokenizer.encode(text, add_special_tokens=False)
+
+    constraint = core.grammars.compile(f"start: {answer.lark}", answer.field) if answer else None
+    if calls:
+        constraint = core.grammars.compile(tools.tool_grammar(body, functions, calls, answer), "tools")
+    if constraint:
+        constraint.allow_thinking(already=thinking)
+    choices: list[Choice] = []
+    for number in range(body.n):
+        params = body.sampling(number, logprobs=body.top_logprobs if body.logprobs else None)
+        try:
+            generation = core.prepare(prompt, params, tier=body.tier)
+        except OptionError as error:
+            raise OptionError(str(error), field="messages" if error.field == "prompt" else error.field) from None
+        generation.constraint = constraint.copy() if constraint else None
+        parser = ReplyParser(thinking=thinking, calls=calls, free_text=answer is None)
+        choices.append(ChatChoice(generation, parser, core.tokenizer))
+    return Job(body, choices, "chatcmpl", "chat.completion", "chat.completion.chunk")
+
+
+def _render(tokenizer: Tokenizer, body: ChatBody, *, native: bool) -> str:
+    messages = tools.read_messages(body.messages)
+    described = [] if body.tool_choice == "none" else tools.describe_tools(body.tools)
+    if reserved := {"messages", "tools"} & set(body.chat_template_kwargs):
+        raise OptionError(f"chat_template_kwargs cannot set {reserved.pop()}.", field="chat_template_kwargs")
+    if native:
+        return tokenizer.chat_template.render(messages, tools=described or None, **body.chat_template_kwargs)
+    return tokenizer.chat_template.render(tools.spell_out(messages, described), **body.chat_template_kwargs)
+
+
+@dataclass
+class ChatChoice:
+    """See `Choice`."""
+
+    generation: Generation
+    parser: ReplyParser
+    tokenizer: Tokenizer
+    _unsent: Json = field(default_factory=lambda: {"role": "assistant", "content": ""})
+
+    def chunks(self, piece: Piece) -> list[Json]:
+        deltas = self.parser.push(piece.text, last=piece.finish_reason is not None)
+        if not deltas and (piece.finish_reason or piece.logprobs or self._unsent):
+            deltas = [{}]
+        chunks: list[Json] = [{"delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas]
+        if chunks:
+            chunks[0]["delta"], self._unsent = {**self._unsent, **deltas[0]}, {}
+            chunks[-1] |= self._ending(piece)
+        return chunks
+
+    def whole(self, piece: Piece) -> Json:
+        return {"message": merge_deltas(self.parser.push(piece.text, last=True)), **self._ending(piece)}
+
+    def _ending(self, piece: Piece) -> Json:
+        called = piece.finish_reason == "stop" and self.parser.num_calls and not self.parser.inside_call
+        logprobs = None if piece.logprobs is None else {"content": [self._entry(entry) for entry in piece.logprobs]}
+        return {"logprobs": logprobs, "finish_reason": "tool_calls" if called else piece.finish_reason}
+
+    def _entry(self, entry: TokenLogprob) -> Json:
+        def describe(token: int, logprob: float) -> Json:
+            content = self.tokenizer.token_bytes(token)
+            return {"token": self.tokenizer.token_label(token), "logprob": logprob, "bytes": list(content)}
+
+        top = [describe(token, logprob) for token, logprob in entry.top.items()]
+        return {**describe(entry.token_id, entry.logprob), "top_logprobs": top}

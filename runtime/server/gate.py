@@ -1,0 +1,105 @@
+"""What every request passes through: the API key, the limit on size, the watch for a client that leaves, the log."""
+
+import asyncio
+import hmac
+import logging
+import secrets
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from precast.runtime.errors import PrecastError
+from precast.runtime.server.errors import HttpError, error_response
+
+MAX_BODY_BYTES = 4 << 20
+OPEN_PATHS = ("/health", "/metrics")
+CLIENT_LEFT = 499  # nginx's status for it
+
+log = logging.getLogger("precast.server")
+
+
+@dataclass
+class Exchange:
+    """One request and its response. Routes find it in the scope."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    arrived: float = field(default_factory=time.monotonic)
+    body: bytes = b""
+    status: int | None = None
+    complete: bool = False
+    facts: dict[str, object] = field(default_factory=dict)  # for the log, so never a request's text
+    cleanup: ExitStack = field(default_factory=ExitStack)  # runs however the exchange ends
+
+
+class Gate:
+    """ASGI middleware."""
+
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app, self._api_key = app, api_key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = scope["exchange"] = Exchange()
+
+        async def record(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                exchange.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
+            else:
+                exchange.complete = not message.get("more_body")
+            await send(message)
+
+        try:
+            with exchange.cleanup:
+                self._check_key(scope)
+                exchange.body = await _read_body(Request(scope, receive))
+                await self._until_the_client_leaves(scope, receive, record, exchange)
+        except ClientDisconnect:
+            exchange.status = CLIENT_LEFT
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError):  # the time allowed for draining has run out
+                error = HttpError(503, "The server is shutting down. Try again.")
+            elif not isinstance(error, PrecastError):
+                log.exception("request %s failed", exchange.id)
+            if exchange.status is None:
+                await error_response(error)(scope, receive, record)
+        finally:
+            facts = {"seconds": f"{time.monotonic() - exchange.arrived:.3f}", **exchange.facts, "id": exchange.id}
+            listed = " ".join(f"{name}={value}" for name, value in facts.items())
+            log.info("%s %s %s %s", scope["method"], ascii(scope["path"][:100])[1:-1], exchange.status, listed)
+
+    def _check_key(self, scope: Scope) -> None:
+        if self._api_key is not None and scope["path"] not in OPEN_PATHS:
+            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), self._api_key.encode()):
+                raise HttpError(
+                    401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.", "invalid_api_key"
+                )
+
+    async def _until_the_client_leaves(self, scope: Scope, receive: Receive, send: Send, exchange: Exchange) -> None:
+        """With the body read, the only message still to come is that the connection is over."""
+        route = asyncio.ensure_future(self._app(scope, asyncio.Queue[Message]().get, send))
+        left = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([route, left], return_when=asyncio.FIRST_COMPLETED)
+            if not (route.done() or exchange.complete):
+                raise ClientDisconnect
+            await route
+        finally:
+            route.cancel()
+            left.cancel()
+
+
+async def _read_body(request: Request) -> bytes:
+    body, declared = bytearray(), request.headers.get("content-length", "")
+    if not declared.isdecimal() or int(declared) <= MAX_BODY_BYTES:
+        async for part in request.stream():
+            body += part
+            if len(body) > MAX_BODY_BYTES:
+                break
+        else:
+            return bytes(body)
+    raise HttpError(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less in each request.", "body_too_large")

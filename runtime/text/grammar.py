@@ -1,0 +1,162 @@
+"""Hold a reply to a grammar, by telling the sampler which tokens may come next."""
+
+import copy
+import json
+import re
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from precast.runtime.errors import OptionError
+from precast.runtime.params import SamplingParams
+from precast.runtime.text.tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer
+
+MAX_SCHEMA_DEPTH = 64
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""One spacing only: left free, a model that likes whitespace would never finish."""
+
+
+def literal(text: str) -> str:
+    """A Lark expression for exactly this text."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def json_rule(schema: Mapping[str, Any], field: str, *, lenient: bool = False) -> str:
+    """A Lark expression for JSON that fits `schema`. Unless `lenient`, an unenforceable keyword is an error."""
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        inner = (item.values() if isinstance(item, Mapping) else item for item in level)
+        level = [child for children in inner for child in children if isinstance(child, Mapping | list | tuple)]
+    if level:
+        raise OptionError(
+            f"{field} nests more than {MAX_SCHEMA_DEPTH} levels deep. Flatten it with $defs.", field=field
+        )
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": {**JSON_STYLE, "lenient": lenient}}, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"{field} is not JSON: {error}.", field=field) from None
+
+
+def regex_rule(pattern: str) -> str:
+    """A Lark expression for text that matches all of `pattern`. Digits and word characters are ASCII."""
+    return f"/{llguidance.regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+def choices_rule(choices: Sequence[str]) -> str:
+    """A Lark expression for one of these texts."""
+    return " | ".join(map(literal, choices))
+
+
+class GrammarCompiler:
+    """Indexes the vocabulary once, for all grammars."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._tokenizer, self.vocabulary = tokenizer, vocabulary
+        self.end_tokens = sorted(token for token in tokenizer.end_tokens if token < vocabulary)
+        if not self.end_tokens:
+            raise OptionError("Structured output needs an end token. Add eos_token_id to generation_config.json.")
+        opening, closing = tokenizer.token_id(THINK_OPEN), tokenizer.token_id(THINK_CLOSE)
+        self.think_tokens = (opening, closing) if opening is not None and closing is not None else None
+        self.silent = [i for i in range(vocabulary) if tokenizer.is_silent(i) or not tokenizer.token_bytes(i)]
+        spellings = [tokenizer.token_bytes(i) for i in range(vocabulary)]
+        for token in self.silent:
+            spellings[token] = b"\xff<%d>" % token  # llguidance's mark for a token that is not text
+        self._by_spelling = {spelling: token for token, spelling in enumerate(spellings)}
+        self._longest = max(map(len, spellings))
+        described = _Vocabulary(tokens=spellings, eos_token_id=self.end_tokens[0], bos_token_id=None, split=self._split)
+        self._index = llguidance.LLTokenizer(llguidance.TokenizerWrapper(described), eos_token=self.end_tokens)
+
+    def compile(self, lark: str, field: str) -> "Constraint":
+        """A constraint at the start of a reply. Errors in the grammar are blamed on `field`."""
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        try:
+            matcher = llguidance.LLMatcher(self._index, lark, log_level=0, limits=limits)
+        except ValueError as error:
+            raise OptionError(f"{field} cannot be enforced: {error}.", field=field) from None
+        constraint = Constraint(self, matcher, field)
+        constraint.allowed()
+        return constraint
+
+    def compile_format(self, params: SamplingParams) -> "Constraint":
+        """The constraint for whichever format `params` has."""
+        if params.json_schema is not None:
+            return self.compile(f"start: {json_rule(params.json_schema, 'json_schema')}", "json_schema")
+        if params.regex is not None:
+            return self.compile(f"start: {regex_rule(params.regex)}", "regex")
+        return self.compile(f"start: {choices_rule(params.choices or ())}", "choices")
+
+    def _split(self, content: bytes) -> list[int]:
+        """Tokens for text that the grammar forces: the tokenizer's own, if they spell it exactly."""
+        tokenizer = self._tokenizer
+        tokens = tokenizer.encode(content.decode(errors="ignore"), add_special_tokens=False)
+        if b"".join(map(tokenizer.token_bytes, tokens)) == content and not any(map(tokenizer.is_silent, tokens)):
+            return tokens
+        tokens = []
+        while content:
+            prefixes = (content[:length] for length in range(min(len(content), self._longest), 0, -1))
+            if (prefix := next((p for p in prefixes if p in self._by_spelling), None)) is None:
+                break
+            tokens.append(self._by_spelling[prefix])
+            content = content[len(prefix) :]
+        return tokens
+
+
+class _Vocabulary(SimpleNamespace):
+    """What `TokenizerWrapper` expects: attributes, and a call that tokenizes."""
+
+    def __call__(self, content: bytes) -> Any:
+        return self.split(content)
+
+
+class Constraint:
+    """One reply's place in its grammar."""
+
+    def __init__(self, compiler: GrammarCompiler, matcher: llguidance.LLMatcher, field: str) -> None:
+        self._compiler, self._matcher, self._field = compiler, matcher, field
+        self._may_think = self._thinking = False
+
+    def copy(self) -> "Constraint":
+        """For another reply under the same grammar."""
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def allow_thinking(self, *, already: bool) -> None:
+        """Let a reasoning model think freely first. `already` says that the prompt has opened the thought."""
+        if self._compiler.think_tokens:
+            self._may_think, self._thinking = not already, already
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """Which tokens may come next."""
+        compiler = self._compiler
+        if self._thinking:
+            mask = np.ones(compiler.vocabulary, np.bool_)
+            mask[compiler.silent] = False
+            return mask
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        mask = np.unpackbits(bits, count=compiler.vocabulary, bitorder="little").view(np.bool_)
+        if self._may_think and compiler.think_tokens:
+            mask[compiler.think_tokens[0]] = True
+        return mask
+
+    def accept(self, token: int) -> bool:
+        """Move past a token, and say whether the reply is now complete."""
+        opening, closing = self._compiler.think_tokens or (None, None)
+        may_think, self._may_think = self._may_think, False
+        if self._thinking or (may_think and token == opening):
+            self._thinking = token != closing
+            return False
+        self._matcher.consume_token(token)
+        self._check()
+        return self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = re.sub(r"^at \d+\(\d+\): |\n *\d+ \|.*", "", self._matcher.get_error(), flags=re.DOTALL)
+            cause = " ".join(cause.split())[:300]
+            raise OptionError(f"{self._field} cannot be enforced: {cause}. Correct or simplify it.", field=self._field)

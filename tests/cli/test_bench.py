@@ -1,0 +1,91 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from xml.etree import ElementTree
+
+import pytest
+from serving import Server
+
+from precast.cli.main import main
+from precast.runtime.bench.clients import Trace
+from precast.runtime.bench.load import Load, apply_load, summarize_load
+from precast.runtime.bench.workload import Query
+
+
+@pytest.fixture
+def bench(capsys):
+    def call(subject, *arguments):
+        status = main(["bench", str(subject), "--output-tokens", "5", "--json", *map(str, arguments)])
+        return status, json.loads(capsys.readouterr().out)
+
+    return call
+
+
+def test_a_plan_gets_a_prediction_and_a_page_of_charts(bench, tiny_plan, tmp_path):
+    page = tmp_path / "report.html"
+    status, report = bench(tiny_plan(), "--concurrency", 1, 3, "--requests", 6, "--prompt-tokens", 9, "--html", page)
+    assert status == 0 and [(x["load"], x["output_tokens"]) for x in report["results"]] == [(1, 30), (3, 30)]
+    assert report["results"][0]["decode"].keys() == {"predicted", "measured"}
+    charts = [
+        ElementTree.fromstring("<svg" + x.partition("</svg>")[0] + "</svg>") for x in page.read_text().split("<svg")[1:]
+    ]
+    assert [len(chart.findall("circle")) for chart in charts] == [6, 6, 6, 2]
+    assert "http" not in page.read_text()
+
+
+def test_a_server_is_sent_the_users_prompts_at_a_rate(bench, tiny_plan, tmp_path):
+    (tmp_path / "in.jsonl").write_text(f'{{"prompt": "abc", "ignore_eos": true}}\n"{"x" * 2000}"')
+    with Server(tiny_plan(), "--api-key", "k") as server:
+        options = ["--rate", 50, "--requests", 4, "--raw", "--input", tmp_path / "in.jsonl", "--api-key", "k"]
+        status, report = bench(server.url.removesuffix("/v1"), *options)
+    (result,) = report["results"]
+    assert (status, result["failed"], result["prompt_tokens"], result["output_tokens"]) == (1, 2, 8, 10)
+    assert "400" in result["first_error"]
+
+
+class PlainServer(BaseHTTPRequestHandler):
+    """Knows no extensions, reports no usage, and writes its events with CRLF."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        unknown = sorted({"ignore_eos", "stream_options"} & set(body))
+        self.send_response(400 if unknown else 200)
+        self.end_headers()
+        deltas = [{"delta": {"role": "assistant"}}, *[{"delta": {"content": "a"}}] * 3, {"finish_reason": "stop"}]
+        events = "".join(f": ping\r\n\r\ndata:{json.dumps({'choices': [delta]})}\r\n\r\n" for delta in deltas)
+        self.wfile.write((f"Unknown argument: {unknown[0]}" if unknown else events).encode())
+
+
+def test_a_server_without_extensions_is_measured_and_the_report_says_how(bench):
+    with ThreadingHTTPServer(("127.0.0.1", 0), PlainServer) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        status, report = bench(f"http://127.0.0.1:{server.server_port}/v1", "--model", "m", "--concurrency", 2)
+        server.shutdown()
+    assert (status, report["results"][0]["output_tokens"], len(report["notes"])) == (0, 24, 3)
+
+
+def test_the_figures_are_what_the_traces_say():
+    traces = [
+        Trace(0, [1, 1.1, 1.4], 1.5, output_tokens=3),
+        Trace(1, [4, 4.2], 4.5, output_tokens=2),
+        Trace(2, ended=5, error="x"),
+    ]
+    result = summarize_load(Load("rate", 1), traces)
+    assert (result["failed"], result["output_tokens_per_second"], result["requests_per_second"]) == (1, 1, 0.4)
+    medians = [result[key]["p50"] for key in ("first_token_ms", "between_tokens_ms", "total_ms")]
+    assert medians == pytest.approx([2000, 200, 2500])
+
+
+@pytest.mark.parametrize(("load", "together"), [(Load("concurrency", 3), 3), (Load("rate", 1000), 12)])
+def test_concurrency_is_held_and_a_rate_waits_for_no_reply(load, together):
+    class Client:
+        barrier, inside, most = threading.Barrier(together, timeout=60), set(), 0
+
+        def send(self, query, trace):
+            self.inside.add(id(trace))
+            self.most = max(self.most, len(self.inside))
+            self.barrier.wait()
+            self.inside.remove(id(trace))
+
+    assert len(apply_load(client := Client(), [Query("a", 1, False)] * 12, load, lambda: None)) == 12
+    assert client.most == together
