@@ -99,9 +99,7 @@ def main() -> int:
     }
     print(f"{outcomes['same']} equal to their output alone, {outcomes['wrong']} not, {outcomes['left']} clients left")
     cancelled = metrics.get('requests_finished_total{reason="cancelled"}', 0)
-    print(
-        f"{metrics['num_preemptions_total']:.0f} preemptions, {cancelled:.0f} sequences cancelled; afterwards {left_over}"
-    )
+    print(f"{metrics['num_preemptions_total']:.0f} preemptions, {cancelled:.0f} cancelled; afterwards {left_over}")
     print(f"resident MB by quarter: {memory}")
     return int(outcomes["wrong"] > 0 or any(left_over.values()) or memory[3] - memory[1] > ALLOWED_GROWTH_MB)
 

@@ -14,7 +14,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_quant(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("--quant", default=default, help=f"none, int8 or int4 (default: {default})")
+    parser.add_argument("--quant", help=f"none, int8, int4 or fp8 (default: {default})")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Build a plan from a model."""
+"""Build a plan from a model, or add a target to a plan."""
 
 import argparse
 
@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_quant(parser, "int8")
     parser.add_argument("--target", action="append", help="see `precast targets`; may be repeated (default: cpu)")
     parser.add_argument("--max-context", type=int, metavar="N", help="default: the model's limit")
+    parser.add_argument("--kv-dtype", help="fp16 (the default), or int8 for about twice the tokens")
     arguments.add_json(parser)
 
 
@@ -23,8 +24,9 @@ def run(args: argparse.Namespace) -> None:
         args.model,
         args.output,
         quant=args.quant,
-        targets=args.target or ["cpu"],
+        targets=args.target or (),
         max_context=args.max_context,
+        kv_dtype=args.kv_dtype,
         revision=args.revision,
         progress=True,
     )

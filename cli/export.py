@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from precast.compiler import export_model
 
-    path = export_model(args.model, args.output, quant=args.quant, revision=args.revision, progress=True)
+    path = export_model(args.model, args.output, quant=args.quant or "none", revision=args.revision, progress=True)
     size = sum(file.stat().st_size for file in path.parent.iterdir())
     if args.json:
         display.print_json({"model": str(path), "bytes": size})

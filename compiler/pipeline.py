@@ -14,11 +14,12 @@ import onnx_ir as ir
 from precast.compiler import onnx_file
 from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.families import describe_checkpoint
-from precast.compiler.lower.program import Program, read_program
+from precast.compiler.lower.program import KV_DTYPES, Program, read_program
 from precast.compiler.normalize.context import limit_context
 from precast.compiler.normalize.fold import fold_constants
 from precast.compiler.plan_writer import PlanWriter, foreign_files
 from precast.compiler.progress import Progress
+from precast.compiler.relower import lower_again
 from precast.compiler.source import Source, find_source, read_tokenizer_files
 from precast.compiler.staging import check_output, staged
 from precast.quantize.formats import GROUP, QuantizeError, Weights
@@ -27,12 +28,12 @@ from precast.quantize.rounding import round_matrix
 from precast.runtime import hardware
 from precast.runtime.errors import ModelError, OptionError, PrecastError
 from precast.runtime.params import check_number
-from precast.runtime.plan import Plan
+from precast.runtime.plan import Plan, is_plan
 from precast.runtime.text import tokenizer
 from precast.targets import ops
 from precast.targets.registry import find_targets
 
-QUANTS = ("none", "int8", "int4")
+QUANTS = ("none", "int8", "int4", "fp8")
 PathLike = str | os.PathLike[str]
 
 
@@ -40,25 +41,34 @@ def compile_model(
     model: PathLike,
     output: PathLike | None = None,
     *,
-    quant: str = "int8",
-    targets: Sequence[str] = ("cpu",),
+    quant: str | None = None,
+    targets: Sequence[str] = (),
     max_context: int | None = None,
+    kv_dtype: str | None = None,
     revision: str | None = None,
     progress: bool = False,
 ) -> Path:
     """Build a plan, and return its folder. An earlier plan there is replaced only once the new one is whole.
 
     Args:
-        model: A hub name, a checkpoint folder, or an ONNX file with its tokenizer beside it.
-        output: By default, `artifacts/<model>-<quant>`.
-        quant: `int8`, `int4` or `none`. Weights that are already quantized keep their values.
-        targets: What to build kernels for; `cpu` is this machine's CPU.
+        model: A hub name, a checkpoint folder, an ONNX file with its tokenizer beside it, or a plan. A plan is
+            lowered again from its own weights, and keeps its targets and options unless they are given.
+        output: By default `artifacts/<model>-<quant>`, or the plan that was given.
+        quant: `int8` (the default), `int4`, `fp8` or `none`. Weights that are already quantized keep their values.
+        targets: What to build kernels for. The default is `cpu`, this machine's CPU.
+        kv_dtype: `fp16` (the default) or `int8`, which holds about twice the tokens in the same memory.
         max_context: The most tokens in a prompt and its reply. By default, the model's limit.
         revision: A branch, tag or commit of a hub model.
         progress: Whether to show progress on standard error.
     """
     started, display, chosen = time.monotonic(), Progress(progress), find_targets(targets)
-    _check_options(quant, max_context)
+    _check_options(quant, max_context, kv_dtype)
+    if is_plan(Path(model)):
+        if revision:
+            raise OptionError(f"--revision is for hub models, and {model} is a plan. Leave it out.", field="revision")
+        changes = {"quant": quant, "max_context": max_context, "kv_dtype": kv_dtype}
+        return lower_again(Path(model), Path(output or model), targets, changes, display)
+    quant, kv_dtype = quant or "int8", kv_dtype or "fp16"
     if output is not None:
         check_output(Path(output), foreign_files)
     source = find_source(model, revision, vet=describe_checkpoint, progress=progress)
@@ -66,16 +76,15 @@ def compile_model(
     graph = _read_graph(source, display)
     context = limit_context(graph, max_context)
     with _quantized(graph, quant), staged(output, foreign_files) as folder:
-        program = read_program(graph, context)
+        program = read_program(graph, context, KV_DTYPES[kv_dtype])
         _note_formats(program, display)
         plan = PlanWriter(folder, program, display)
         plan.write_tokenizer(_checked_tokenizer_files(source, program.vocabulary))
-        for target in chosen:
-            plan.write_weights(target.layout)
-        for target in display.track("Compiling kernels", chosen):
-            plan.write_kernels(target)
+        plan.write_targets(chosen)
         plan.write_graph(graph)
-        plan.write_manifest(source.folder.describe(), {"quant": quant, "max_context": max_context}, context)
+        plan.write_manifest(
+            source.folder.describe(), {"quant": quant, "max_context": max_context, "kv_dtype": kv_dtype}, context
+        )
         origin = {"name": source.name, "source": source.location, "revision": source.revision}
         plan.write_report({**origin, "notes": display.notes, "seconds": round(time.monotonic() - started, 1)})
     return output
@@ -86,7 +95,7 @@ def export_model(
 ) -> Path:
     """Write `model.onnx`, its data and its tokenizer to the folder `output`, and return the ONNX file's path."""
     display = Progress(progress)
-    _check_options(quant, None)
+    _check_options(quant, None, None)
     check_output(Path(output), _foreign_to_export)
     source = find_source(model, revision, vet=describe_checkpoint, progress=progress)
     graph = _read_graph(source, display)
@@ -117,8 +126,10 @@ def default_output(name: str, quant: str) -> Path:
     return Path("artifacts") / f"{name}-{quant}"
 
 
-def _check_options(quant: str, max_context: int | None) -> None:
-    if quant not in QUANTS:
+def _check_options(quant: str | None, max_context: int | None, kv_dtype: str | None) -> None:
+    if kv_dtype not in (None, *KV_DTYPES):
+        raise OptionError(f"There is no KV type '{kv_dtype}'. Choose from {', '.join(KV_DTYPES)}.", field="kv_dtype")
+    if quant not in (None, *QUANTS):
         raise OptionError(f"There is no quantization '{quant}'. Choose from {', '.join(QUANTS)}.", field="quant")
     if max_context is not None:
         check_number("max_context", max_context, Integral, 2)

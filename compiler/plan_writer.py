@@ -1,6 +1,7 @@
 """Write the files of a plan."""
 
 import json
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,14 @@ class PlanWriter:
         for name in ("kernels", "weights", plan.TOKENIZER):
             (folder / name).mkdir()
 
-    def write_weights(self, layout: Layout) -> None:
+    def write_targets(self, targets: Sequence[Target]) -> None:
+        """Each target's weights and kernels."""
+        for target in targets:
+            self._write_weights(target.layout)
+        for target in self._progress.track("Compiling kernels", targets):
+            self._write_kernels(target)
+
+    def _write_weights(self, layout: Layout) -> None:
         """Read, round and pack each constant in turn, unless a target with this layout already has."""
         if layout.name in self._layouts:
             return
@@ -79,7 +87,7 @@ class PlanWriter:
         pages = tuple(layout.page(op.cache) for op in self._program.attentions)
         self._layouts[layout.name] = LayoutInfo(layout.version, name, tuple(stored), pages)
 
-    def write_kernels(self, target: Target) -> None:
+    def _write_kernels(self, target: Target) -> None:
         """Build one target's library."""
         library = f"kernels/{target.name}.so"
         target.build(emit_module(self._program, target, MAX_STEP_TOKENS), self._folder / library)
@@ -108,7 +116,8 @@ class PlanWriter:
             max_step_tokens=MAX_STEP_TOKENS,
             page_size=manifest.PAGE_SIZE,
             caches=tuple(
-                CacheInfo("float16", op.cache.heads, op.cache.head_dim, op.window) for op in self._program.attentions
+                CacheInfo(op.cache.dtype, op.cache.heads, op.cache.head_dim, op.window)
+                for op in self._program.attentions
             ),
             targets=tuple(self._targets),
             layouts=self._layouts,
@@ -122,6 +131,7 @@ class PlanWriter:
 
 
 def _require_numbers(weights: Weights, initializers: tuple[str, ...]) -> None:
-    if not np.isfinite(weights.codes if weights.scales is None else weights.scales).all():
+    floats = [array for array in (weights.codes, weights.scales) if array is not None and array.dtype.kind not in "iu"]
+    if not all(np.isfinite(array).all() for array in floats):
         name = initializers[0] if initializers else "A constant of the graph"
         raise ModelError(f"{name} holds NaN or infinite values. Use an undamaged copy of the model.")

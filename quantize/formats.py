@@ -16,6 +16,7 @@ FLOAT_FORMATS: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
 INTEGER_FORMATS = ("int8", "int4")
+FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 
 
 class QuantizeError(ValueError):
@@ -26,7 +27,7 @@ class QuantizeError(ValueError):
 class Weights:
     """A matrix with one row for each output. Its value is `(codes - zeros) * scales`, group by group.
 
-    A float format has codes alone, int8 adds scales, and int4 (codes from 0 to 15) adds zeros too.
+    A float format has codes alone, int8 and fp8 add scales, and int4 (codes from 0 to 15) adds zeros too.
     The last group of a row may be short.
     """
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from precast.quantize.formats import GROUP, QuantizeError, Weights, count_groups
 
 FLOAT_TYPES = {ir.DataType.FLOAT: "float32", ir.DataType.FLOAT16: "float16", ir.DataType.BFLOAT16: "bfloat16"}
-CODE_TYPES = {"int8": ir.DataType.INT8, "int4": ir.DataType.UINT4}
+CODE_TYPES = {"int8": ir.DataType.INT8, "int4": ir.DataType.UINT4, "fp8": ir.DataType.FLOAT8E4M3FN}
 
 
 @dataclass(frozen=True)

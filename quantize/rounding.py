@@ -1,13 +1,13 @@
-"""Round a float matrix to int8 or int4 without calibration data."""
+"""Round a float matrix to int8, fp8 or int4 without calibration data."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from precast.quantize.formats import GROUP, QuantizeError, Weights, count_groups
+from precast.quantize.formats import FP8, GROUP, QuantizeError, Weights, count_groups
 
 Floats = NDArray[np.float32]
 Rounded = tuple[Floats, Floats, Floats | None]  # codes [GROUP, groups], scales [groups], zeros [groups]
@@ -15,6 +15,7 @@ Rounded = tuple[Floats, Floats, Floats | None]  # codes [GROUP, groups], scales 
 SLAB_WEIGHTS = 1 << 17  # rounded at a time: few enough to stay in cache, enough to hide NumPy's call overhead
 SHRINKS = (1.04, 1.0, 0.96, 0.92, 0.88, 0.84)  # the share of a group's range that its 16 levels may span
 SMALLEST_SCALE = 2.0**-24  # float16's least positive value
+LARGEST_FP8 = 448
 LARGEST_WEIGHT = 65504.0
 
 
@@ -54,6 +55,11 @@ def _round_int8(groups: Floats) -> Rounded:
     return np.rint(groups / scales).clip(-127, 127), scales, None
 
 
+def _round_fp8(groups: Floats) -> Rounded:
+    scales = _storable(np.abs(groups).max(axis=0) / LARGEST_FP8)
+    return (groups / scales).clip(-LARGEST_FP8, LARGEST_FP8), scales, None  # the cast to fp8 rounds
+
+
 def _round_int4(groups: Floats) -> Rounded:
     """Try several grids on each group, refit each one's scale by least squares, and keep the closest."""
     low, high = np.minimum(groups.min(axis=0), 0), np.maximum(groups.max(axis=0), 0)
@@ -77,7 +83,8 @@ def _round_int4(groups: Floats) -> Rounded:
     return (np.rint(groups / scales) + best_zeros).clip(0, 15), scales, best_zeros
 
 
-_ROUNDERS: dict[str, tuple[Callable[[Floats], Rounded], type[np.integer[Any]]]] = {
+_ROUNDERS: dict[str, tuple[Callable[[Floats], Rounded], DTypeLike]] = {
     "int8": (_round_int8, np.int8),
+    "fp8": (_round_fp8, FP8),
     "int4": (_round_int4, np.uint8),
 }

@@ -46,6 +46,9 @@ class Target(Protocol):
     def layout(self) -> Layout:
         """Targets with one layout share a weights file."""
 
+    def check_toolchain(self) -> None:
+        """Raise, with the command that installs it, if something that `build` needs is missing."""
+
     def kernel(self, op: Op, max_tokens: int) -> tvm.tirx.PrimFunc:
         """A function of the operation's inputs and then its outputs, for steps of up to `max_tokens`."""
 

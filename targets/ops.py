@@ -50,6 +50,7 @@ class Cache(Operand):
 
     heads: int
     head_dim: int
+    dtype: str = "float16"  # or int8, with a scale for each token's key and value in each head
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,14 @@ from precast.targets.cpu.target import CpuTarget
 from precast.targets.interface import Target
 
 TARGETS: dict[str, Target] = {isa.name: CpuTarget(isa) for isa in INSTRUCTION_SETS}  # fastest first
+LAYOUTS = {(target.layout.name, target.layout.version): target.layout for target in TARGETS.values()}
 
 
 def find_targets(names: Sequence[str]) -> list[Target]:
     """The targets of these names, once each and fastest first."""
     found = [_find_target(name) for name in ([names] if isinstance(names, str) else names or ["cpu"])]
+    for target in found:
+        target.check_toolchain()
     return [target for target in TARGETS.values() if target in found]
 
 

@@ -19,6 +19,9 @@ from precast.targets.interface import Layout
 Expr: TypeAlias = Any
 Buffer: TypeAlias = Any
 
+SMALLEST_PEAK = 1e-30  # added to a largest magnitude, so that its reciprocal is finite
+FP8_AS_HALF_SCALE = 256.0  # the two types' exponent biases differ by 8
+
 
 class Arguments:
     """The parameters of the kernel being built, by operand."""
@@ -137,6 +140,17 @@ def splat(value: Expr, lanes: int, dtype: str = "float32") -> Expr:
     """A scalar in every lane. A Python number becomes a `dtype`."""
     scalar = tirx.const(value, dtype) if isinstance(value, int | float) else value
     return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
+
+
+def magnitude_bits(value: Expr) -> Expr:
+    """Absolute values as int32. They order as the floats do, but a NaN is the largest, so it cannot vanish in a max."""
+    return bitcast("int32", value) & splat(0x7FFFFFFF, lanes_of(value), "int32")
+
+
+def fp8_as_half(codes: Expr) -> Expr:
+    """e4m3 codes, given as int8, divided by `FP8_AS_HALF_SCALE`: their bits moved into a float16, which is exact."""
+    lanes = lanes_of(codes)
+    return bitcast("float16", (cast("int16", codes) << splat(7, lanes, "int16")) & splat(~0x4000, lanes, "int16"))
 
 
 class Variable:

@@ -15,6 +15,7 @@ def compile_c(source: Path, triple: str, output: Path) -> None:
     """Compile a C file that needs no system headers into an object file."""
     headers = Path(ziglang.__file__).parent / "lib" / "include"
     flags = ["-target", triple, "-std=c11", "-O2", "-fPIC", "-ffreestanding", "-nostdinc", "-isystem", str(headers)]
+    flags += ["-mno-outline-atomics"] if triple.startswith("aarch64") else []  # they would need libgcc
     _zig("clang", *flags, "-c", str(source), "-o", str(output))
 
 

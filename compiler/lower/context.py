@@ -24,8 +24,8 @@ class Activation:
 class Context:
     """The operations so far, and what each ONNX value has become."""
 
-    def __init__(self, max_context: int) -> None:
-        self.max_context = max_context
+    def __init__(self, max_context: int, kv_dtype: str) -> None:
+        self.max_context, self.kv_dtype = max_context, kv_dtype
         self.ops: list[ops.Op] = []
         self.constants = Constants()
         self.activations: dict[ir.Value, Activation] = {}

@@ -14,11 +14,12 @@ from precast.runtime.errors import ModelError
 from precast.targets import ops
 
 OLDEST_OPSET = 23
+KV_DTYPES = {"fp16": "float16", "int8": "int8"}  # by option
 
 
 @dataclass(frozen=True)
 class Program:
-    """A model as kernel calls, the same for every target. The last call is to a kernel whose one output is the logits."""
+    """A model as kernel calls, the same for every target. The last is to a kernel, and gives the logits."""
 
     calls: list[ops.Op]
     constants: dict[ops.Array | ops.Matrix, Origin]  # in the order that `step` takes them
@@ -29,9 +30,9 @@ class Program:
         return [op for op in self.calls if isinstance(op, ops.Attend)]
 
 
-def read_program(model: ir.Model, max_context: int) -> Program:
+def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16") -> Program:
     """Lower and fuse, or say which node stands in the way."""
-    graph, context = model.graph, Context(max_context)
+    graph, context = model.graph, Context(max_context, kv_dtype)
     for onnx_node in graph:
         if not is_constant(onnx_node.outputs[0]):
             node = Node(onnx_node, context)

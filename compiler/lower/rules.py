@@ -64,7 +64,7 @@ def _attention(node: Node) -> None:
     node.require(same_size, "its queries, keys and values should have one head size")
     node.attribute("softmax_precision")  # always float32
     window = node.attribute("left_window_size", -1)
-    cache = ops.Cache(f"cache{len(node.context.ops)}", kv_heads, head_dim)
+    cache = ops.Cache(f"cache{len(node.context.ops)}", kv_heads, head_dim, node.context.kv_dtype)
     scale, softcap = node.attribute("scale", head_dim**-0.5), node.attribute("softcap", 0.0) or None
     node.emit(
         [query.width],

@@ -23,7 +23,7 @@ class Trace:
     """What happened to one query. Times are from `time.perf_counter`."""
 
     due: float  # when it should have been sent, so that a late start counts against the server
-    arrivals: list[float] = field(default_factory=list)  # of each chunk with text in it
+    arrivals: list[float] = field(default_factory=list)  # of each chunk that carries a token
     ended: float = 0.0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -100,7 +100,7 @@ class ServerClient:
             usage = event.get("usage") or usage
             for choice in event.get("choices") or ():
                 finished = finished or bool(choice.get("finish_reason"))
-                if choice.get("text") or any(map((choice.get("delta") or {}).get, TEXT_FIELDS)):
+                if _carries_a_token(choice):
                     trace.arrivals.append(time.perf_counter())
         if not finished:
             raise PrecastError("The stream ended with no finish_reason.")
@@ -129,3 +129,10 @@ class ServerClient:
             raise PrecastError(
                 f"Cannot reach {url}: {getattr(error, 'reason', error)}. Is the server running?"
             ) from None
+
+
+def _carries_a_token(choice: dict[str, Any]) -> bool:
+    """A token may have no text. But nor have the chunks that only open or close a reply, and they are no tokens."""
+    delta = choice.get("delta") or {}
+    has_text = choice.get("text") or any(map(delta.get, TEXT_FIELDS))
+    return bool(has_text or not (delta.get("role") or choice.get("finish_reason")))

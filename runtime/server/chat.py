@@ -66,13 +66,10 @@ class ChatChoice:
     _unsent: Json = field(default_factory=lambda: {"role": "assistant", "content": ""})
 
     def chunks(self, piece: Piece) -> list[Json]:
-        deltas = self.parser.push(piece.text, last=piece.finish_reason is not None)
-        if not deltas and (piece.finish_reason or piece.logprobs or self._unsent):
-            deltas = [{}]
+        deltas = self.parser.push(piece.text, last=piece.finish_reason is not None) or [{"content": ""}]
+        deltas[0], self._unsent = {**self._unsent, **deltas[0]}, {}
         chunks: list[Json] = [{"delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas]
-        if chunks:
-            chunks[0]["delta"], self._unsent = {**self._unsent, **deltas[0]}, {}
-            chunks[-1] |= self._ending(piece)
+        chunks[-1] |= self._ending(piece)
         return chunks
 
     def whole(self, piece: Piece) -> Json:

@@ -52,8 +52,7 @@ class TextChoice:
             generation.watch_logits(self._score_prompt)
 
     def chunks(self, piece: Piece) -> list[Json]:
-        choice = self.whole(piece)
-        return [choice] if any(choice.values()) else []
+        return [self.whole(piece)]
 
     def whole(self, piece: Piece) -> Json:
         echoed, self._unsent_text = self._unsent_text, ""

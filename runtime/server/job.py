@@ -17,7 +17,7 @@ class Choice(Protocol):
     def generation(self) -> Generation: ...
 
     def chunks(self, piece: Piece) -> list[Json]:
-        """Streamed choices, without their index."""
+        """Streamed choices, without their index. Even a token with no text gets one, so clients can time it."""
 
     def whole(self, piece: Piece) -> Json:
         """The choice for a piece that holds the whole reply."""

@@ -1,4 +1,4 @@
-"""Paged causal attention over a float16 cache.
+"""Paged causal attention over a float16 or int8 cache.
 
 A page holds its keys transposed, [feature, slot], so that a vector is one feature of several keys and a score
 needs no sum across lanes. Values lie [slot, feature] for the same reason. A task is one token and the query heads
@@ -15,8 +15,25 @@ from precast.targets import ops
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.layout import WIDEST_VECTOR, round_up
 from precast.targets.cpu.rowwise import read_head
-from precast.targets.cpu.vector import across_lanes, exp, fma, parallel, prefetch, tanh
-from precast.targets.tir import Arguments, Expr, Variable, allocate, cast, index, let, load, loop, splat, store
+from precast.targets.cpu.vector import across_lanes, exp, fma, nearest_integer, parallel, prefetch, tanh
+from precast.targets.tir import (
+    SMALLEST_PEAK,
+    Arguments,
+    Buffer,
+    Expr,
+    Variable,
+    allocate,
+    bitcast,
+    cast,
+    index,
+    lanes_of,
+    let,
+    load,
+    loop,
+    magnitude_bits,
+    splat,
+    store,
+)
 
 KEYS, VALUES = 0, 1
 BLOCK_PAGES = 16  # pages scored before their values are added: the softmax is rescaled once a block
@@ -44,20 +61,31 @@ def _page(args: Arguments, token: Expr, number: Expr) -> Expr:
 
 def _append(op: ops.Attend, args: Arguments) -> None:
     cache, head_dim = args[op.cache], op.cache.head_dim
+    padded_dim = round_up(head_dim, WIDEST_VECTOR)
     with parallel(args.tokens) as token:
         position = let(index(load(args[ops.POSITIONS], token)))
         page, slot = _page(args, token, position // PAGE_SIZE), position % PAGE_SIZE
+        features = allocate((head_dim,), "float32")
         with loop(op.cache.heads) as head:
+            for kind, rows, rotary in ((KEYS, op.key, op.key_rotary), (VALUES, op.value, None)):
+                read_head(args[rows], token, head, head_dim, rotary, args, lambda i, x: store(features, i, value=x))
+                if op.cache.dtype == "int8":
+                    scale = _scale_to_bytes(features, head_dim)
+                    store(cache, page, head, kind, PAGE_SIZE * padded_dim + 4 * slot, value=bitcast("int8", scale))
+                with loop(head_dim) as feature:
+                    offset = feature * PAGE_SIZE + slot if kind == KEYS else slot * padded_dim + feature
+                    store(cache, page, head, kind, offset, value=cast(op.cache.dtype, load(features, feature)))
 
-            def write_key(feature: Expr, value: Expr) -> None:
-                store(cache, page, head, KEYS, feature * PAGE_SIZE + slot, value=cast("float16", value))
 
-            def write_value(feature: Expr, value: Expr) -> None:
-                offset = slot * round_up(head_dim, WIDEST_VECTOR) + feature
-                store(cache, page, head, VALUES, offset, value=cast("float16", value))
-
-            read_head(args[op.key], token, head, head_dim, op.key_rotary, args, write_key)
-            read_head(args[op.value], token, head, head_dim, None, args, write_value)
+def _scale_to_bytes(features: Buffer, count: int) -> Expr:
+    """Round `features` in place to whole numbers within 127, and return what they must be multiplied by."""
+    largest = Variable(splat(0, 1, "int32"))
+    with loop(count) as feature:
+        largest.set(tirx.max(largest.get(), magnitude_bits(load(features, feature))))
+    scale = let((bitcast("float32", largest.get()) + splat(SMALLEST_PEAK, 1)) / splat(127.0, 1))
+    with loop(count) as feature:
+        store(features, feature, value=cast("float32", nearest_integer(load(features, feature) / scale)))
+    return scale
 
 
 @dataclass(frozen=True)
@@ -144,8 +172,8 @@ class _Task:
                     for query, head_sums in zip(queries, sums, strict=True):
                         head_sums[i].set(fma(keys, query, head_sums[i].get()))
             for head, head_sums in enumerate(sums):
-                for i, total in enumerate(head_sums):
-                    score = total.get()
+                for i, (total, (page, slot)) in enumerate(zip(head_sums, places, strict=True)):
+                    score = self._scaled(total.get(), page, KEYS, slot)
                     if cap := self.op.softcap:
                         score = tanh(score / splat(cap, lanes)) * splat(cap, lanes)
                     store(self.scores, head, batch * together * PAGE_SIZE + i * lanes, value=score)
@@ -188,7 +216,12 @@ class _Task:
                 with loop(tirx.min(block.stop - number * PAGE_SIZE, index(PAGE_SIZE)) - first) as i:
                     slot = first + i
                     weights = [
-                        let(splat(load(self.scores, h, number * PAGE_SIZE + slot), lanes)) for h in range(self.heads)
+                        let(
+                            splat(
+                                self._scaled(load(self.scores, h, number * PAGE_SIZE + slot), page, VALUES, slot), lanes
+                            )
+                        )
+                        for h in range(self.heads)
                     ]
                     for v, feature in enumerate(features):
                         values = self._cached(page, VALUES, slot * self.padded_dim + feature)
@@ -197,6 +230,15 @@ class _Task:
             for head, head_sums in enumerate(sums):
                 for feature, total in zip(features, head_sums, strict=True):
                     store(self.weighted, head, feature, value=total.get())
+
+    def _scaled(self, value: Expr, page: Expr, kind: int, slot: Expr) -> Expr:
+        """`value` times the scales of the slots from `slot`, if the cache has them."""
+        if self.op.cache.dtype != "int8":
+            return value
+        offset = PAGE_SIZE * self.padded_dim + 4 * slot
+        return value * bitcast(
+            "float32", load(self.cache, page, self.key_head, kind, offset, lanes=4 * lanes_of(value))
+        )
 
     def _cached(self, page: Expr, kind: int, offset: Expr) -> Expr:
         return let(cast("float32", load(self.cache, page, self.key_head, kind, offset, lanes=self.isa.lanes)))

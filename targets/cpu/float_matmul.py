@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from precast.quantize.formats import GROUP, count_groups
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.layout import PANEL
 from precast.targets.cpu.panels import Panel
@@ -22,12 +23,25 @@ def multiply(panel: Panel, rows: Buffer, tokens: Expr, products: Buffer, isa: In
 
 def _multiply_tile(panel: Panel, rows: Buffer, tokens: list[Expr], columns: Sequence[Expr], products: Buffer) -> None:
     totals = [[Variable(splat(0.0, panel.lanes)) for _ in columns] for _ in tokens]
-    with loop(panel.matrix.inputs) as input:
-        weights = [let(panel.floats(input, column)) for column in columns]
+
+    def add(input: Expr, weights: list[Expr]) -> None:
         for token, row_totals in zip(tokens, totals, strict=True):
             activation = let(splat(load(rows, token, input), panel.lanes))
             for weight, total in zip(weights, row_totals, strict=True):
                 total.set(fma(weight, activation, total.get()))
+
+    if panel.matrix.format == "fp8":
+        with loop(count_groups(panel.matrix.inputs)) as group:
+            scales = [let(panel.fp8_scales(group, column)) for column in columns]
+            with loop(GROUP) as i:
+                input = group * GROUP + i
+                add(
+                    input,
+                    [let(panel.floats(input, column) * scale) for column, scale in zip(columns, scales, strict=True)],
+                )
+    else:
+        with loop(panel.matrix.inputs) as input:
+            add(input, [let(panel.floats(input, column)) for column in columns])
     for token, row_totals in zip(tokens, totals, strict=True):
         for column, total in zip(columns, row_totals, strict=True):
             store(products, token, column, value=total.get())

@@ -15,6 +15,7 @@ from precast.targets.cpu.layout import PANEL
 from precast.targets.cpu.panels import Panel
 from precast.targets.cpu.vector import across_lanes, fma, nearest_integer, pinned
 from precast.targets.tir import (
+    SMALLEST_PEAK,
     Buffer,
     Expr,
     Variable,
@@ -25,6 +26,7 @@ from precast.targets.tir import (
     let,
     load,
     loop,
+    magnitude_bits,
     splat,
     store,
     when,
@@ -32,7 +34,6 @@ from precast.targets.tir import (
 
 QUADS = GROUP // 4
 PREFETCH_LINES = 32  # how far ahead of a lone token the weights are asked for
-SMALLEST_PEAK = 1e-30  # keeps the reciprocal of an all-zero group finite
 
 
 class RoundedRows:
@@ -46,8 +47,7 @@ class RoundedRows:
     def write(self, token: Expr, group: Expr, vectors: Sequence[Expr]) -> None:
         """Round one group, given as float vectors."""
         lanes = lanes_of(vectors[0])
-        # Magnitudes are compared as integers, so that a NaN wins and reaches the logits rather than vanishing.
-        magnitudes = [bitcast("int32", vector) & splat(0x7FFFFFFF, lanes, "int32") for vector in vectors]
+        magnitudes = [magnitude_bits(vector) for vector in vectors]
         largest = magnitudes[0]
         for magnitude in magnitudes[1:]:
             largest = tirx.max(largest, magnitude)

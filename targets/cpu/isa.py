@@ -81,6 +81,14 @@ class Avx2NibbleDot(PortableDot):
         return _add_pairs(total)
 
 
+class ArmDot(PortableDot):
+    """One `sdot`."""
+
+    def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
+        operands = bitcast("int8", weights), bitcast("int8", inputs)
+        return tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.sdot", total, *operands)
+
+
 def _x86(dtype: str, intrinsic: str, *arguments: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(dtype, f"llvm.x86.{intrinsic}", *arguments)
 
@@ -133,6 +141,16 @@ AVX2 = InstructionSet(
     dots={"int8": Avx2ByteDot(), "int4": Avx2NibbleDot()},
     tiles={"int8": Tile(4, 2), "int4": Tile(4, 2), "float": Tile(4, 2)},
 )
+ARM64 = InstructionSet(
+    name="cpu-arm64",
+    needs=Needs("aarch64", ("asimd", "asimddp")),
+    llvm_cpu="generic",
+    llvm_features=("+neon", "+dotprod"),
+    lanes=4,
+    accumulators=24,
+    dots={"int8": ArmDot(), "int4": ArmDot()},
+    tiles={"int8": Tile(4, 4), "int4": Tile(4, 4), "float": Tile(4, 4)},
+)
 PORTABLE = InstructionSet(
     name="cpu-portable",
     needs=Needs(platform.machine(), ()),
@@ -143,4 +161,4 @@ PORTABLE = InstructionSet(
     dots={"int8": PortableDot(), "int4": PortableDot()},
     tiles={"int8": Tile(2, 2), "int4": Tile(2, 2), "float": Tile(4, 2)},
 )
-INSTRUCTION_SETS = (AVX512_VNNI, AVX2, PORTABLE)  # fastest first
+INSTRUCTION_SETS = (AVX512_VNNI, AVX2, ARM64, PORTABLE)  # fastest first

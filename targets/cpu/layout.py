@@ -4,6 +4,8 @@ Outputs lie along the lanes of a vector, so a product needs no sum across lanes 
 whatever the vector width. The dot-product instructions take four bytes to a lane, hence the words below.
 
     float   codes  [panels, inputs, 32]
+    fp8     codes  [panels, groups * 32, 32] int8
+            scales [panels, groups, 32] float16
     int8    codes  [panels, groups, 8, 32] int32   a word is four consecutive inputs
             scales [panels, groups, 32] float16
     int4    codes  [panels, groups, 4, 32] int32   four inputs in the low nibbles, the next four in the high
@@ -18,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.quantize.formats import FLOAT_FORMATS, GROUP, Weights, count_groups
+from precast.quantize.formats import FLOAT_FORMATS, FP8, GROUP, Weights, count_groups
 from precast.runtime.manifest import PAGE_SIZE, TensorType
 from precast.targets.ops import Cache, Matrix
 
@@ -49,10 +51,10 @@ class PanelLayout:
             # bfloat16 travels as its bits, so that the runtime needs no type that NumPy lacks.
             dtype = "uint16" if matrix.format == "bfloat16" else matrix.format
             return [TensorType((panels, matrix.inputs, PANEL), dtype)]
-        tensors = [
-            TensorType((panels, groups, WORDS_PER_GROUP[matrix.format], PANEL), "int32"),
-            TensorType((panels, groups, PANEL), "float16"),
-        ]
+        scales = TensorType((panels, groups, PANEL), "float16")
+        if matrix.format == "fp8":
+            return [TensorType((panels, groups * GROUP, PANEL), "int8"), scales]
+        tensors = [TensorType((panels, groups, WORDS_PER_GROUP[matrix.format], PANEL), "int32"), scales]
         if matrix.format == "int4":
             tensors.append(TensorType((panels, round_up(groups, 2) // 2, PANEL), "uint8"))
         return tensors
@@ -73,15 +75,19 @@ class PanelLayout:
         codes, *rest = (_from_panels(tensor)[: matrix.outputs] for tensor in tensors)
         if matrix.format in FLOAT_FORMATS:
             return Weights(codes.view(FLOAT_FORMATS[matrix.format]))
-        if matrix.format == "int8":
-            return Weights(codes.view(np.int8)[:, : matrix.inputs], rest[0])
+        if matrix.format != "int4":
+            return Weights(codes.view(FP8 if matrix.format == "fp8" else np.int8)[:, : matrix.inputs], rest[0])
         scales, zeros = rest
         codes = _split_nibbles(codes.view(np.uint8), run=4)
         return Weights(codes[:, : matrix.inputs], scales, _split_nibbles(zeros, run=1)[:, : scales.shape[1]])
 
     def page(self, cache: Cache) -> TensorType:
-        """[head, keys or values, ...]: keys as [feature, slot] and values as [slot, feature]."""
-        return TensorType((cache.heads, 2, PAGE_SIZE * round_up(cache.head_dim, WIDEST_VECTOR)), "float16")
+        """[head, keys or values, ...]: keys as [feature, slot] and values as [slot, feature].
+
+        In an int8 cache, each is followed by the bytes of a float32 scale for each slot.
+        """
+        size = PAGE_SIZE * (round_up(cache.head_dim, WIDEST_VECTOR) + (4 if cache.dtype == "int8" else 0))
+        return TensorType((cache.heads, 2, size), cache.dtype)
 
 
 def _pad(array: NDArray[Any], axis: int, multiple: int) -> NDArray[Any]:

@@ -7,7 +7,7 @@ from tvm import tirx
 from precast.targets.cpu.layout import PANEL, WORDS_PER_GROUP
 from precast.targets.cpu.vector import CACHE_LINE, prefetch
 from precast.targets.ops import Matrix
-from precast.targets.tir import Buffer, Expr, bitcast, cast, index, load, splat
+from precast.targets.tir import FP8_AS_HALF_SCALE, Buffer, Expr, bitcast, cast, fp8_as_half, index, load, splat
 
 WORDS_PER_LINE = CACHE_LINE // 4
 
@@ -22,11 +22,17 @@ class Panel:
     lanes: int
 
     def floats(self, input: Expr, column: Expr) -> Expr:
-        """The weights of one input, for a float format."""
+        """The weights of one input, for a float format. For fp8 they are yet to be scaled, by `fp8_scales`."""
         stored = load(self.tensors[0], self.number, input, column, lanes=self.lanes)
         if self.matrix.format == "bfloat16":
             return bitcast("float32", cast("uint32", stored) << splat(16, self.lanes, "uint32"))
+        if self.matrix.format == "fp8":
+            return cast("float32", fp8_as_half(stored))
         return cast("float32", stored)
+
+    def fp8_scales(self, group: Expr, column: Expr) -> Expr:
+        """What `floats` must be multiplied by."""
+        return self.scales(group, column) * splat(FP8_AS_HALF_SCALE, self.lanes)
 
     def codes(self, group: Expr, quad: int, column: Expr) -> Expr:
         """The codes of a group's inputs `4 * quad` to `4 * quad + 3`, a byte each."""

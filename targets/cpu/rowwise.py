@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import tirx
 
-from precast.quantize.formats import FLOAT_FORMATS, GROUP, count_groups
+from precast.quantize.formats import GROUP, INTEGER_FORMATS, count_groups
 from precast.targets import ops
 from precast.targets.cpu import vector
 from precast.targets.cpu.layout import PANEL
@@ -132,9 +132,10 @@ def embed(op: ops.Embed, args: Arguments) -> None:
     with parallel(args.tokens) as token:
         row = let(index(load(args[op.tokens], token)))
         panel, column = Panel(table, args.packed(table), row // PANEL, lanes=1), row % PANEL
-        if table.format in FLOAT_FORMATS:
+        if table.format not in INTEGER_FORMATS:
             with loop(table.inputs) as feature:
-                store(output, token, feature, value=panel.floats(feature, column))
+                scale = panel.fp8_scales(feature // GROUP, column) if table.format == "fp8" else splat(1.0, 1)
+                store(output, token, feature, value=panel.floats(feature, column) * scale)
             return
         with loop(count_groups(table.inputs)) as group:
             scale = let(panel.scales(group, column))

@@ -43,6 +43,9 @@ class CpuTarget:
     def layout(self) -> Layout:
         return PanelLayout()
 
+    def check_toolchain(self) -> None:
+        """It all comes with Precast."""
+
     def kernel(self, op: ops.Op, max_tokens: int) -> tvm.tirx.PrimFunc:
         def body(args: Arguments) -> None:
             match op:

@@ -36,7 +36,7 @@ def test_a_plan_matches_transformers_at_every_position(variant, tmp_path):
     assert errors.mean() < 1e-5 and errors.max() < 1e-4
 
 
-@pytest.mark.parametrize("quant", ["none", "int8", "int4"])
+@pytest.mark.parametrize("quant", ["none", "int8", "int4", "fp8"])
 def test_the_graph_is_standard_onnx(quant, tiny_onnx):
     onnx.checker.check_model(tiny_onnx(quant) / "model.onnx", full_check=True)
     graph = onnx.load(tiny_onnx(quant) / "model.onnx").graph

@@ -169,7 +169,7 @@ def test_a_layer_fuses_into_five_calls_and_only_wanted_rows_pass_the_last_attent
     )
 
 
-@pytest.mark.parametrize("quant", ["int8", "int4"])
+@pytest.mark.parametrize("quant", ["int8", "int4", "fp8"])
 def test_a_quantized_plan_matches_its_quantized_graph(quant, tiny_onnx, tiny_plan):
     expected = onnx_logits(tiny_onnx(quant) / "model.onnx", tiny.TOKENS)
     assert divergence(expected, plan_logits(tiny_plan(quant), tiny.TOKENS)).mean() < 1e-3

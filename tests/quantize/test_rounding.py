@@ -17,7 +17,7 @@ def rounded(matrix, format, threads=2):
 @given(st.integers(1, 70), st.integers(1, 200), st.sampled_from([1e-3, 1, 3000]), st.sampled_from([0, 3, -3]))
 def test_the_error_is_small_at_any_shape_scale_and_offset(outputs, inputs, scale, offset):
     matrix = ((np.random.default_rng(inputs).normal(size=(outputs, inputs)) + offset) * scale).astype(np.float32)
-    for format, share in (("int8", 0.01), ("int4", 0.12)):
+    for format, share in (("int8", 0.01), ("fp8", 0.05), ("int4", 0.12)):
         assert np.linalg.norm(rounded(matrix, format).dequantize() - matrix) <= share * np.linalg.norm(matrix)
 
 

@@ -5,12 +5,12 @@ import os
 import numpy as np
 from tvm import relax
 
-from precast.quantize.formats import FLOAT_FORMATS, GROUP, Weights, count_groups
+from precast.quantize.formats import FLOAT_FORMATS, FP8, GROUP, Weights, count_groups
 from precast.runtime import native
 from precast.runtime.manifest import PAGE_SIZE, TensorType
 from precast.runtime.threads import ThreadPool
 
-FORMATS = ["int4", "int8", *FLOAT_FORMATS]
+FORMATS = ["int4", "int8", "fp8", *FLOAT_FORMATS]
 MAX_TOKENS = 64
 
 
@@ -20,6 +20,9 @@ def random_weights(matrix, random):
     if matrix.format in FLOAT_FORMATS:
         return Weights(random.normal(size=shape).astype(FLOAT_FORMATS[matrix.format]))
     scales = random.uniform(0.5, 1, groups).astype(np.float16)
+    if matrix.format == "fp8":
+        codes = random.integers(0, 127, shape, np.uint8) | random.choice(np.array([0, 128], np.uint8), shape)
+        return Weights(codes.view(FP8), scales / 64)
     if matrix.format == "int8":
         return Weights(random.integers(-128, 128, shape, np.int8), scales / 64)
     return Weights(random.integers(0, 16, shape, np.uint8), scales / 4, random.integers(0, 16, groups, np.uint8))
@@ -32,10 +35,17 @@ def round_activations(rows):
     return (codes * peaks / 127).reshape(len(rows), -1)[:, : rows.shape[1]]
 
 
-def attention(queries, keys, values, scale, softcap=None, window=None):
+def as_cached(heads, dtype):
+    if dtype == "float16":
+        return heads.astype(np.float16).astype(np.float64)
+    scales = np.abs(heads).max(axis=-1, keepdims=True) / np.float32(127)
+    return np.rint(heads / scales) * scales.astype(np.float64)
+
+
+def attention(queries, keys, values, scale, softcap, window, dtype):
     """One whole sequence; arrays are [tokens, heads, head_dim]."""
     sharing = queries.shape[1] // keys.shape[1]
-    keys, values = (x.astype(np.float16).astype(np.float64).repeat(sharing, axis=1) for x in (keys, values))
+    keys, values = (as_cached(x, dtype).repeat(sharing, axis=1) for x in (keys, values))
     scores = np.einsum("qhd,khd->hqk", queries, keys) * scale
     scores = np.tanh(scores / softcap) * softcap if softcap else scores
     back = np.subtract.outer(np.arange(len(keys)), np.arange(len(keys)))
@@ -74,7 +84,13 @@ class Kernels:
         """The result is followed by a guard row, which must stay as it was."""
         output = aligned(np.full((output_shape[0] + 1, output_shape[1]), np.nan, np.float32))
         arguments = [x if x.ctypes.data % 64 == 0 and x.flags.c_contiguous else aligned(x) for x in inputs]
-        self.pool.attach()
-        self._library.module.get_function(name, True)(*map(native.share, [*arguments, output[:-1]]))
+        self._run(name, [*arguments, output[:-1]])
         assert np.isnan(output[-1]).all()
         return output[:-1]
+
+    def _run(self, name, arrays):
+        self.pool.attach()
+        self._library.module.get_function(name, True)(*map(native.share, arrays))
+
+    def close(self):
+        self.pool.close()

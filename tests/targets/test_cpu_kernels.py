@@ -1,10 +1,13 @@
-"""Each instruction set's kernels against NumPy. One that this CPU lacks runs with its dot product emulated."""
+"""Each instruction set's kernels against NumPy. Arm's run under QEMU, and others that this CPU lacks
+run with their dot product emulated.
+"""
 
 import dataclasses
 import re
 
 import numpy as np
 import pytest
+import qemu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from single_kernels import (
@@ -26,13 +29,18 @@ from precast.targets.cpu.layout import PanelLayout
 from precast.targets.cpu.target import CpuTarget
 
 MATRICES = {format: ops.Matrix("w", format, 100, 172) for format in FORMATS}
-HEAD_SHAPES = {"grouped": (6, 2, 64, None, None), "odd": (2, 2, 20, 5.0, 270), "many": (14, 1, 16, None, 3)}
+HEAD_SHAPES = {
+    "grouped": (6, 2, 64, None, None, "float16"),
+    "odd": (2, 2, 20, 5.0, 270, "float16"),
+    "many": (14, 1, 16, None, 3, "float16"),
+    "bytes": (4, 2, 24, None, 300, "int8"),
+}
 seeds = st.integers(0, 2**32 - 1)
 
 
-def attend_op(heads, kv_heads, head_dim, softcap, window):
+def attend_op(heads, kv_heads, head_dim, softcap, window, dtype):
     query, key, value = (ops.Rows(name, n * head_dim) for name, n in (("q", heads), ("k", kv_heads), ("v", kv_heads)))
-    cache = ops.Cache("cache", kv_heads, head_dim)
+    cache = ops.Cache("cache", kv_heads, head_dim, dtype)
     return ops.Attend((ops.Rows("y", query.width),), query, key, value, cache, 0.3, softcap, window)
 
 
@@ -56,10 +64,14 @@ def runnable(instructions):
 
 @pytest.fixture(scope="module", params=isa.INSTRUCTION_SETS, ids=lambda instructions: instructions.name)
 def kernels(request, once):
-    target = CpuTarget(runnable(request.param))
-    loaded = Kernels(once(f"{request.param.name}.so", lambda path: build_library(target, OPS, path)))
+    under_qemu = request.param is isa.ARM64 and isa.ARM64.needs.unmet()
+    if under_qemu and not qemu.AVAILABLE:
+        pytest.skip("needs qemu-aarch64 and an Arm C library: apt-get install qemu-user libc6-arm64-cross")
+    target = CpuTarget(request.param if under_qemu else runnable(request.param))
+    library = once(f"{target.name}-{request.param.name}.so", lambda path: build_library(target, OPS, path))
+    loaded = qemu.ArmKernels(library, once("arm-host", qemu.build_host)) if under_qemu else Kernels(library)
     yield loaded
-    loaded.pool.close()
+    loaded.close()
 
 
 def multiply(kernels, format, rows, weights):
@@ -112,7 +124,8 @@ def test_activations_are_accurate_everywhere(kernels):
 def attend_in_steps(kernels, name, sequences, random):
     """Mix random chunks of the sequences in each step, on scattered pages that start full of NaN."""
     tables, starts = scattered_tables([len(queries) for queries, _, _ in sequences], random)
-    cache = aligned(np.full((len(tables), *PanelLayout().page(OPS[name].cache).shape), np.nan, np.float16))
+    page = PanelLayout().page(OPS[name].cache)
+    cache = aligned(np.full((len(tables), page.nbytes), 255, np.uint8).view(page.dtype).reshape(-1, *page.shape))
     results = [[] for _ in sequences]
     while step := [
         (number, position)
@@ -132,13 +145,13 @@ def attend_in_steps(kernels, name, sequences, random):
     st.sampled_from(list(HEAD_SHAPES)), st.lists(st.sampled_from([1, 16, 17, 257, 560]), min_size=1, max_size=3), seeds
 )
 def test_attention_matches_numpy_however_it_is_chunked(kernels, name, lengths, seed):
-    random, (heads, kv_heads, head_dim, softcap, window) = np.random.default_rng(seed), HEAD_SHAPES[name]
+    random, (heads, kv_heads, head_dim, *options) = np.random.default_rng(seed), HEAD_SHAPES[name]
     sequences = [
         [random.normal(size=(n, h, head_dim)).astype("f4") for h in (heads, kv_heads, kv_heads)] for n in lengths
     ]
     first, second = (attend_in_steps(kernels, name, sequences, random) for _ in range(2))
     for sequence, actual, again in zip(sequences, first, second, strict=True):
-        np.testing.assert_allclose(actual, attention(*sequence, 0.3, softcap, window), atol=2e-5)
+        np.testing.assert_allclose(actual, attention(*sequence, 0.3, *options), atol=2e-5)
         assert np.array_equal(actual, again)
 
 

@@ -1,0 +1,79 @@
+"""Lower a plan again without its source: for another target, or under a later toolchain."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from precast.compiler.lower.program import KV_DTYPES, read_program
+from precast.compiler.normalize.context import limit_context
+from precast.compiler.onnx_file import lazy_tensor, tensor_of
+from precast.compiler.plan_writer import PlanWriter, foreign_files
+from precast.compiler.progress import Progress
+from precast.compiler.staging import staged
+from precast.quantize.formats import Weights
+from precast.runtime.errors import OptionError, PlanError
+from precast.runtime.manifest import StoredWeight
+from precast.runtime.plan import GRAPH, Plan
+from precast.targets.ops import Matrix
+from precast.targets.registry import LAYOUTS, find_targets
+
+
+def lower_again(path: Path, output: Path, targets: Sequence[str], changes: dict[str, Any], display: Progress) -> Path:
+    """Build the plan's targets and `targets` from its own weights. Options that are None in `changes` stay."""
+    old = Plan(path)
+    options = old.manifest.options | {name: value for name, value in changes.items() if value is not None}
+    if options["quant"] != old.manifest.options["quant"]:
+        cause = f"{path} holds only its {old.manifest.options['quant']} weights"
+        raise OptionError(f"{cause}. To change --quant, compile from the model.", field="quant")
+    added = find_targets(targets) if targets else []
+    chosen = find_targets([target.name for target in old.manifest.targets] + [target.name for target in added])
+    graph = restore_graph(old)
+    context = limit_context(graph, options["max_context"])
+    with staged(output, foreign_files) as folder:
+        plan = PlanWriter(folder, read_program(graph, context, KV_DTYPES[options["kv_dtype"]]), display)
+        plan.write_tokenizer(old.tokenizer_files())
+        plan.write_targets(chosen)
+        plan.write_graph(graph)
+        plan.write_manifest(old.manifest.source, options, context)
+        plan.write_report(old.report)
+    return output
+
+
+def restore_graph(plan: Plan) -> ir.Model:
+    """The quantized graph that the plan was built from, with lazy weights."""
+    known = [
+        (LAYOUTS[name, info.version], info)
+        for name, info in plan.manifest.layouts.items()
+        if (name, info.version) in LAYOUTS
+    ]
+    if not known:
+        raise PlanError(f"{plan.path} has its weights in a layout that this Precast does not know. Upgrade Precast.")
+    layout, info = known[0]
+    content = plan.map(info.file)
+
+    @functools.lru_cache(maxsize=1)
+    def unpack(weight: StoredWeight) -> Weights:
+        tensors = [np.ndarray(tensor.shape, tensor.dtype, content, tensor.offset) for tensor in weight.tensors]
+        return (
+            layout.unpack(Matrix("", weight.format, *weight.shape), tensors) if weight.packed else Weights(tensors[0])
+        )
+
+    def read(weight: StoredWeight, part: str, dtype: ir.DataType) -> NDArray[Any]:
+        array: NDArray[Any] = getattr(unpack(weight), part)
+        array = array.view(ml_dtypes.uint4) if dtype == ir.DataType.UINT4 else array
+        return array.T if weight.transposed else array
+
+    model = ir.from_proto(onnx.load_model_from_string(bytes(plan.map(GRAPH))))
+    for weight in info.weights:
+        for name, part in zip(weight.initializers, ("codes", "scales", "zeros"), strict=False):
+            value = model.graph.initializers[name]
+            dtype, shape = tensor_of(value).dtype, tuple(tensor_of(value).shape.numpy())
+            value.const_value = lazy_tensor(name, dtype, shape, functools.partial(read, weight, part, dtype))
+    return model
