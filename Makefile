@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := cli compiler quantize runtime targets
 
-.PHONY: setup demo lint test
+.PHONY: setup demo lint test gpu-check
 
 setup: .venv/installed
 
@@ -25,3 +25,6 @@ lint: setup
 
 test: lint
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+gpu-check: setup
+	$(BIN)/python tests/gpu_check/bundle.py $(ARGS)

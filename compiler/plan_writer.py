@@ -43,6 +43,30 @@ def foreign_files(folder: Path) -> list[str]:
     return [name for name in present if name not in own | {plan.MANIFEST, plan.REPORT}]
 
 
+def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
+    """Where each of a program's constants goes in its weights file."""
+    streamed = set(ops.operands(tuple(op for op in program.calls if isinstance(op, ops.Linear))))
+    weights, end = [], 0
+    for constant, origin in program.constants.items():
+        tensors = []
+        for kind in constant_tensors(constant, layout):
+            tensors.append(StoredTensor(kind.shape, kind.dtype, end + -end % manifest.ALIGNMENT))
+            end = tensors[-1].offset + kind.nbytes
+        weights.append(
+            StoredWeight(
+                format=constant.format if isinstance(constant, ops.Matrix) else "float32",
+                shape=(constant.outputs, constant.inputs) if isinstance(constant, ops.Matrix) else constant.shape,
+                packed=isinstance(constant, ops.Matrix),
+                streamed=constant in streamed,
+                tensors=tuple(tensors),
+                initializers=tuple(str(value.name) for value in origin.initializers),
+                transposed=origin.transposed,
+            )
+        )
+    pages = tuple(layout.page(op.cache) for op in program.attentions)
+    return LayoutInfo(layout.version, f"weights/{layout.name}.bin", tuple(weights), pages)
+
+
 class PlanWriter:
     """Fills a folder, and then describes it in `plan.json`."""
 
@@ -64,34 +88,23 @@ class PlanWriter:
         """Read, round and pack each constant in turn, unless a target with this layout already has."""
         if layout.name in self._layouts:
             return
-        name, stored = f"weights/{layout.name}.bin", []
-        streamed = set(ops.operands(tuple(op for op in self._program.calls if isinstance(op, ops.Linear))))
-        with (self._folder / name).open("wb") as file:
-            for constant, origin in self._progress.track("Writing weights", list(self._program.constants.items())):
-                weights, tensors = origin.read(), []
-                initializers = tuple(str(value.name) for value in origin.initializers)
-                _require_numbers(weights, initializers)
-                packed = isinstance(constant, ops.Matrix)
+        info = self._layouts[layout.name] = describe_layout(self._program, layout)
+        constants = list(zip(self._program.constants.items(), info.weights, strict=True))
+        with (self._folder / info.file).open("wb") as file:
+            for (constant, origin), stored in self._progress.track("Writing weights", constants):
+                _require_numbers(weights := origin.read(), stored.initializers)
                 arrays = layout.pack(constant, weights) if isinstance(constant, ops.Matrix) else [weights.codes]
-                for array, kind in zip(arrays, constant_tensors(constant, layout), strict=True):
-                    file.write(bytes(-file.tell() % manifest.ALIGNMENT))
-                    tensors.append(StoredTensor(kind.shape, kind.dtype, file.tell()))
+                for array, tensor in zip(arrays, stored.tensors, strict=True):
+                    file.write(bytes(tensor.offset - file.tell()))
                     file.write(array.data)
-                format = constant.format if isinstance(constant, ops.Matrix) else "float32"
-                shape = weights.codes.shape
-                stored.append(
-                    StoredWeight(
-                        format, shape, packed, constant in streamed, tuple(tensors), initializers, origin.transposed
-                    )
-                )
-        pages = tuple(layout.page(op.cache) for op in self._program.attentions)
-        self._layouts[layout.name] = LayoutInfo(layout.version, name, tuple(stored), pages)
 
     def _write_kernels(self, target: Target) -> None:
         """Build one target's library."""
         library = f"kernels/{target.name}.so"
-        target.build(emit_module(self._program, target, MAX_STEP_TOKENS), self._folder / library)
-        self._targets.append(TargetInfo(target.name, target.needs, library, ("step",), target.layout.name))
+        scratch = target.build(emit_module(self._program, target, MAX_STEP_TOKENS), self._folder / library)
+        self._targets.append(
+            TargetInfo(target.name, target.needs, library, target.entries, target.layout.name, scratch)
+        )
 
     def write_graph(self, model: ir.Model) -> None:
         """The graph, less the initializers that the weights files hold."""

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from precast.runtime import hardware
+from precast.runtime.cpu.executor import CpuExecutor
 from precast.runtime.errors import OptionError, PrecastError
 from precast.runtime.executor import Executor
 from precast.runtime.generation import Event, Generation, is_last
 from precast.runtime.loop import StepLoop
-from precast.runtime.manifest import LayoutInfo
 from precast.runtime.pages import PagePool
 from precast.runtime.params import SamplingParams, check_number, has_format, with_defaults
 from precast.runtime.plan import Plan
@@ -30,7 +30,6 @@ Prompt = str | Sequence[int]
 
 MAX_THREADS = 1024
 MAX_CACHE_TOKENS = 2**27
-DEFAULT_CACHE_TOKENS = 32768
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,16 +57,16 @@ class Core:
         self.vocabulary = manifest.vocabulary
         self.max_context = options.max_context or manifest.max_context
         self.tokenizer = Tokenizer(self.plan.tokenizer_files())
-        num_pages = self._count_pages(manifest.layouts[self.target.layout], options.kv_cache_tokens)
-        self.cache_tokens = num_pages * manifest.page_size
         self.threads = options.threads or hardware.usable_cpus()
+        executor = self._load(options.kv_cache_tokens)
+        self.cache_tokens = executor.num_pages * manifest.page_size
         scheduler = Scheduler(
-            PagePool(num_pages),
+            PagePool(executor.num_pages),
             page_size=manifest.page_size,
             max_step_tokens=manifest.max_step_tokens,
             prefix_cache=options.prefix_cache,
         )
-        self.loop = StepLoop(scheduler, Executor(self.plan, self.target, num_pages=num_pages, threads=self.threads))
+        self.loop = StepLoop(scheduler, executor)
 
     def prepare(
         self, prompt: Prompt, params: SamplingParams, *, tier: str = "default", default_max_tokens: int | None = None
@@ -144,13 +143,12 @@ class Core:
         """End the threads and give back the memory."""
         self.loop.close()
 
-    def _count_pages(self, layout: LayoutInfo, tokens: int | None) -> int:
-        page_size = self.plan.manifest.page_size
-        if tokens is not None:
-            return -(-tokens // page_size)
-        spare = hardware.available_memory() - self.plan.manifest.files[layout.file].size
-        wanted = -(-max(DEFAULT_CACHE_TOKENS, self.max_context) // page_size)
-        return max(min(wanted, spare // 2 // layout.page_bytes), 1)
+    def _load(self, cache_tokens: int | None) -> Executor:
+        if self.target.needs.gpu:
+            from precast.runtime.gpu.executor import GpuExecutor
+
+            return GpuExecutor(self.plan, self.target, cache_tokens=cache_tokens)
+        return CpuExecutor(self.plan, self.target, cache_tokens=cache_tokens, threads=self.threads)
 
     def _reply_limit(self, prompt_tokens: int, asked: int | None) -> int:
         room = self.max_context - prompt_tokens

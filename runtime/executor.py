@@ -1,52 +1,50 @@
-"""Run a plan's `step` function over its weights and a pool of KV pages."""
+"""What runs a step, whatever the device, and the int32 inputs that `step` takes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import numpy as np
-import tvm_ffi
 from numpy.typing import NDArray
 
 from precast.runtime import native
-from precast.runtime.errors import PlanError
-from precast.runtime.manifest import TargetInfo, TensorType
-from precast.runtime.plan import Plan
+from precast.runtime.manifest import LayoutInfo, Manifest, TensorType
 from precast.runtime.scheduler import Chunk
-from precast.runtime.threads import ThreadPool
 
-CPU, POOLED_ALLOCATOR = 1, 2  # as TVM numbers them
+Row = NDArray[np.float32] | int
+"""A position's logits or, for a request that does not need them, maybe just its best token."""
 
 
-class Executor:
-    """One loaded target. It is not thread-safe: one thread at a time calls `step`."""
+class Executor(Protocol):
+    """One loaded target, with its weights and its pool of KV pages. One thread at a time calls it."""
 
-    def __init__(self, plan: Plan, target: TargetInfo, *, num_pages: int, threads: int) -> None:
-        manifest = plan.manifest
-        if manifest.tvm_abi != native.TVM_ABI:
-            raise PlanError(
-                f"{plan.path} was built for TVM {manifest.tvm_abi}, and this Precast runs on {native.TVM_ABI}. "
-                "Compile it again."
-            )
-        layout = manifest.layouts[target.layout]
-        stored = plan.map(layout.file)
-        library = native.load_library(plan.descriptor(target.library), manifest.files[target.library].xxh3)
-        machine = library.module["vm_load_executable"]()
-        machine["vm_initialization"](CPU, 0, POOLED_ALLOCATOR)
-        self._machine, self._step, self._page_size = machine, machine["step"], manifest.page_size
+    num_pages: int
 
-        tensors = [tensor for weight in layout.weights for tensor in weight.tensors]
-        weights = [np.ndarray(tensor.shape, tensor.dtype, stored, tensor.offset) for tensor in tensors]
-        caches = [native.reserve(TensorType((num_pages, *page.shape), page.dtype)) for page in layout.pages]
-        self._state = [tvm_ffi.Array([native.share(array) for array in arrays]) for arrays in (caches, weights)]
+    def step(self, chunks: Sequence[Chunk]) -> Sequence[Row]:
+        """Compute the chunks' tokens, and return the rows that they want, in order. The next step overwrites them."""
 
-        tokens, longest_table = manifest.max_step_tokens, -(-manifest.max_context // manifest.page_size)
-        lengths = (tokens, tokens, tokens, tokens * longest_table, tokens)
-        self._inputs = [native.reserve(TensorType((length,), "int32")) for length in lengths]
-        self._logits = native.reserve(TensorType((tokens, manifest.vocabulary), "float32"))
-        self.pool = ThreadPool(library, threads)
+    def close(self) -> None:
+        """End any threads and give back the memory."""
 
-    def step(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        """Compute the chunks' tokens, and return the logits that they want, in order. The next step overwrites them."""
+
+def count_pages(manifest: Manifest, layout: LayoutInfo, tokens: int | None, memory: int, enough_tokens: int) -> int:
+    """The pages for `tokens`, or if that is not given, for as many of `enough_tokens` as fit in `memory`."""
+    pages = -(-(tokens or enough_tokens) // manifest.page_size)
+    return pages if tokens else max(min(pages, memory // layout.page_bytes), 1)
+
+
+class StepInputs:
+    """Tokens, positions, table starts, page tables and wanted rows, at fixed places in one block of memory."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        tokens, self._page_size = manifest.max_step_tokens, manifest.page_size
+        tables = tokens * -(-manifest.max_context // manifest.page_size)
+        self.memory = native.reserve(TensorType((4 * tokens + tables,), "int32"))
+        *short, page_tables = np.split(self.memory, [tokens * i for i in range(1, 5)])  # the long one comes last
+        self.arrays = [*short[:3], page_tables, short[3]]
+        self.offsets = [array.ctypes.data - self.memory.ctypes.data for array in self.arrays]
+
+    def fill(self, chunks: Sequence[Chunk], *, padding: int = 0, spare_page: int = 0) -> list[NDArray[np.int32]]:
+        """The used part of each array. `padding` adds sequences of one token, which write to `spare_page`."""
         tokens: list[int] = []
         positions: list[int] = []
         table_starts: list[int] = []
@@ -59,19 +57,19 @@ class Executor:
             table_starts += [len(page_tables)] * (chunk.stop - chunk.start)
             page_tables += chunk.request.pages[: -(-chunk.stop // self._page_size)]
             wanted += range(end - chunk.num_wanted, end)
-        inputs = map(_fill, self._inputs, (tokens, positions, table_starts, page_tables, wanted))
-        self.pool.attach()
-        logits = self._logits[: len(wanted)]
-        self._step(*inputs, native.share(logits), *self._state)
-        return logits
+        wanted += range(len(tokens), len(tokens) + padding)
+        table_starts += range(len(page_tables), len(page_tables) + padding)
+        lists = (
+            tokens + [0] * padding,
+            positions + [0] * padding,
+            table_starts,
+            page_tables + [spare_page] * padding,
+            wanted,
+        )
+        for array, values in zip(self.arrays, lists, strict=True):
+            array[: len(values)] = values
+        return [array[: len(values)] for array, values in zip(self.arrays, lists, strict=True)]
 
-    def close(self) -> None:
-        """End the threads and give back the memory."""
-        self.pool.close()
-        del self._machine, self._step, self._state, self._logits
-
-
-def _fill(buffer: NDArray[np.int32], values: list[int]) -> Any:
-    used = buffer[: len(values)]
-    used[:] = values
-    return native.share(used)
+    def used_memory(self, filled: list[NDArray[np.int32]]) -> NDArray[np.int32]:
+        """The start of `memory` that holds all of a step."""
+        return self.memory[: self.offsets[3] // 4 + filled[3].size]

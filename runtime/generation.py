@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from precast.runtime.errors import PrecastError
 from precast.runtime.params import SamplingParams
-from precast.runtime.results import FinishReason, Piece
+from precast.runtime.results import FinishReason, Piece, TokenLogprob
 from precast.runtime.sampling import Logits, Sampler, token_logprob
 from precast.runtime.scheduler import Request
 from precast.runtime.text.stream import TextStream
@@ -41,14 +41,21 @@ class Generation:
     def num_cached_tokens(self) -> int:
         return self.request.num_cached_tokens or 0
 
+    @property
+    def needs_logits(self) -> bool:
+        """Whether the best token alone would not do."""
+        return bool(
+            self._watcher or self.constraint or self._params.logprobs is not None or not self._sampler.is_plain_greedy
+        )
+
     def watch_logits(self, watcher: Callable[[int, Logits], None], *, start: int = 0) -> None:
         """Have `watcher(position, logits)` called once for each position from `start`. It must not keep the row."""
         self._watcher, self.request.next_wanted = watcher, start
 
-    def advance(self, position: int, logits: Logits) -> Piece | None:
+    def advance(self, position: int, logits: Logits | int) -> Piece | None:
         """Take the logits that follow `position`, and choose the next token if that is the sequence's end."""
         tokens, params = self.request.tokens, self._params
-        if self._watcher:
+        if self._watcher and not isinstance(logits, int):
             self._watcher(position, logits)
         if position < len(tokens) - 1:
             return None
@@ -56,7 +63,7 @@ class Generation:
             return Piece(
                 text="", token_ids=[], logprobs=None if params.logprobs is None else [], finish_reason="length"
             )
-        token = self._sampler.sample(logits, self.constraint.allowed() if self.constraint else None)
+        token, logprobs = self._choose(logits)
         tokens.append(token)
         if self.constraint:
             ended = self.constraint.accept(token)
@@ -66,5 +73,11 @@ class Generation:
         content = b"" if self._tokenizer.is_silent(token) else self._tokenizer.token_bytes(token)
         text = self._text.push(content, last=ended or full)
         reason: FinishReason | None = "stop" if ended or self._text.stopped else "length" if full else None
-        logprobs = None if params.logprobs is None else [token_logprob(logits, token, params.logprobs)]
         return Piece(text=text, token_ids=[token], logprobs=logprobs, finish_reason=reason)
+
+    def _choose(self, logits: Logits | int) -> tuple[int, list[TokenLogprob] | None]:
+        if isinstance(logits, int):
+            return logits, None
+        token = self._sampler.sample(logits, self.constraint.allowed() if self.constraint else None)
+        alternatives = self._params.logprobs
+        return token, None if alternatives is None else [token_logprob(logits, token, alternatives)]

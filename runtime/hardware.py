@@ -7,6 +7,8 @@ from pathlib import Path
 
 import msgspec
 
+from precast.runtime.gpu.probe import gpu_lack
+
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
 
@@ -16,6 +18,7 @@ class Needs(msgspec.Struct, frozen=True):
 
     architecture: str
     cpu_features: tuple[str, ...]  # as Linux names them
+    gpu: str | None = None  # such as sm_90 or gfx942
 
     def unmet(self) -> str | None:
         """What this machine lacks, in words, or None if it can run them."""
@@ -24,7 +27,7 @@ class Needs(msgspec.Struct, frozen=True):
         present = cpu_features()
         if missing := [feature for feature in self.cpu_features if feature not in present]:
             return f"needs {', '.join(missing)}, which this CPU lacks"
-        return None
+        return gpu_lack(self.gpu) if self.gpu else None
 
 
 def cpu_features() -> set[str]:

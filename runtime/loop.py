@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from precast.runtime.errors import EngineError, PrecastError
-from precast.runtime.executor import Executor
+from precast.runtime.executor import Executor, Row
 from precast.runtime.generation import Event, Generation, is_last
-from precast.runtime.sampling import Logits
 from precast.runtime.scheduler import Chunk, Request, Scheduler
 
 Listener = Callable[[Generation, Event], None]
@@ -74,7 +73,7 @@ class StepLoop:
             self._deliver(chunk, logits[row : row + chunk.num_wanted])
             row += chunk.num_wanted
 
-    def _deliver(self, chunk: Chunk, rows: Logits) -> None:
+    def _deliver(self, chunk: Chunk, rows: Sequence[Row]) -> None:
         generation, listener = self._active[chunk.request]
         event: Event | None = None
         try:
@@ -90,6 +89,7 @@ class StepLoop:
     def _add(self, generations: Sequence[Generation], listener: Listener) -> None:
         for generation in generations:
             self._active[generation.request] = generation, listener
+            generation.request.needs_logits = generation.needs_logits
             self.scheduler.add(generation.request)
 
     def _drop(self, generations: Sequence[Generation]) -> None:

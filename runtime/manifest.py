@@ -66,6 +66,7 @@ class TargetInfo(Struct, frozen=True):
     library: str
     entries: tuple[str, ...]
     layout: str
+    scratch: tuple[int, ...]  # the bytes of each buffer that the runtime allocates for `step`
 
 
 class CacheInfo(Struct, frozen=True):

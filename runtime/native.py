@@ -5,7 +5,9 @@ import importlib.util
 import mmap
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,15 @@ import tvm_ffi
 from numpy.typing import NDArray
 
 from precast.runtime.errors import PlanError
-from precast.runtime.manifest import TensorType
+from precast.runtime.manifest import TargetInfo, TensorType
+from precast.runtime.plan import Plan
 
 TVM_ABI = "0.27"
 """Libraries built by one TVM release series load only under that series."""
+
+CPU, POOLED_ALLOCATOR = 1, 2  # as TVM numbers them
+Loader = Callable[[Callable[[], Any]], tuple[Any, Any]]
+"""Runs a function that loads a module, and returns that module and its device code."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,13 @@ class Library:
 
     module: Any
     symbols: ctypes.CDLL
+    device_code: Any = None  # for a device that TVM does not launch on itself
+
+    def start_machine(self) -> Any:
+        """A virtual machine whose entries are the library's. Its own memory is always the host's."""
+        machine = self.module["vm_load_executable"]()
+        machine["vm_initialization"](CPU, 0, POOLED_ALLOCATOR)
+        return machine
 
 
 # The dynamic loader is global, and takes a path that it has seen for the library that it loaded from there, even
@@ -34,18 +48,35 @@ _libraries: dict[str, Library] = {}
 _loading = threading.Lock()
 
 
-def load_library(descriptor: int, digest: str) -> Library:
+def load_runtime() -> None:
+    """Load TVM's runtime library, which the kernels' libraries link against."""
+    ctypes.CDLL(str(runtime_folder() / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
+
+
+def load_target(plan: Plan, target: TargetInfo, loader: Loader | None = None) -> Library:
+    """Check one of a plan's libraries, and load it."""
+    if plan.manifest.tvm_abi != TVM_ABI:
+        raise PlanError(
+            f"{plan.path} was built for TVM {plan.manifest.tvm_abi}, and this Precast runs on {TVM_ABI}. "
+            f"Lower it again: `precast compile {plan.path}`."
+        )
+    return load_library(plan.descriptor(target.library), plan.manifest.files[target.library].xxh3, loader)
+
+
+def load_library(descriptor: int, digest: str, loader: Loader | None = None) -> Library:
     """Load the open file whose content has this digest."""
     with _loading:
         if digest not in _libraries:
-            ctypes.CDLL(str(runtime_folder() / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
+            load_runtime()
             path = f"/proc/self/fd/{os.dup(descriptor)}"
             try:
                 symbols = ctypes.CDLL(path)
             except OSError as error:
                 cause = str(error).removeprefix(f"{path}: ")
                 raise PlanError(f"Cannot load the plan's kernels: {cause}. Is it on a `noexec` mount?") from error
-            _libraries[digest] = Library(tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so"), symbols)
+            load = partial(tvm_ffi.get_global_func("ffi.Module.load_from_file.so"), path, "so")
+            module, device_code = loader(load) if loader else (load(), None)
+            _libraries[digest] = Library(module, symbols, device_code)
         return _libraries[digest]
 
 

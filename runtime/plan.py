@@ -66,14 +66,14 @@ class Plan:
         if not wanted:
             raise OptionError(
                 f"{self.path} was built for {', '.join(target.name for target in built)}, not {name}. "
-                f"Choose one of those, or compile again with --target {name}.",
+                f"Choose one of those, or add it: `precast compile {self.path} --target {name}`.",
                 field="target",
             )
         for target in wanted:
             if target.needs.unmet() is None:
                 return target
         reasons = "; ".join(f"{target.name} {target.needs.unmet()}" for target in wanted)
-        raise PlanError(f"{self.path} cannot run here: {reasons}. Compile again on this machine with --target cpu.")
+        raise PlanError(f"{self.path} cannot run here: {reasons}. Run `precast compile {self.path} --target cpu`.")
 
     def map(self, name: str) -> mmap.mmap | bytes:
         """A file's content, checked and read-only. Checking it also brings it into memory."""

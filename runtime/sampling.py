@@ -28,6 +28,11 @@ class Sampler:
         self._seen = set(prompt) if params.repetition_penalty not in (None, 1) else None
         self._counts: Counter[int] | None = Counter() if params.presence_penalty or params.frequency_penalty else None
 
+    @property
+    def is_plain_greedy(self) -> bool:
+        """Whether it always takes the largest raw logit."""
+        return self._random is None and self._seen is None and self._counts is None and not self._params.logit_bias
+
     def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
         """The next token, from among the `allowed`. `logits` is left as it was."""
         logits = self._adjust(logits)

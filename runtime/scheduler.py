@@ -22,6 +22,7 @@ class Request:
     tokens: list[int]
     next_wanted: int  # the first position whose logits are still needed
     tier: str = "default"
+    needs_logits: bool = True  # or else only the best token, which a GPU can choose for it
     rank: tuple[int, int] = (0, 0)  # lower runs first and is preempted last
     num_computed_tokens: int = 0
     num_cached_tokens: int | None = None  # found in the prefix cache when first admitted

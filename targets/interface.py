@@ -46,11 +46,18 @@ class Target(Protocol):
     def layout(self) -> Layout:
         """Targets with one layout share a weights file."""
 
+    @property
+    def entries(self) -> tuple[str, ...]:
+        """`step`, and `select` where the logits are on a device."""
+
+    def scratch(self, op: Op, max_tokens: int) -> list[TensorType]:
+        """Working memory that the operation's kernel takes after its outputs."""
+
     def check_toolchain(self) -> None:
         """Raise, with the command that installs it, if something that `build` needs is missing."""
 
     def kernel(self, op: Op, max_tokens: int) -> tvm.tirx.PrimFunc:
         """A function of the operation's inputs and then its outputs, for steps of up to `max_tokens`."""
 
-    def build(self, module: tvm.IRModule, library: Path) -> None:
-        """Compile a legalized Relax module and its kernels into a shared library."""
+    def build(self, module: tvm.IRModule, library: Path) -> tuple[int, ...]:
+        """Compile a Relax module into a shared library. Returns the sizes of any scratch that `step` is to be given."""

@@ -55,7 +55,7 @@ class Cache(Operand):
 
 @dataclass(frozen=True)
 class Indices(Operand):
-    """One of the step's int32 inputs."""
+    """One int32 for each token, or the page tables."""
 
 
 TOKENS = Indices("tokens")
@@ -63,6 +63,7 @@ POSITIONS = Indices("positions")
 TABLE_STARTS = Indices("table_starts")  # where each token's sequence starts in PAGE_TABLES
 PAGE_TABLES = Indices("page_tables")  # the page tables of the step's sequences, end to end
 WANTED = Indices("wanted")  # the tokens whose logits are asked for
+BEST = Indices("best")
 STEP_INPUTS = (TOKENS, POSITIONS, TABLE_STARTS, PAGE_TABLES, WANTED)
 
 
@@ -166,6 +167,14 @@ class TakeWanted(Op):
 
     input: Rows
     wanted: Indices = WANTED
+
+
+@dataclass(frozen=True)
+class SelectBest(Op):
+    """Write each row's likeliest token to `best`, or the vocabulary's size if the row has a NaN or an infinity."""
+
+    logits: Rows
+    best: Indices = BEST
 
 
 def operands(tree: object) -> list[Operand]:

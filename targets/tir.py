@@ -13,6 +13,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from precast.runtime.manifest import TensorType
 from precast.targets import ops
 from precast.targets.interface import Layout
 
@@ -20,16 +21,16 @@ Expr: TypeAlias = Any
 Buffer: TypeAlias = Any
 
 SMALLEST_PEAK = 1e-30  # added to a largest magnitude, so that its reciprocal is finite
-FP8_AS_HALF_SCALE = 256.0  # the two types' exponent biases differ by 8
 
 
 class Arguments:
     """The parameters of the kernel being built, by operand."""
 
-    def __init__(self, op: ops.Op, layout: Layout) -> None:
+    def __init__(self, op: ops.Op, layout: Layout, scratch: Sequence[TensorType]) -> None:
         self.tokens = tirx.Var("tokens", "int64")  # the rows of every output
         self._layout = layout
         self._buffers = {operand: self._declare(operand, op) for operand in (*ops.inputs(op), *op.outputs)}
+        self.scratch = [_parameter(f"scratch_{i}", kind.shape, kind.dtype) for i, kind in enumerate(scratch)]
 
     def __getitem__(self, operand: ops.Operand) -> Buffer:
         (buffer,) = self._buffers[operand]
@@ -56,12 +57,14 @@ class Arguments:
         return [_parameter(name, (own_length if operand == ops.PAGE_TABLES else self.tokens,), "int32")]
 
 
-def build_kernel(op: ops.Op, layout: Layout, body: Callable[[Arguments], None]) -> tvm.tirx.PrimFunc:
+def build_kernel(
+    op: ops.Op, layout: Layout, body: Callable[[Arguments], None], scratch: Sequence[TensorType] = ()
+) -> tvm.tirx.PrimFunc:
     """The function whose statements `body` writes."""
     with IRBuilder() as builder, T.prim_func(is_private=True, s_tir=True):
         T.func_name("kernel")
         T.func_attr({"tirx.noalias": True, "tirx.is_scheduled": True})
-        body(Arguments(op, layout))
+        body(Arguments(op, layout, scratch))
     return builder.get()
 
 
@@ -94,9 +97,9 @@ def let(value: Expr) -> Expr:
 
 
 def allocate(shape: Sequence[int], dtype: str, scope: str = "local") -> Buffer:
-    """Uninitialized memory: `local` to the thread, or `global` to share between the phases of a kernel."""
+    """Uninitialized memory: `local` to the thread, `shared` by a GPU block, or `global` to a CPU kernel's phases."""
     # Without the annotation, TVM takes even a local scalar from its workspace pool rather than the stack.
-    annotations = {"disable_lower_builtin": True} if scope == "local" else None
+    annotations = {"disable_lower_builtin": True} if scope != "global" else None
     return T.alloc_buffer([index(extent) for extent in shape], dtype, scope=scope, annotations=annotations)
 
 
@@ -133,7 +136,7 @@ def cast(dtype: str, value: Expr) -> Expr:
 def bitcast(dtype: str, value: Expr) -> Expr:
     """The same bits, as however many lanes of `dtype` they fill."""
     lanes = lanes_of(value) * value.ty.dtype.bits // tvm.DataType(dtype).bits
-    return tirx.reinterpret(_shaped(dtype, lanes), value)
+    return value if str(value.ty.dtype) == _shaped(dtype, lanes) else tirx.reinterpret(_shaped(dtype, lanes), value)
 
 
 def splat(value: Expr, lanes: int, dtype: str = "float32") -> Expr:
@@ -147,10 +150,9 @@ def magnitude_bits(value: Expr) -> Expr:
     return bitcast("int32", value) & splat(0x7FFFFFFF, lanes_of(value), "int32")
 
 
-def fp8_as_half(codes: Expr) -> Expr:
-    """e4m3 codes, given as int8, divided by `FP8_AS_HALF_SCALE`: their bits moved into a float16, which is exact."""
-    lanes = lanes_of(codes)
-    return bitcast("float16", (cast("int16", codes) << splat(7, lanes, "int16")) & splat(~0x4000, lanes, "int16"))
+def page_number(args: Arguments, token: Expr, number: Expr) -> Expr:
+    """Which page of the pool holds page `number` of a token's sequence."""
+    return let(index(load(args[ops.PAGE_TABLES], index(load(args[ops.TABLE_STARTS], token)) + number)))
 
 
 class Variable:

@@ -3,7 +3,10 @@
 import errno
 import os
 import subprocess
-from collections.abc import Sequence
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import ziglang
@@ -22,6 +25,26 @@ def compile_c(source: Path, triple: str, output: Path) -> None:
 def link(library: str | Path, objects: Sequence[str | Path]) -> None:
     """Link a shared library whose own calls bind to its own functions, whatever else the process has loaded."""
     _zig("ld.lld", "-shared", "-Bsymbolic-functions", "--strip-all", "-o", str(library), *map(str, objects))
+
+
+def link_code_object(output: Path, relocatable: Path) -> None:
+    """Link AMD GPU kernels. Nothing will be there to resolve a symbol at load."""
+    _zig("ld.lld", "-shared", "--no-undefined", "-o", str(output), str(relocatable))
+
+
+@contextmanager
+def hiding(*warnings: str) -> Iterator[None]:
+    """Drop the lines of standard error that contain these. TVM's C++ has no other way to silence one."""
+    original = os.dup(2)
+    with tempfile.TemporaryFile("w+", errors="replace") as held:
+        try:
+            os.dup2(held.fileno(), 2)
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+            held.seek(0)
+            sys.stderr.writelines(line for line in held if not any(warning in line for warning in warnings))
 
 
 def _zig(*arguments: str) -> None:

@@ -1,6 +1,7 @@
 import fcntl
 import os
 
+import emulated
 import hypothesis
 import pytest
 import tiny
@@ -52,6 +53,16 @@ def smol_onnx(once):
 def smol_plan(once, smol_onnx):
     """Built through the exported file, so that the same rounding serves the plan and ONNX Runtime."""
     return lambda quant: once(f"smol-{quant}", lambda path: compile_model(smol_onnx(quant), path, quant=quant))
+
+
+@pytest.fixture(scope="session")
+def drivers(once):
+    return once("drivers", emulated.build_drivers)
+
+
+@pytest.fixture(scope="session")
+def emulated_int4(once, tiny_plan):
+    return once("emulated-int4", lambda folder: emulated.compile_plan(tiny_plan("int4"), folder))
 
 
 def pytest_collection_modifyitems(items):

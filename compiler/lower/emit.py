@@ -21,7 +21,10 @@ def constant_tensors(constant: ops.Array | ops.Matrix, layout: Layout) -> list[T
 
 
 def emit_module(program: Program, target: Target, max_step_tokens: int) -> tvm.IRModule:
-    """`step(tokens, positions, table_starts, page_tables, wanted, logits, caches, weights)`, which fills `logits`."""
+    """`step(tokens, positions, table_starts, page_tables, wanted, logits, caches, weights)`, which fills `logits`.
+
+    A target that asks for it also gets `select(logits, best)`.
+    """
     return _Emitter(program, target, max_step_tokens).emit()
 
 
@@ -59,9 +62,28 @@ class _Emitter:
             *body, last = program.calls
             for op in body:
                 self._call(op)
-            builder.emit(relax.Call(self._kernel(last), [*self._arguments(last), logits]))
+            scratch = [
+                builder.emit(relax.op.builtin.alloc_tensor(relax.ShapeExpr(x.shape), x.dtype, 0))
+                for x in self._scratch(last)
+            ]
+            builder.emit(relax.Call(self._kernel(last), [*self._arguments(last), logits, *scratch]))
             builder.emit_func_output(relax.Tuple([]))
+        if "select" in self._target.entries:
+            self._emit_select()
         return builder.finalize()
+
+    def _emit_select(self) -> None:
+        rows, vocabulary = tirx.Var("rows", "int64"), self._program.vocabulary
+        logits = relax.Var("logits", relax.TensorType((rows, vocabulary), "float32"))
+        best = relax.Var("best", relax.TensorType((rows,), "int32"))
+        with self._builder.function("select", [logits, best], pure=False):
+            self._builder.emit(
+                relax.Call(self._kernel(ops.SelectBest((), ops.Rows("logits", vocabulary))), [logits, best])
+            )
+            self._builder.emit_func_output(relax.Tuple([]))
+
+    def _scratch(self, op: ops.Op) -> list[TensorType]:
+        return self._target.scratch(op, self._max_step_tokens)
 
     def _unpack(self, parameter: Any, types: dict[Any, list[Any]]) -> None:
         fields = iter(range(len(parameter.ty.fields)))
@@ -78,8 +100,9 @@ class _Emitter:
     def _call_kernel(self, op: ops.Op, length: Any) -> Sequence[Any]:
         """Attention writes to its cache, which Relax takes for a plain input: safe, as no other call reads it."""
         emit, types = self._builder.emit, [relax.TensorType((length, output.width), "float32") for output in op.outputs]
+        types += [relax.TensorType(kind.shape, kind.dtype) for kind in self._scratch(op)]
         results = emit(relax.call_tir(self._kernel(op), self._arguments(op), types if len(types) > 1 else types[0]))
-        return [emit(relax.TupleGetItem(results, i)) for i in range(len(types))] if len(types) > 1 else [results]
+        return [emit(relax.TupleGetItem(results, i)) for i in range(len(op.outputs))] if len(types) > 1 else [results]
 
     def _kernel(self, op: ops.Op) -> Any:
         if (shared := ops.anonymous(op)) not in self._kernels:

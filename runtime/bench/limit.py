@@ -2,11 +2,13 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from precast.runtime import hardware
+from precast.runtime.gpu.device import ON_DEVICE, Device
 from precast.runtime.manifest import LayoutInfo
 
 PROBE_BYTES = 1 << 30  # well past the caches
@@ -24,6 +26,19 @@ def measure_bandwidth(threads: int) -> float:
             list(readers.map(np.max, shares))
             times.append(time.perf_counter() - start)
     return size / min(times)
+
+
+def measure_gpu_bandwidth(gpu: str) -> float:
+    """Bytes a second, read and written together, in a copy within the GPU."""
+    with closing(Device(gpu)) as device:
+        size, times = min(PROBE_BYTES, device.free_memory() // 4), []
+        source, destination = device.allocate(size), device.allocate(size)
+        for _ in range(PROBE_RUNS):
+            start = time.perf_counter()
+            device.copy(destination, source, size, ON_DEVICE)
+            device.wait()
+            times.append(time.perf_counter() - start)
+    return 2 * size / min(times)
 
 
 def decode_rates(

@@ -43,7 +43,8 @@ def benchmark_plan(
     core: Core, queries: Iterator[Query], loads: Sequence[Load], *, requests: int | None, warmup: int
 ) -> dict[str, Any]:
     """The same, with what the machine's bandwidth predicts."""
-    bandwidth, manifest = limit.measure_bandwidth(core.threads), core.plan.manifest
+    manifest, gpu = core.plan.manifest, core.target.needs.gpu
+    bandwidth = limit.measure_gpu_bandwidth(gpu) if gpu else limit.measure_bandwidth(core.threads)
     report = run_benchmark(PlanClient(core), queries, loads, requests=requests, warmup=warmup)
     for result in report["results"]:
         result["decode"] = limit.decode_rates(

@@ -13,9 +13,9 @@ from tvm import tirx
 from precast.runtime.manifest import PAGE_SIZE
 from precast.targets import ops
 from precast.targets.cpu.isa import InstructionSet
-from precast.targets.cpu.layout import WIDEST_VECTOR, round_up
 from precast.targets.cpu.rowwise import read_head
 from precast.targets.cpu.vector import across_lanes, exp, fma, nearest_integer, parallel, prefetch, tanh
+from precast.targets.layout import KEYS, VALUES, WIDEST_VECTOR, cached_offset, largest_divisor, round_up, scale_offset
 from precast.targets.tir import (
     SMALLEST_PEAK,
     Arguments,
@@ -31,11 +31,11 @@ from precast.targets.tir import (
     load,
     loop,
     magnitude_bits,
+    page_number,
     splat,
     store,
 )
 
-KEYS, VALUES = 0, 1
 BLOCK_PAGES = 16  # pages scored before their values are added: the softmax is rescaled once a block
 BLOCK = BLOCK_PAGES * PAGE_SIZE
 MASKED = -1e30
@@ -45,35 +45,26 @@ def attend(op: ops.Attend, args: Arguments, isa: InstructionSet) -> None:
     """Write the kernel's body."""
     _append(op, args)
     sharing = op.query.width // op.key.width
-    heads = _largest_divisor(sharing, at_most=isa.accumulators * isa.lanes // PAGE_SIZE)
+    heads = largest_divisor(sharing, at_most=isa.accumulators * isa.lanes // PAGE_SIZE)
     with parallel(args.tokens * (op.cache.heads * sharing // heads)) as task:
         first_head = let(task // args.tokens * heads)
         _Task(op, args, isa, let(task % args.tokens), first_head, heads, let(first_head // sharing)).run()
 
 
-def _largest_divisor(number: int, at_most: int) -> int:
-    return max(divisor for divisor in range(1, max(at_most, 1) + 1) if number % divisor == 0)
-
-
-def _page(args: Arguments, token: Expr, number: Expr) -> Expr:
-    return let(index(load(args[ops.PAGE_TABLES], index(load(args[ops.TABLE_STARTS], token)) + number)))
-
-
 def _append(op: ops.Attend, args: Arguments) -> None:
     cache, head_dim = args[op.cache], op.cache.head_dim
-    padded_dim = round_up(head_dim, WIDEST_VECTOR)
     with parallel(args.tokens) as token:
         position = let(index(load(args[ops.POSITIONS], token)))
-        page, slot = _page(args, token, position // PAGE_SIZE), position % PAGE_SIZE
+        page, slot = page_number(args, token, position // PAGE_SIZE), position % PAGE_SIZE
         features = allocate((head_dim,), "float32")
         with loop(op.cache.heads) as head:
             for kind, rows, rotary in ((KEYS, op.key, op.key_rotary), (VALUES, op.value, None)):
                 read_head(args[rows], token, head, head_dim, rotary, args, lambda i, x: store(features, i, value=x))
                 if op.cache.dtype == "int8":
                     scale = _scale_to_bytes(features, head_dim)
-                    store(cache, page, head, kind, PAGE_SIZE * padded_dim + 4 * slot, value=bitcast("int8", scale))
+                    store(cache, page, head, kind, scale_offset(op.cache, slot), value=bitcast("int8", scale))
                 with loop(head_dim) as feature:
-                    offset = feature * PAGE_SIZE + slot if kind == KEYS else slot * padded_dim + feature
+                    offset = cached_offset(op.cache, kind, slot, feature)
                     store(cache, page, head, kind, offset, value=cast(op.cache.dtype, load(features, feature)))
 
 
@@ -156,11 +147,11 @@ class _Task:
     def _score(self, block: _Block) -> None:
         """Several pages at once, so that there are enough independent sums to fill the multipliers."""
         lanes = self.isa.lanes
-        together = _largest_divisor(BLOCK_PAGES, min(4, self.isa.accumulators * lanes // (self.heads * PAGE_SIZE)))
+        together = largest_divisor(BLOCK_PAGES, min(4, self.isa.accumulators * lanes // (self.heads * PAGE_SIZE)))
         with loop(tirx.ceildiv(block.pages, together)) as batch:
             # Past the last page, score it again: those scores are never read.
             numbers = [block.first_page + tirx.min(batch * together + i, block.pages - 1) for i in range(together)]
-            pages = [_page(self.args, self.token, number) for number in numbers]
+            pages = [page_number(self.args, self.token, number) for number in numbers]
             places = [(page, slot) for page in pages for slot in range(0, PAGE_SIZE, lanes)]
             sums = [[Variable(splat(0.0, lanes)) for _ in places] for _ in range(self.heads)]
             with loop(self.op.cache.head_dim) as feature:
@@ -203,7 +194,7 @@ class _Task:
 
     def _add_values(self, block: _Block) -> None:
         lanes = self.isa.lanes
-        vectors = _largest_divisor(self.padded_dim // lanes, at_most=self.isa.accumulators // self.heads)
+        vectors = largest_divisor(self.padded_dim // lanes, at_most=self.isa.accumulators // self.heads)
         with loop(self.padded_dim // (vectors * lanes)) as strip:
             features = [(strip * vectors + v) * lanes for v in range(vectors)]
             sums = [
@@ -211,7 +202,7 @@ class _Task:
                 for head in range(self.heads)
             ]
             with loop(block.pages) as number:
-                page = _page(self.args, self.token, block.first_page + number)
+                page = page_number(self.args, self.token, block.first_page + number)
                 first = let(tirx.max(block.start - number * PAGE_SIZE, index(0)))
                 with loop(tirx.min(block.stop - number * PAGE_SIZE, index(PAGE_SIZE)) - first) as i:
                     slot = first + i
@@ -235,7 +226,7 @@ class _Task:
         """`value` times the scales of the slots from `slot`, if the cache has them."""
         if self.op.cache.dtype != "int8":
             return value
-        offset = PAGE_SIZE * self.padded_dim + 4 * slot
+        offset = scale_offset(self.op.cache, slot)
         return value * bitcast(
             "float32", load(self.cache, page, self.key_head, kind, offset, lanes=4 * lanes_of(value))
         )

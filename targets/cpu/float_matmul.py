@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from precast.quantize.formats import GROUP, count_groups
 from precast.targets.cpu.isa import InstructionSet
-from precast.targets.cpu.layout import PANEL
-from precast.targets.cpu.panels import Panel
 from precast.targets.cpu.vector import fma
+from precast.targets.layout import PANEL
+from precast.targets.panels import Panel, fp8_value
 from precast.targets.tir import Buffer, Expr, Variable, let, load, loop, splat, store
 
 
@@ -32,13 +32,12 @@ def _multiply_tile(panel: Panel, rows: Buffer, tokens: list[Expr], columns: Sequ
 
     if panel.matrix.format == "fp8":
         with loop(count_groups(panel.matrix.inputs)) as group:
-            scales = [let(panel.fp8_scales(group, column)) for column in columns]
-            with loop(GROUP) as i:
-                input = group * GROUP + i
-                add(
-                    input,
-                    [let(panel.floats(input, column) * scale) for column, scale in zip(columns, scales, strict=True)],
-                )
+            scales = [let(panel.scales(group, column)) for column in columns]
+            with loop(GROUP // 4) as quad:
+                words = [let(panel.word(group, quad, column)) for column in columns]
+                for byte in range(4):
+                    weights = [let(fp8_value(word, byte) * scale) for word, scale in zip(words, scales, strict=True)]
+                    add(group * GROUP + quad * 4 + byte, weights)
     else:
         with loop(panel.matrix.inputs) as input:
             add(input, [let(panel.floats(input, column)) for column in columns])

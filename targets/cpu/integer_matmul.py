@@ -11,9 +11,9 @@ from tvm import tirx
 
 from precast.quantize.formats import GROUP, count_groups
 from precast.targets.cpu.isa import Dot, InstructionSet
-from precast.targets.cpu.layout import PANEL
-from precast.targets.cpu.panels import Panel
-from precast.targets.cpu.vector import across_lanes, fma, nearest_integer, pinned
+from precast.targets.cpu.vector import CACHE_LINE, across_lanes, fma, nearest_integer, pinned, prefetch
+from precast.targets.layout import PANEL, WORDS_PER_GROUP
+from precast.targets.panels import Panel
 from precast.targets.tir import (
     SMALLEST_PEAK,
     Buffer,
@@ -130,12 +130,12 @@ def _packed_group(panel: Panel, group: Expr, column: Expr, dot: Dot) -> _Group:
 
 def _multiply_one(panel: Panel, rows: RoundedRows, token: Expr, products: Buffer, isa: InstructionSet) -> None:
     """Bound by memory: the weights go from the panel straight into the dot product."""
-    dot, lines = isa.dots[panel.matrix.format], panel.lines_per_group
+    dot, lines = isa.dots[panel.matrix.format], _lines_per_group(panel)
     sums = _Sums(rows, [token], PANEL // isa.lanes, isa.lanes, dot)
     with loop(count_groups(panel.matrix.inputs)) as group:
         for line in range(lines):
-            panel.prefetch_codes(group * lines + line + PREFETCH_LINES)
-        panel.prefetch_scales(group + PREFETCH_LINES // lines)
+            _prefetch_codes(panel, group * lines + line + PREFETCH_LINES)
+        _prefetch_scales(panel, group + PREFETCH_LINES // lines)
         sums.add_group(group, _packed_group(panel, group, 0, dot))
     sums.write(products, 0)
 
@@ -149,13 +149,13 @@ def _multiply_tiles(panel: Panel, rows: RoundedRows, tiles: Expr, products: Buff
         unpacked = _unpack_strip(panel, strip * width, tile.vectors, dot)
         with loop(tiles) as number:
             sums = _Sums(rows, [number * tile.tokens + i for i in range(tile.tokens)], tile.vectors, lanes, dot)
-            lines = panel.lines_per_group // (strips * 2)
+            lines = _lines_per_group(panel) // (strips * 2)
             with loop(groups) as group:
                 # The first two tiles of each strip share the next panel between them; later ones repeat the second.
                 turn = (strip * 2 + tirx.min(number, 1)) * groups + group
                 for line in range(lines):
-                    panel.prefetch_codes(groups * panel.lines_per_group + turn * lines + line)
-                panel.prefetch_scales(groups + group)
+                    _prefetch_codes(panel, groups * _lines_per_group(panel) + turn * lines + line)
+                _prefetch_scales(panel, groups + group)
                 sums.add_group(group, unpacked(group))
             sums.write(products, strip * width)
 
@@ -177,3 +177,18 @@ def _unpack_strip(panel: Panel, column: Expr, vectors: int, dot: Dot) -> Callabl
         lambda v: load(factors, group, 0, v * lanes, lanes=lanes),
         (lambda v: load(factors, group, 1, v * lanes, lanes=lanes)) if packed.zeros else None,
     )
+
+
+def _lines_per_group(panel: Panel) -> int:
+    return 4 * WORDS_PER_GROUP[panel.matrix.format] * PANEL // CACHE_LINE
+
+
+def _prefetch_codes(panel: Panel, line: Expr) -> None:
+    """Lines and groups are counted from the panel's start and on into the panels after it."""
+    prefetch(panel.tensors[0], panel.number, 0, 0, line * (CACHE_LINE // 4))
+
+
+def _prefetch_scales(panel: Panel, group: Expr) -> None:
+    prefetch(panel.tensors[1], panel.number, group, 0)
+    if panel.matrix.format == "int4":
+        prefetch(panel.tensors[2], panel.number, group // 2, 0)

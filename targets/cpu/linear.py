@@ -6,10 +6,11 @@ from precast.quantize.formats import GROUP, INTEGER_FORMATS, count_groups
 from precast.targets import ops
 from precast.targets.cpu import float_matmul, integer_matmul
 from precast.targets.cpu.isa import InstructionSet
-from precast.targets.cpu.layout import PANEL, count_panels
-from precast.targets.cpu.panels import Panel
 from precast.targets.cpu.rowwise import inverse_rms, write_formula
 from precast.targets.cpu.vector import load_padded, parallel
+from precast.targets.formulas import branches, matrices
+from precast.targets.layout import PANEL, count_panels
+from precast.targets.panels import Panel
 from precast.targets.tir import Arguments, Expr, allocate, index, let, load, loop, splat, store, when
 
 
@@ -18,16 +19,8 @@ def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int
     with when(args.tokens > 0):
         prepared = _PreparedInput(op, args, isa, max_tokens)
         with parallel(sum(count_panels(output.width) for output in op.outputs)) as task:
-            first = 0
-            for output, formula in zip(op.outputs, op.formulas, strict=True):
-                end = first + count_panels(output.width)
-                with when(tirx.all(first <= task, task < end)):
-                    _write_panel(output, formula, task - first, prepared, args, isa, max_tokens)
-                first = end
-
-
-def _matrices(tree: object) -> list[ops.Matrix]:
-    return [operand for operand in ops.operands(tree) if isinstance(operand, ops.Matrix)]
+            for output, formula, number in branches(op, task, PANEL):
+                _write_panel(output, formula, number, prepared, args, isa, max_tokens)
 
 
 class _PreparedInput:
@@ -35,7 +28,7 @@ class _PreparedInput:
 
     def __init__(self, op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int) -> None:
         width, lanes = op.input.width, isa.lanes
-        is_integer = {matrix.format in INTEGER_FORMATS for matrix in _matrices(op)}
+        is_integer = {matrix.format in INTEGER_FORMATS for matrix in matrices(op)}
         groups = count_groups(width)
         self.rounded = integer_matmul.RoundedRows(max_tokens, width) if True in is_integer else None
         self.floats = allocate((max_tokens, groups * GROUP), "float32", "global") if False in is_integer else None
@@ -64,7 +57,7 @@ def _write_panel(
     isa: InstructionSet,
     max_tokens: int,
 ) -> None:
-    products = {matrix: allocate((max_tokens, PANEL), "float32") for matrix in _matrices(formula)}
+    products = {matrix: allocate((max_tokens, PANEL), "float32") for matrix in matrices(formula)}
     for matrix, product in products.items():
         panel = Panel(matrix, args.packed(matrix), number, isa.lanes)
         if prepared.rounded and matrix.format in INTEGER_FORMATS:

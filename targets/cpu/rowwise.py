@@ -1,29 +1,17 @@
 """Kernels that take one token at a time, and the pieces of them that the larger kernels fuse."""
 
-import operator
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from tvm import tirx
 
-from precast.quantize.formats import GROUP, INTEGER_FORMATS, count_groups
+from precast.quantize.formats import FLOAT_FORMATS, GROUP, count_groups
 from precast.targets import ops
 from precast.targets.cpu import vector
-from precast.targets.cpu.layout import PANEL
-from precast.targets.cpu.panels import Panel
 from precast.targets.cpu.vector import across_lanes, fma, load_padded, parallel, store_clipped
+from precast.targets.formulas import evaluate
+from precast.targets.layout import PANEL
+from precast.targets.panels import Panel, fp8_value
 from precast.targets.tir import Arguments, Buffer, Expr, Variable, cast, index, let, load, loop, splat, store, when
-
-FUNCTIONS: dict[str, Callable[..., Expr]] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Div": operator.truediv,
-    "Max": tirx.max,
-    "Min": tirx.min,
-    "Sigmoid": vector.sigmoid,
-    "Tanh": vector.tanh,
-}
 
 
 def write_formula(
@@ -36,22 +24,12 @@ def write_formula(
     lanes: int,
 ) -> None:
     """Evaluate `formula` for one vector of one token."""
-    known: dict[Any, Expr] = dict(products)
 
-    def evaluate(term: ops.Formula) -> Expr:
-        if term not in known:
-            match term:
-                case ops.Apply(function, arguments):
-                    known[term] = let(FUNCTIONS[function](*map(evaluate, arguments)))
-                case ops.Rows():
-                    known[term] = load_padded(args[term], token, column, lanes=lanes, end=output.width)
-                case ops.Array():
-                    known[term] = load_padded(args[term], column, lanes=lanes, end=output.width)
-                case _:
-                    known[term] = splat(term, lanes)
-        return known[term]
+    def read(operand: ops.Operand, *row: Expr) -> Expr:
+        return load_padded(args[operand], *row, column, lanes=lanes, end=output.width)
 
-    store_clipped(args[output], token, column, value=evaluate(formula), end=output.width)
+    value = evaluate(formula, products, read, token, vector.sigmoid, vector.tanh, lanes=lanes)
+    store_clipped(args[output], token, column, value=value, end=output.width)
 
 
 def inverse_rms(rows: Buffer, token: Expr, start: Expr, norm: ops.Norm, lanes: int) -> Expr:
@@ -132,15 +110,15 @@ def embed(op: ops.Embed, args: Arguments) -> None:
     with parallel(args.tokens) as token:
         row = let(index(load(args[op.tokens], token)))
         panel, column = Panel(table, args.packed(table), row // PANEL, lanes=1), row % PANEL
-        if table.format not in INTEGER_FORMATS:
+        if table.format in FLOAT_FORMATS:
             with loop(table.inputs) as feature:
-                scale = panel.fp8_scales(feature // GROUP, column) if table.format == "fp8" else splat(1.0, 1)
-                store(output, token, feature, value=panel.floats(feature, column) * scale)
+                store(output, token, feature, value=panel.floats(feature, column))
             return
         with loop(count_groups(table.inputs)) as group:
             scale = let(panel.scales(group, column))
             zero = let(panel.zeros(group, column)) if table.format == "int4" else splat(0.0, 1)
             for quad in range(GROUP // 4):
                 with loop(4) as byte, when((feature := group * GROUP + quad * 4 + byte) < table.inputs):
-                    code = cast("int8", panel.codes(group, quad, column) >> cast("int32", byte * 8))
+                    word, place = panel.codes(group, quad, column), cast("int32", byte)
+                    code = fp8_value(word, place) if table.format == "fp8" else cast("int8", word >> place * 8)
                     store(output, token, feature, value=(cast("float32", code) - zero) * scale)

@@ -9,20 +9,16 @@ import tvm
 from tvm import relax
 
 from precast.runtime.hardware import Needs
+from precast.runtime.manifest import TensorType
 from precast.targets import ops, toolchain
 from precast.targets.cpu import rowwise
 from precast.targets.cpu.attention import attend
 from precast.targets.cpu.isa import InstructionSet
-from precast.targets.cpu.layout import PanelLayout
 from precast.targets.cpu.linear import linear
 from precast.targets.interface import Layout
-from precast.targets.passes import relax_pipeline
+from precast.targets.layout import PanelLayout
+from precast.targets.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
 from precast.targets.tir import Arguments, build_kernel
-
-# The kernels place their own variables. Merging their storage would keep LLVM from holding them in registers, and
-# shrinking it to a step's tokens would keep it off the stack.
-DISABLED_PASSES = ["s_tir.CompactBufferAllocation"]
-PASS_CONFIG = {"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": True}
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,7 @@ class CpuTarget:
     """See `Target`."""
 
     isa: InstructionSet
+    entries = ("step",)  # the logits are already where the sampler reads them
 
     @property
     def name(self) -> str:
@@ -45,6 +42,9 @@ class CpuTarget:
 
     def check_toolchain(self) -> None:
         """It all comes with Precast."""
+
+    def scratch(self, op: ops.Op, max_tokens: int) -> list[TensorType]:
+        return []
 
     def kernel(self, op: ops.Op, max_tokens: int) -> tvm.tirx.PrimFunc:
         def body(args: Arguments) -> None:
@@ -68,7 +68,7 @@ class CpuTarget:
 
         return build_kernel(op, self.layout, body)
 
-    def build(self, module: tvm.IRModule, library: Path) -> None:
+    def build(self, module: tvm.IRModule, library: Path) -> tuple[int, ...]:
         triple = f"{self.needs.architecture}-unknown-linux-gnu"
         options: dict[str, Any] = {"kind": "llvm", "mtriple": triple, "mcpu": self.isa.llvm_cpu}
         if self.isa.llvm_features:
@@ -81,3 +81,4 @@ class CpuTarget:
             executable.export_library(
                 str(library), fcompile=lambda output, objects: toolchain.link(output, [*objects, pool])
             )
+        return ()

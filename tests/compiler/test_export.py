@@ -67,7 +67,7 @@ def test_narrow_weights_keep_their_type_and_their_values(dtype, tmp_path):
     plan = compile_model(tiny.write_checkpoint(tmp_path / "narrow", weights=narrow), tmp_path / "plan", quant="none")
     wide = tiny.write_checkpoint(tmp_path / "wide", weights={name: x.astype(np.float32) for name, x in narrow.items()})
     assert divergence(exported_logits(wide), plan_logits(plan, tiny.TOKENS)).mean() < 1e-5
-    weights = json.loads((plan / "plan.json").read_text())["layouts"]["cpu-panels"]["weights"]
+    weights = json.loads((plan / "plan.json").read_text())["layouts"]["panels"]["weights"]
     assert {weight["format"] for weight in weights if weight["packed"]} == {np.dtype(dtype).name}
 
 
@@ -157,17 +157,8 @@ def test_weights_that_are_not_numbers_are_named(quant, tmp_path):
 
 
 def write_hollow_checkpoint(folder, layers, width):
-    """All zeros, in a sparse file."""
     changes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 4 * width, "head_dim": 64}
-    tiny.write_checkpoint(folder, changes, weights={})
-    header, end = {}, 0
-    for name, shape in tiny.shapes({**tiny.LLAMA, **changes}).items():
-        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [end, end := end + 4 * int(np.prod(shape))]}
-    text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
-    return end
+    return tiny.write_hollow_checkpoint(folder, changes)
 
 
 def peak_memory(call):

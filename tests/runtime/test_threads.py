@@ -8,7 +8,7 @@ import tiny
 from harness import plan_logits
 
 from precast.runtime import hardware
-from precast.runtime.threads import ThreadPool
+from precast.runtime.cpu.threads import ThreadPool
 
 
 def test_threads_follow_the_affinity_mask(tiny_plan):

@@ -18,7 +18,7 @@ HOLD_TOKEN, FATAL_TOKEN = 200, 201
 RIGGED = f"""
 import sys, time
 from precast.cli.main import main
-from precast.runtime.executor import Executor
+from precast.runtime.cpu.executor import CpuExecutor as Executor
 
 def step(self, chunks, real=Executor.step):
     firsts = [chunk.request.tokens[0] for chunk in chunks]

@@ -7,8 +7,8 @@ from tvm import relax
 
 from precast.quantize.formats import FLOAT_FORMATS, FP8, GROUP, Weights, count_groups
 from precast.runtime import native
+from precast.runtime.cpu.threads import ThreadPool
 from precast.runtime.manifest import PAGE_SIZE, TensorType
-from precast.runtime.threads import ThreadPool
 
 FORMATS = ["int4", "int8", "fp8", *FLOAT_FORMATS]
 MAX_TOKENS = 64

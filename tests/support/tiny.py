@@ -100,6 +100,19 @@ def write_checkpoint(folder, changes=(), *, weights=None, shards=1):
     return folder
 
 
+def write_hollow_checkpoint(folder, changes):
+    """All zeros, in a sparse file. Returns the size of the weights."""
+    write_checkpoint(folder, changes, weights={})
+    header, end = {}, 0
+    for name, shape in shapes({**LLAMA, **changes}).items():
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [end, end := end + 4 * int(np.prod(shape))]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    return end
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 

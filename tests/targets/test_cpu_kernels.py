@@ -25,8 +25,8 @@ from single_kernels import (
 from precast.quantize.formats import INTEGER_FORMATS, Weights
 from precast.targets import ops
 from precast.targets.cpu import isa
-from precast.targets.cpu.layout import PanelLayout
 from precast.targets.cpu.target import CpuTarget
+from precast.targets.layout import PanelLayout
 
 MATRICES = {format: ops.Matrix("w", format, 100, 172) for format in FORMATS}
 HEAD_SHAPES = {

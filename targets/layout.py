@@ -1,13 +1,12 @@
-"""The CPU weight layout: panels of 32 outputs, each read from memory front to back.
+"""The weight layout of every target: panels of 32 outputs, each read from memory front to back.
 
-Outputs lie along the lanes of a vector, so a product needs no sum across lanes and is added up in one order
-whatever the vector width. The dot-product instructions take four bytes to a lane, hence the words below.
+Outputs lie along the lanes of a CPU's vector or a GPU's warp, so a product needs no sum across lanes and is added up
+in one order whatever the vector width. Dot-product instructions take four bytes to a lane, hence the words below.
 
     float   codes  [panels, inputs, 32]
-    fp8     codes  [panels, groups * 32, 32] int8
-            scales [panels, groups, 32] float16
     int8    codes  [panels, groups, 8, 32] int32   a word is four consecutive inputs
             scales [panels, groups, 32] float16
+    fp8     as int8
     int4    codes  [panels, groups, 4, 32] int32   four inputs in the low nibbles, the next four in the high
             scales [panels, groups, 32] float16
             zeros  [panels, groups / 2, 32] uint8  an even group in the low nibble, the next in the high
@@ -25,13 +24,29 @@ from precast.runtime.manifest import PAGE_SIZE, TensorType
 from precast.targets.ops import Cache, Matrix
 
 PANEL = 32
-WORDS_PER_GROUP = {"int8": GROUP // 4, "int4": GROUP // 8}
+WORDS_PER_GROUP = {"int8": GROUP // 4, "fp8": GROUP // 4, "int4": GROUP // 8}
 WIDEST_VECTOR = 16
+KEYS, VALUES = 0, 1
 
 
 def round_up(value: int, multiple: int) -> int:
     """The least multiple that is not below `value`."""
     return -(-value // multiple) * multiple
+
+
+def largest_divisor(number: int, at_most: int) -> int:
+    """For cutting work into equal tiles. It is at least 1."""
+    return max(divisor for divisor in range(1, max(at_most, 1) + 1) if number % divisor == 0)
+
+
+def cached_offset(cache: Cache, kind: int, slot: Any, feature: Any) -> Any:
+    """Where a feature lies among one head's keys or values in a page."""
+    return feature * PAGE_SIZE + slot if kind == KEYS else slot * round_up(cache.head_dim, WIDEST_VECTOR) + feature
+
+
+def scale_offset(cache: Cache, slot: Any) -> Any:
+    """Where the bytes of a slot's scale start, in an int8 cache."""
+    return PAGE_SIZE * round_up(cache.head_dim, WIDEST_VECTOR) + 4 * slot
 
 
 def count_panels(outputs: int) -> int:
@@ -42,7 +57,7 @@ def count_panels(outputs: int) -> int:
 class PanelLayout:
     """The layout above, and its inverse."""
 
-    name = "cpu-panels"
+    name = "panels"
     version = 1
 
     def matrix_tensors(self, matrix: Matrix) -> list[TensorType]:
@@ -52,8 +67,6 @@ class PanelLayout:
             dtype = "uint16" if matrix.format == "bfloat16" else matrix.format
             return [TensorType((panels, matrix.inputs, PANEL), dtype)]
         scales = TensorType((panels, groups, PANEL), "float16")
-        if matrix.format == "fp8":
-            return [TensorType((panels, groups * GROUP, PANEL), "int8"), scales]
         tensors = [TensorType((panels, groups, WORDS_PER_GROUP[matrix.format], PANEL), "int32"), scales]
         if matrix.format == "int4":
             tensors.append(TensorType((panels, round_up(groups, 2) // 2, PANEL), "uint8"))

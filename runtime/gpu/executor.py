@@ -1,0 +1,116 @@
+"""Run steps on a GPU. Every buffer is allocated once, so a decode step can be captured as a graph and replayed."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import tvm_ffi
+
+from precast.runtime import native
+from precast.runtime.executor import Executor, Row, StepInputs, count_pages
+from precast.runtime.gpu import hip
+from precast.runtime.gpu.device import Device
+from precast.runtime.gpu.probe import is_cuda
+from precast.runtime.manifest import TargetInfo, TensorType
+from precast.runtime.plan import Plan
+from precast.runtime.scheduler import Chunk
+
+BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256)  # the batch sizes that have graphs
+BROKEN = np.full(1, np.nan, np.float32)
+CACHE_SHARE = 0.85  # of the memory left after the weights; the rest is for graphs, the driver and other programs
+
+
+class GpuExecutor(Executor):
+    """See `Executor`."""
+
+    def __init__(self, plan: Plan, target: TargetInfo, *, cache_tokens: int | None) -> None:
+        assert target.needs.gpu
+        self._manifest, self._launcher = plan.manifest, None
+        stored = plan.map(plan.manifest.layouts[target.layout].file)
+        self.device = Device(target.needs.gpu)
+        try:
+            if is_cuda(target.needs.gpu):
+                native.load_runtime()
+                ctypes.CDLL(str(native.runtime_folder() / "libtvm_runtime_cuda.so"))
+                library = native.load_target(plan, target)
+            else:
+                library = native.load_target(plan, target, hip.capture_code_object)
+                self._launcher = hip.HipLauncher(self.device, library.device_code)
+            self._machine = library.start_machine()
+            self._allocate(target, np.frombuffer(stored, np.uint8), cache_tokens)
+        except BaseException:
+            self.device.close()
+            raise
+        self.graphs: dict[int, Callable[[], None]] = {}
+
+    def _allocate(self, target: TargetInfo, stored: np.ndarray, cache_tokens: int | None) -> None:
+        manifest, device = self._manifest, self.device
+        layout, tokens = manifest.layouts[target.layout], manifest.max_step_tokens
+
+        def allocate(kind: TensorType) -> object:
+            return device.tensor(device.allocate(kind.nbytes), kind)
+
+        device.upload(base := device.allocate(stored.nbytes), stored)
+        device.wait()
+        tensors = (tensor for weight in layout.weights for tensor in weight.tensors)
+        weights = [device.tensor(base + tensor.offset, tensor) for tensor in tensors]
+        scratch = [allocate(TensorType((size,), "uint8")) for size in target.scratch]
+        self._inputs = StepInputs(manifest)
+        self._input_address = device.allocate(self._inputs.memory.nbytes)
+        self._logits = native.reserve(TensorType((tokens, manifest.vocabulary), "float32"))
+        self._best = native.reserve(TensorType((tokens,), "int32"))
+        self._logits_address, self._best_address = (device.allocate(x.nbytes) for x in (self._logits, self._best))
+        self.num_pages = count_pages(
+            manifest, layout, cache_tokens, int(CACHE_SHARE * device.free_memory()), tokens * manifest.max_context
+        )
+        caches = [allocate(TensorType((self.num_pages + 1, *page.shape), page.dtype)) for page in layout.pages]
+        self._state = [tvm_ffi.Array(arrays) for arrays in (caches, weights, scratch)]
+
+    def step(self, chunks: Sequence[Chunk]) -> Sequence[Row]:
+        device, decoding = self.device, all(chunk.stop - chunk.start == chunk.num_wanted == 1 for chunk in chunks)
+        bucket = next((size for size in BUCKETS if size >= len(chunks)), None) if decoding else None
+        # Padding runs on the spare page. A grid cannot be empty, so at least one row is always wanted.
+        filled = self._inputs.fill(chunks, padding=bucket - len(chunks) if bucket else 0, spare_page=self.num_pages)
+        tokens, wanted = filled[0].size, max(filled[-1].size, 1)
+        if not filled[-1].size:
+            self._inputs.arrays[-1][0] = 0
+        device.call("SetDevice", 0)
+        device.upload(self._input_address, self._inputs.used_memory(filled))
+        if bucket in self.graphs:
+            self.graphs[bucket]()
+        else:
+            self._launch(tokens, wanted)  # also loads the kernels, which cannot happen during a capture
+            if bucket:
+                self.graphs[bucket] = device.capture(partial(self._launch, tokens, wanted))
+        return self._results(chunks)
+
+    def _launch(self, tokens: int, wanted: int) -> None:
+        device, inputs = self.device, self._inputs
+        lengths = (tokens, tokens, tokens, inputs.arrays[3].size, wanted)
+        arguments = [
+            device.tensor(self._input_address + offset, TensorType((length,), "int32"))
+            for offset, length in zip(inputs.offsets, lengths, strict=True)
+        ]
+        logits = device.tensor(self._logits_address, TensorType((wanted, self._manifest.vocabulary), "float32"))
+        if self._launcher:
+            self._launcher.attach()
+        with tvm_ffi.use_raw_stream(device.handle, device.stream.value):
+            self._machine["step"](*arguments, logits, *self._state)
+            self._machine["select"](logits, device.tensor(self._best_address, TensorType((wanted,), "int32")))
+
+    def _results(self, chunks: Sequence[Chunk]) -> list[Row]:
+        """Logits leave the device only for requests that need more than the best token."""
+        needed = [chunk.request.needs_logits for chunk in chunks for _ in range(chunk.num_wanted)]
+        if any(needed):
+            first, end = needed.index(True), len(needed) - needed[::-1].index(True)
+            self.device.download(self._logits[first:end], self._logits_address + first * self._logits[0].nbytes)
+        self.device.download(self._best[: max(len(needed), 1)], self._best_address)
+        self.device.wait()
+        rows: list[Row] = [self._logits[row] if whole else int(self._best[row]) for row, whole in enumerate(needed)]
+        # `select` marks a row that is not all numbers. The sampler is left to refuse it, as it would on the CPU.
+        return [BROKEN if isinstance(row, int) and row == self._manifest.vocabulary else row for row in rows]
+
+    def close(self) -> None:
+        del self._machine, self._state
+        self.device.close()

@@ -1,0 +1,42 @@
+"""Compile CUDA source to machine code with NVRTC from PyPI, which needs neither a toolkit nor a driver."""
+
+import importlib.util
+from pathlib import Path
+
+from precast.runtime.errors import OptionError
+from precast.runtime.gpu.probe import INSTALL_CUDA, cuda_package
+
+PRELUDE = """#include <cuda/std/cstdint>
+using cuda::std::int8_t, cuda::std::int16_t, cuda::std::int32_t, cuda::std::int64_t;
+using cuda::std::uint8_t, cuda::std::uint16_t, cuda::std::uint32_t, cuda::std::uint64_t;
+"""
+
+
+def headers() -> list[Path]:
+    """The folders to include from. Raises if any part of the `cuda` extra is missing."""
+    parts = [
+        cuda_package(name) for name in ("include/cuda_fp16.h", "include/cccl", "include/crt", "lib/libnvrtc.so.13")
+    ]
+    if not (parts[0] and all(parts) and importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
+        raise OptionError(f"Building for CUDA needs the cuda extra. {INSTALL_CUDA}.", field="target")
+    return [parts[0].parent, parts[0].parent / "cccl"]
+
+
+def compile_cubin(source: str, architecture: str) -> bytes:
+    """Fast maths stays off: fp8 weights pass through subnormal floats."""
+    options = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device", *(f"-I{x}" for x in headers())]
+    from cuda.bindings import nvrtc
+
+    text = PRELUDE + source.replace("#include <cuda.h>", "")
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernels.cu", 0, None, None)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"NVRTC failed: {log.decode(errors='replace')[:2000]}")
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

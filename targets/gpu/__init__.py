@@ -1,0 +1,1 @@
+"""Kernels that CUDA and ROCm share."""

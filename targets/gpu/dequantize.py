@@ -1,0 +1,50 @@
+"""Turn one output's group of packed weights into floats, in registers.
+
+The layout puts 32 outputs side by side, so a team that takes a panel reads whole lines. Integer-to-float conversion
+is slow on GPUs, so a code is instead masked into the mantissa of a power of two, which is then subtracted.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from precast.quantize.formats import FLOAT_FORMATS, GROUP
+from precast.targets.layout import WORDS_PER_GROUP
+from precast.targets.panels import Panel, fp8_value
+from precast.targets.tir import Expr, bitcast, index, let, splat
+
+
+@dataclass(frozen=True)
+class Group:
+    """Weight i of the group is `code(i) * scale`."""
+
+    code: Callable[[int], Expr]
+    scale: Expr
+
+
+def load_group(panel: Panel, group: Expr, column: Expr) -> Group:
+    """Load a group now, and leave the arithmetic to `code`. Past a float matrix's end, its last input repeats."""
+    format = panel.matrix.format
+    if format in FLOAT_FORMATS:
+        inputs = (tirx.min(group * GROUP + i, index(panel.matrix.inputs - 1)) for i in range(GROUP))
+        return Group([let(panel.floats(input, column)) for input in inputs].__getitem__, splat(1.0, 1))
+    words = [let(panel.word(group, i, column)) for i in range(WORDS_PER_GROUP[format])]
+    scale = let(panel.scales(group, column))
+    if format == "fp8":
+        return Group(lambda i: fp8_value(words[i // 4], i % 4), scale)
+    if format == "int8":
+        sign_bits = splat(0x80808080 - 2**32, 1, "int32")
+        return Group(lambda i: _field(words[i // 4] ^ sign_bits, 8 * (i % 4), 8, splat(128.0, 1)), scale)
+    zero = let(panel.zeros(group, column))
+    return Group(lambda i: _field(words[i // 8], 8 * (i % 4) + i % 8 // 4 * 4, 4, zero), scale)
+
+
+def _field(word: Expr, position: int, bits: int, zero: Expr) -> Expr:
+    """The unsigned field at that bit, less `zero`, exactly."""
+    if position >= 16:
+        word, position = word >> 16, position - 16
+    exponent = 23 - position  # at which the mantissa's bit `position` is worth one
+    return bitcast("float32", word & ((1 << bits) - 1 << position) | 127 + exponent << 23) - (
+        zero + splat(2.0**exponent, 1)
+    )

@@ -1,0 +1,121 @@
+"""What a CUDA and a ROCm target have in common: every kernel, and most of the build."""
+
+import platform
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+from tvm.s_tir import dlight
+
+from precast.runtime.hardware import Needs
+from precast.runtime.manifest import TensorType
+from precast.targets import ops
+from precast.targets.gpu import attention, many_tokens, rowwise
+from precast.targets.gpu.device import Vendor
+from precast.targets.gpu.few_tokens import multiply_few
+from precast.targets.gpu.scratch import pass_in_scratch
+from precast.targets.interface import Layout
+from precast.targets.layout import PanelLayout
+from precast.targets.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
+from precast.targets.tir import Arguments, build_kernel, when
+
+FEW_TOKENS = 8  # up to here, rereading weights from the GPU's cache should cost less than a mostly empty tile
+TOKENS_PER_BLOCK = 4
+
+
+@dataclass(frozen=True)
+class GpuTarget(ABC):
+    """See `Target`."""
+
+    name: str
+    gpu: str  # the vendor's name for the architecture
+    vendor: Vendor
+    entries = ("step", "select")
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(platform.machine(), (), self.gpu)
+
+    @property
+    def layout(self) -> Layout:
+        return PanelLayout()
+
+    def scratch(self, op: ops.Op, max_tokens: int) -> list[TensorType]:
+        if isinstance(op, ops.Attend):
+            return attention.scratch(op, max_tokens)
+        return many_tokens.scratch(op, max_tokens) if isinstance(op, ops.Linear) else []
+
+    def kernel(self, op: ops.Op, max_tokens: int) -> tirx.PrimFunc:
+        def body(args: Arguments) -> None:
+            match op:
+                case ops.Linear():
+                    with when(args.tokens == 1):
+                        multiply_few(op, args, self.vendor, 1)
+                    with when(tirx.all(args.tokens > 1, args.tokens <= FEW_TOKENS)):
+                        multiply_few(op, args, self.vendor, TOKENS_PER_BLOCK)
+                    with when(args.tokens > FEW_TOKENS):
+                        many_tokens.multiply_many(op, args, self.vendor)
+                case ops.Attend():
+                    attention.attend(op, args, self.vendor, max_tokens)
+                case _:
+                    _ROWWISE[type(op)](op, args, self.vendor)
+
+        return build_kernel(op, self.layout, body, self.scratch(op, max_tokens))
+
+    def build(self, module: tvm.IRModule, library: Path) -> tuple[int, ...]:
+        scratch: list[int] = []
+        host = {"kind": "llvm", "mtriple": f"{platform.machine()}-unknown-linux-gnu"}
+        pipeline = relax_pipeline(
+            legalize=_SINGLE_LAUNCHES,
+            schedule=[dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())],
+            after_planning=[pass_in_scratch(scratch.extend)],
+        )
+        # The kernels place their own barriers.
+        with tvm.transform.PassContext(config=PASS_CONFIG, disabled_pass=[*DISABLED_PASSES, "s_tir.ThreadSync"]):
+            self.compile(module, tvm.target.Target(self.target_options(), host=host), pipeline, library)
+        return tuple(scratch)
+
+    @abstractmethod
+    def target_options(self) -> dict[str, Any]:
+        """TVM's description of the GPU."""
+
+    @abstractmethod
+    def compile(
+        self, module: tvm.IRModule, target: tvm.target.Target, pipeline: tvm.transform.Pass, library: Path
+    ) -> None:
+        """Build, and write a library that has the GPU's machine code in it."""
+
+
+_ROWWISE: dict[type, Any] = {
+    ops.Embed: rowwise.embed,
+    ops.Map: rowwise.map_rows,
+    ops.Normalize: rowwise.normalize,
+    ops.Rotate: rowwise.rotate,
+    ops.TakeWanted: rowwise.take_wanted,
+    ops.SelectBest: rowwise.select_best,
+}
+
+
+def _mean(builder: relax.BlockBuilder, call: Any) -> Any:
+    (x,), axes = call.args, [int(axis) for axis in call.attrs.axis]
+    count = 1
+    for axis in axes:
+        count *= int(x.ty.shape[axis])
+    return relax.op.sum(x, axes, keepdims=bool(call.attrs.keepdims)) / relax.const(float(count))
+
+
+def _log_softmax(builder: relax.BlockBuilder, call: Any) -> Any:
+    (x,), axis = call.args, int(call.attrs.axis)
+    shifted = builder.normalize(x - relax.op.max(x, axis, keepdims=True))
+    return shifted - relax.op.log(relax.op.sum(relax.op.exp(shifted), axis, keepdims=True))
+
+
+_SINGLE_LAUNCHES = {
+    "relax.mean": _mean,
+    "relax.nn.log_softmax": _log_softmax,
+    "relax.nn.softmax": lambda builder, call: relax.op.exp(_log_softmax(builder, call)),
+}
+"""TVM's own kernels for these allocate between their launches, so they are spelled in simpler operators."""

@@ -1,0 +1,99 @@
+"""The real machine code for every GPU, read but not run."""
+
+import collections
+import re
+import subprocess
+
+import emulated
+import gpu_runs
+import pytest
+import tiny
+from code_objects import AMDGPU, CUDA, amd_metadata, embedded_image
+
+from precast.compiler import compile_model
+from precast.compiler.lower.emit import emit_module
+from precast.compiler.lower.program import Program
+from precast.runtime import Engine, OptionError, PlanError
+from precast.runtime.gpu.probe import cuda_package
+from precast.targets import ops
+from precast.targets.cuda import nvrtc
+from precast.targets.registry import TARGETS
+
+
+def every_format():
+    """A Llama-8B's widths and heads, with a matmul in each format, two in one kernel, and both kinds of cache."""
+    x, y, keys = ops.Rows("x", 4096), ops.Rows("y", 4096), ops.Rows("keys", 1024)
+    gate, up = ops.Matrix("gate", "int4", 1024, 4096), ops.Matrix("up", "int4", 1024, 4096)
+    norm = ops.Norm(ops.Array("norm", (4096,)), 1e-5)
+    calls = [ops.Embed((x,), ops.Matrix("table", "int8", 64, 4096))]
+    calls += [ops.Linear((keys,), x, (ops.Apply("Mul", (ops.Apply("Sigmoid", (gate,)), up)),), norm)]
+    calls += [ops.Attend((y,), x, keys, keys, ops.Cache(dtype, 8, 128, dtype), 0.1) for dtype in ("float16", "int8")]
+    calls += [
+        ops.Linear((y,), x, (ops.Matrix(f, f, 4096, 4096),)) for f in ("int8", "fp8", "float32", "float16", "bfloat16")
+    ]
+    constants = [operand for operand in ops.operands(tuple(calls)) if isinstance(operand, ops.Array | ops.Matrix)]
+    return Program(calls, dict.fromkeys(constants), 4096)
+
+
+def built(name, folder):
+    TARGETS[name].build(emit_module(every_format(), TARGETS[name], 256), folder / "kernels.so")
+    return folder / "kernels.so"
+
+
+@pytest.mark.parametrize("name", [name for name in TARGETS if name.startswith("cuda")])
+def test_cuda_code_uses_tensor_cores_fits_shared_memory_and_never_spills(name, tmp_path):
+    library = built(name, tmp_path)
+    assert b"__global__" not in library.read_bytes()
+    (tmp_path / "kernels.cubin").write_bytes(embedded_image(library, CUDA))
+    text = subprocess.check_output([cuda_package("bin/nvdisasm"), tmp_path / "kernels.cubin"], text=True)
+    assert TARGETS[name].gpu in text
+    sections = collections.defaultdict(dict)
+    for kind, kernel, body in re.findall(
+        r"\.section\s+\.(text|nv\.shared)\.(\w+),(.*?)(?=\.section\s|\Z)", text, re.DOTALL
+    ):
+        sections[kind][kernel] = body
+    assert sum("HMMA" in code for code in sections["text"].values()) == 6
+    assert [kernel for kernel, code in sections["text"].items() if re.search(r"\b(STL|LDL)\b", code)] == []
+    shared = [sum(map(int, re.findall(r"\.zero\s+(\d+)", body))) for body in sections["nv.shared"].values()]
+    assert 32 << 10 < max(shared) <= 48 << 10
+
+
+@pytest.mark.parametrize(("name", "wavefront"), [("rocm-gfx90a", 64), ("rocm-gfx942", 64), ("rocm-gfx1100", 32)])
+def test_rocm_code_has_the_right_wavefront_fits_shared_memory_and_never_spills(name, wavefront, tmp_path):
+    metadata = amd_metadata(embedded_image(built(name, tmp_path), AMDGPU))
+    kernels = metadata["amdhsa.kernels"]
+    assert TARGETS[name].gpu in metadata["amdhsa.target"] and {kernel[".wavefront_size"] for kernel in kernels} == {
+        wavefront
+    }
+    assert 32 << 10 < max(kernel[".group_segment_fixed_size"] for kernel in kernels) <= 64 << 10
+    assert [
+        kernel[".name"] for kernel in kernels if kernel[".vgpr_spill_count"] or kernel[".private_segment_fixed_size"]
+    ] == []
+
+
+@pytest.fixture(scope="module")
+def gpu_only_plan(once, tiny_onnx):
+    return once("gpu-only", lambda path: compile_model(tiny_onnx("int4"), path, targets=["rocm-gfx942", "cpu-arm64"]))
+
+
+def test_every_rocm_launch_agrees_with_the_code_objects_metadata(drivers, gpu_only_plan):
+    batches = [[tiny.TOKENS[:40]], [[1, 2], [3], [4]], [[i] for i in range(12)]]
+    launched, present, problems, replays = emulated.on_fake_gpu(
+        drivers, "gfx942", gpu_runs.checked_rocm_run, gpu_only_plan, "rocm-gfx942", batches
+    )
+    assert launched == present and problems == [] and replays >= 3
+
+
+def test_a_plan_that_cannot_run_here_says_what_it_has_what_is_here_and_what_to_do(gpu_only_plan):
+    if any(TARGETS[name].needs.unmet() is None for name in ("rocm-gfx942", "cpu-arm64")):
+        pytest.skip("this machine can run it")
+    with pytest.raises(
+        PlanError, match=r"rocm-gfx942 needs an AMD gfx942 GPU, and .*; cpu-arm64 needs an aarch64.*--target cpu"
+    ):
+        Engine(gpu_only_plan)
+
+
+def test_a_missing_extra_names_the_install_command(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(nvrtc, "cuda_package", lambda name: None)
+    with pytest.raises(OptionError, match=r"pip install '\.\[cuda\]'"):
+        compile_model(checkpoint, tmp_path / "plan", targets=["cuda-sm90"])
