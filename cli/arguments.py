@@ -13,8 +13,8 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="the branch, tag or commit of a hub model")
 
 
-def add_quant(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("--quant", help=f"none, int8, int4 or fp8 (default: {default})")
+def add_quant(parser: argparse.ArgumentParser, default: str, more: str = "") -> None:
+    parser.add_argument("--quant", help=f"none, int8, int4 or fp8{more} (default: {default})")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

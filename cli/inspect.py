@@ -1,9 +1,13 @@
 """Show what a plan holds and what it needs."""
 
 import argparse
+import re
+from collections import defaultdict
+from itertools import groupby
 from typing import Any
 
 from precast.cli import arguments, display
+from precast.cli.eval import caveats
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +27,36 @@ def print_summary(plan: dict[str, Any]) -> None:
         ("Plan", f"{plan['path']} (format {plan['format']})"),
         ("Model", f"{plan['name']}: {plan['parameters'] / 1e6:,.1f}M parameters in {plan['layers']} layers"),
         ("Weights", f"{display.size(plan['weight_bytes'])}, {plan['bits_per_weight']:.2f} bits a weight ({formats})"),
+        *(("Mix", line) for line in (_describe_mix(plan["tensors"]) if plan["options"]["quant"] == "auto" else ())),
+        *_describe_loss(plan["quality"]),
         ("Context", f"{plan['max_context']:,} tokens, at {display.size(plan['kv_bytes_per_token'])} of KV cache each"),
         *(("Target", f"{target['name']}: {target['unmet'] or 'runs here'}") for target in plan["targets"]),
         *(("Note", note) for note in plan["notes"]),
     ]
     display.print_table(rows)
+
+
+def _describe_loss(quality: dict[str, Any] | None) -> list[tuple[str, str]]:
+    if not quality:
+        return [("Loss", "not measured; `precast eval` measures it")]
+    figures = f"KLD {quality['kld']:.3g}, same top token {quality['top_token_agreement']:.1%}"
+    sample = f"{quality['tokens']:,} tokens, {quality['text']}"
+    return [("Loss", f"{figures} ({sample})"), *(("", caveat) for caveat in caveats(quality))]
+
+
+def _describe_mix(tensors: dict[str, str]) -> list[str]:
+    """One line for the tensors whose names differ only in a layer's number."""
+    kinds: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for name, format in tensors.items():
+        number = re.search(r"(?<=\.)\d+(?=\.)", name)
+        kind = f"{name[: number.start()]}*{name[number.end() :]}" if number else name
+        kinds[kind][format] += [int(number[0])] if number else []
+    return [
+        f"{kind}: " + "; ".join(f"{format} {_ranges(layers)}".strip() for format, layers in sorted(formats.items()))
+        for kind, formats in kinds.items()
+    ]
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -7,10 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from precast.cli import bench, compile, export, inspect, run, serve, targets
+from precast.cli import bench, compile, eval, export, inspect, run, serve, targets
 
 COMMANDS = {
-    module.__name__.rpartition(".")[2]: module for module in (compile, run, serve, export, inspect, targets, bench)
+    module.__name__.rpartition(".")[2]: module
+    for module in (compile, run, serve, export, eval, inspect, targets, bench)
 }
 BAD_INPUT = 2
 

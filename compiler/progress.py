@@ -19,8 +19,9 @@ class Progress:
 
     def note(self, text: str) -> None:
         """Something that the user should know, and that the plan's report keeps."""
-        self.notes.append(text)
-        self.say(f"note: {text}")
+        if text not in self.notes:
+            self.notes.append(text)
+            self.say(f"note: {text}")
 
     def say(self, text: str) -> None:
         """A line on standard error."""

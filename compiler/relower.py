@@ -1,7 +1,7 @@
 """Lower a plan again without its source: for another target, or under a later toolchain."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,14 @@ from precast.targets.ops import Matrix
 from precast.targets.registry import LAYOUTS, find_targets
 
 
-def lower_again(path: Path, output: Path, targets: Sequence[str], changes: dict[str, Any], display: Progress) -> Path:
+def lower_again(
+    path: Path,
+    output: Path,
+    targets: Sequence[str],
+    changes: dict[str, Any],
+    display: Progress,
+    measure: Callable[[Path], dict[str, Any]] | None = None,
+) -> Path:
     """Build the plan's targets and `targets` from its own weights. Options that are None in `changes` stay."""
     old = Plan(path)
     options = old.manifest.options | {name: value for name, value in changes.items() if value is not None}
@@ -42,7 +49,12 @@ def lower_again(path: Path, output: Path, targets: Sequence[str], changes: dict[
         plan.write_targets(chosen)
         plan.write_graph(graph)
         plan.write_manifest(old.manifest.source, options, context)
-        plan.write_report(old.report)
+        report = dict(old.report)
+        if measure:
+            report["quality"] = measure(folder)
+        elif options["kv_dtype"] != old.manifest.options["kv_dtype"]:
+            report["quality"] = None  # it was measured with the other cache
+        plan.write_report(report)
     return output
 
 

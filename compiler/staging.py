@@ -61,6 +61,19 @@ def staged(output: Path, foreign: Foreign) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+@contextmanager
+def workshop(staging: Path) -> Iterator[Path]:
+    """An empty folder whose content ends up in `staging`. Anything made beside it is scratch, and is dropped.
+
+    Scratch files are as large as the model, so they go on the output's disk and are cleared up along with `staging`.
+    """
+    (folder := staging / ".workshop/result").mkdir(parents=True)
+    yield folder
+    for path in list(folder.iterdir()):
+        path.rename(staging / path.name)
+    shutil.rmtree(folder.parent)
+
+
 def _lock(folder: Path, mode: int) -> int:
     descriptor = os.open(folder, os.O_RDONLY)
     try:

@@ -12,7 +12,7 @@ import ml_dtypes
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.quantize.formats import GROUP, QuantizeError, Weights, count_groups
+from precast.quantize.formats import GROUP, Weights, count_groups
 
 FLOAT_TYPES = {ir.DataType.FLOAT: "float32", ir.DataType.FLOAT16: "float16", ir.DataType.BFLOAT16: "bfloat16"}
 CODE_TYPES = {"int8": ir.DataType.INT8, "int4": ir.DataType.UINT4, "fp8": ir.DataType.FLOAT8E4M3FN}
@@ -26,11 +26,19 @@ class Weight:
     transposed: bool  # it is stored [inputs, outputs]
     at_edge: bool  # the embedding or the output head, whose errors no later layer averages out
 
+    @property
+    def name(self) -> str:
+        """What identifies it between two readings of one graph."""
+        return str(self.initializer.name)
+
     def read(self) -> NDArray[Any]:
         """[outputs, inputs]."""
         assert self.initializer.const_value is not None
-        stored = self.initializer.const_value.numpy()
-        return stored.T if self.transposed else stored
+        return self.as_stored(self.initializer.const_value.numpy())
+
+    def as_stored(self, matrix: NDArray[Any]) -> NDArray[Any]:
+        """Between [outputs, inputs] and the initializer's order, either way."""
+        return matrix.T if self.transposed else matrix
 
 
 def trace(value: ir.Value) -> tuple[ir.Value, bool]:
@@ -112,8 +120,5 @@ class GraphQuantizer:
     def _rounded(self, weight: Weight, round_weight: Callable[[], Weights]) -> Weights:
         if weight not in self._latest:
             self._latest.clear()
-            try:
-                self._latest[weight] = round_weight()
-            except QuantizeError as error:
-                raise QuantizeError(f"{weight.initializer.name} {error}") from None
+            self._latest[weight] = round_weight()
         return self._latest[weight]

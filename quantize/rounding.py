@@ -17,13 +17,14 @@ SHRINKS = (1.04, 1.0, 0.96, 0.92, 0.88, 0.84)  # the share of a group's range th
 SMALLEST_SCALE = 2.0**-24  # float16's least positive value
 LARGEST_FP8 = 448
 LARGEST_WEIGHT = 65504.0
+CODE_DTYPES: dict[str, DTypeLike] = {"int8": np.int8, "fp8": FP8, "int4": np.uint8}
 
 
 def round_matrix(matrix: NDArray[Any], format: str, workers: Executor) -> Weights:
     """Quantize `matrix`, of shape [outputs, inputs] and any float type."""
     outputs, inputs = matrix.shape
     groups = count_groups(inputs)
-    round_groups, code_type = _ROUNDERS[format]
+    round_groups, code_type = _ROUNDERS[format], CODE_DTYPES[format]
     codes = np.empty((outputs, inputs), code_type)
     scales = np.empty((outputs, groups), np.float16)
     zeros = np.empty((outputs, groups), np.uint8) if format == "int4" else None
@@ -33,8 +34,7 @@ def round_matrix(matrix: NDArray[Any], format: str, workers: Executor) -> Weight
         rows = slice(start, start + slab_rows)
         slab = np.zeros((len(matrix[rows]), groups * GROUP), np.float32)
         slab[:, :inputs] = matrix[rows]
-        if not np.abs(slab).max() <= LARGEST_WEIGHT:
-            raise QuantizeError("holds NaN, infinite or enormous values")
+        require_roundable(slab)
         # One group to a column, so that every reduction and broadcast runs along whole vectors.
         slab_codes, slab_scales, slab_zeros = round_groups(np.ascontiguousarray(slab.reshape(-1, GROUP).T))
         codes[rows] = slab_codes.astype(code_type).T.reshape(len(slab), -1)[:, :inputs]
@@ -46,17 +46,24 @@ def round_matrix(matrix: NDArray[Any], format: str, workers: Executor) -> Weight
     return Weights(codes, scales, zeros)
 
 
-def _storable(scales: Floats) -> Floats:
+def require_roundable(values: Floats, name: str = "") -> None:
+    """Refuse what no float16 scale could cover."""
+    if not np.abs(values).max() <= LARGEST_WEIGHT:
+        raise QuantizeError(f"{name} holds NaN, infinite or enormous values".lstrip())
+
+
+def storable(scales: Floats) -> Floats:
+    """The nearest positive float16 values."""
     return np.maximum(scales, SMALLEST_SCALE).astype(np.float16).astype(np.float32)
 
 
 def _round_int8(groups: Floats) -> Rounded:
-    scales = _storable(np.abs(groups).max(axis=0) / 127)
+    scales = storable(np.abs(groups).max(axis=0) / 127)
     return np.rint(groups / scales).clip(-127, 127), scales, None
 
 
 def _round_fp8(groups: Floats) -> Rounded:
-    scales = _storable(np.abs(groups).max(axis=0) / LARGEST_FP8)
+    scales = storable(np.abs(groups).max(axis=0) / LARGEST_FP8)
     return (groups / scales).clip(-LARGEST_FP8, LARGEST_FP8), scales, None  # the cast to fp8 rounds
 
 
@@ -79,12 +86,8 @@ def _round_int4(groups: Floats) -> Rounded:
             best_fit = np.where(better, fit, best_fit)
             best_scales = np.where(better, refitted, best_scales)
             best_zeros = np.where(better, zeros, best_zeros)
-    scales = _storable(best_scales)
+    scales = storable(best_scales)
     return (np.rint(groups / scales) + best_zeros).clip(0, 15), scales, best_zeros
 
 
-_ROUNDERS: dict[str, tuple[Callable[[Floats], Rounded], DTypeLike]] = {
-    "int8": (_round_int8, np.int8),
-    "fp8": (_round_fp8, FP8),
-    "int4": (_round_int4, np.uint8),
-}
+_ROUNDERS: dict[str, Callable[[Floats], Rounded]] = {"int8": _round_int8, "fp8": _round_fp8, "int4": _round_int4}

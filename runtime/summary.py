@@ -29,6 +29,7 @@ def summarize(path: str | os.PathLike[str]) -> dict[str, Any]:
         "toolchain": manifest.toolchain,
         "parameters": formats.total(),
         "formats": dict(formats.most_common()),
+        "tensors": {x.initializers[0].removesuffix(".codes"): x.format for x in matrices if x.initializers},
         "weight_bytes": manifest.files[layout.file].size,
         "bits_per_weight": 8 * matrix_bytes / formats.total(),
         "layers": len(manifest.caches),
@@ -39,5 +40,6 @@ def summarize(path: str | os.PathLike[str]) -> dict[str, Any]:
             {"name": target.name, "needs": msgspec.to_builtins(target.needs), "unmet": target.needs.unmet()}
             for target in manifest.targets
         ],
+        "quality": plan.report.get("quality"),
         "notes": plan.report.get("notes", []),
     }

@@ -1,4 +1,5 @@
 import fcntl
+import functools
 import os
 
 import hypothesis
@@ -10,6 +11,13 @@ from precast.compiler import compile_model, export_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PRECAST_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +43,8 @@ def checkpoint(once):
 
 @pytest.fixture(scope="session")
 def tiny_plan(once, checkpoint):
-    return lambda quant="int4": once(f"tiny-{quant}", lambda path: compile_model(checkpoint, path, quant=quant))
+    build = functools.partial(compile_model, checkpoint, evaluate=False)
+    return lambda quant="int4": once(f"tiny-{quant}", lambda path: build(path, quant=quant))
 
 
 @pytest.fixture(scope="session")
@@ -51,7 +60,8 @@ def smol_onnx(once):
 @pytest.fixture(scope="session")
 def smol_plan(once, smol_onnx):
     """Built through the exported file, so that the same rounding serves the plan and ONNX Runtime."""
-    return lambda quant: once(f"smol-{quant}", lambda path: compile_model(smol_onnx(quant), path, quant=quant))
+    build = functools.partial(compile_model, evaluate=False)
+    return lambda quant: once(f"smol-{quant}", lambda path: build(smol_onnx(quant), path, quant=quant))
 
 
 def pytest_collection_modifyitems(items):

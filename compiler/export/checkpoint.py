@@ -1,9 +1,14 @@
 """The tensors of a safetensors checkpoint, sharded or not."""
 
 import json
+import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from precast.compiler.files import FileTensor, ModelFolder
 from precast.runtime.errors import ModelError
@@ -22,14 +27,16 @@ DTYPES = {
     "I64": ir.DataType.INT64,
     "BOOL": ir.DataType.BOOL,
 }
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+WORDS = (ir.DataType.INT32,)
 DERIVED = ("rotary_emb.inv_freq",)  # old checkpoints store these, and transformers computes them afresh
 
 
 class Checkpoint:
     """Hands out tensors by name, and notices any that the model never asked for."""
 
-    def __init__(self, folder: ModelFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: ModelFolder, note: Callable[[str], object] = lambda _: None) -> None:
+        self._folder, self.note = folder, note
         self._tensors = {
             name: tensor for shard in _shards(folder) for name, tensor in _index(folder.file(shard)).items()
         }
@@ -38,20 +45,44 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def take(self, name: str, shape: tuple[int, ...]) -> FileTensor:
-        """A float tensor that the config says is there, with this shape."""
-        if name not in self._tensors:
-            raise ModelError(f"{self._folder.path} has no tensor {name}. Check that config.json is this checkpoint's.")
-        tensor = self._tensors[name]
+    def size(self, name: str) -> int:
+        return math.prod(self._find(name).shape)
+
+    def dtype(self, name: str) -> ir.DataType:
+        return self._find(name).dtype
+
+    def take(self, name: str, shape: tuple[int, ...], dtypes: tuple[ir.DataType, ...] = FLOATS) -> FileTensor:
+        """A tensor that the config says is there, with this shape."""
+        tensor = self._find(name)
         if tensor.shape != shape:
             raise ModelError(
                 f"{name} has shape {list(tensor.shape)} where config.json implies {list(shape)}. "
                 "Check that config.json is this checkpoint's."
             )
-        if tensor.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
-            raise ModelError(f"{name} is stored as {tensor.dtype.name}. Use a bf16, f16 or f32 checkpoint.")
+        if tensor.dtype not in dtypes:
+            raise ModelError(
+                f"{name} is stored as {tensor.dtype.name} where config.json implies "
+                f"{' or '.join(dtype.name for dtype in dtypes)}. Use a bf16, f16 or f32 checkpoint."
+            )
         self._unused.discard(name)
         return tensor
+
+    def take_blocks(
+        self, name: str, shape: tuple[int, int], block: tuple[int, int], dtypes: tuple[ir.DataType, ...] = FLOATS
+    ) -> Callable[[], NDArray[Any]]:
+        """A reader for one number to each block of a matrix, which gives them as [outputs, blocks in a row]."""
+        grid, stored = (-(-shape[0] // block[0]), -(-shape[1] // block[1])), self._find(name).shape
+        squeezed = grid[1] == 1 and len(stored) < 2 and math.prod(stored) == grid[0]
+        tensor = self.take(name, stored if squeezed else grid, dtypes)
+        return lambda: tensor.read().reshape(grid)[np.arange(shape[0]) // block[0]]
+
+    def skip_activation_scales(self, module: str) -> None:
+        """They serve kernels that round activations or the cache to a fixed scale. Ours choose scales as they run."""
+        own = [f"{module}.{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point")]
+        cache = [f"{module.rpartition('.')[0]}.{part}_scale" for part in ("q", "k", "v", "kv")]
+        if skipped := self._unused.intersection(own + cache):
+            self._unused -= skipped
+            self.note("The checkpoint's scales for activations and the KV cache are not used; its weights are kept.")
 
     def require_all_used(self) -> None:
         """A tensor left over means that the model computes something that the export does not."""
@@ -60,6 +91,11 @@ class Checkpoint:
                 f"The checkpoint has {len(unused)} tensors that config.json does not account for, such as {unused[0]}. "
                 "Check that config.json is this checkpoint's."
             )
+
+    def _find(self, name: str) -> FileTensor:
+        if name not in self._tensors:
+            raise ModelError(f"{self._folder.path} has no tensor {name}. Check that config.json is this checkpoint's.")
+        return self._tensors[name]
 
 
 def _shards(folder: ModelFolder) -> list[str]:

@@ -26,7 +26,6 @@ ARITHMETIC: dict[str, tuple[Any, ...]] = {
     "num_experts": (0,),
     "num_local_experts": (0,),
     "partial_rotary_factor": (1,),
-    "quantization_config": (),
     "query_pre_attn_scalar": (),
     "residual_multiplier": (1,),
     "rope_interleaved": (False,),
@@ -73,6 +72,10 @@ class Config:
         if (value := self.optional(name, kind)) is None:
             raise ModelError(f"{self._where} has no {name}. Add it, or download the model again.")
         return value
+
+    def group_size(self, default: int | None) -> int | None:
+        """A quantization scheme's `group_size`, where -1 stands for a whole row and becomes None."""
+        return None if self._fields.get("group_size") == -1 else self.optional("group_size", int) or default
 
     def unsupported(self, name: str, advice: str = "Precast does not implement that") -> ModelError:
         """The error for a field's value."""

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from precast.compiler.export.builder import GraphBuilder
 from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.config import Config
+from precast.compiler.export.quantized.stored import Scheme
 from precast.compiler.export.rope import Rope, read_rope
 
 ACTIVATIONS = ("silu", "swish", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh")
@@ -31,10 +32,11 @@ class Decoder:
     tied_head: bool
     attention_bias: bool = False
     mlp_bias: bool = False
+    scheme: Scheme | None = None  # if the checkpoint is already quantized
 
     def export(self, checkpoint: Checkpoint) -> ir.Model:
         """The canonical graph."""
-        graph = GraphBuilder(checkpoint, self.context)
+        graph = GraphBuilder(checkpoint, self.context, self.scheme)
         table = graph.matrix("model.embed_tokens.weight", (self.vocabulary, self.width))
         x = graph.op("model.embed_tokens", "Gather", table, graph.tokens)
         for layer in range(self.layers):
@@ -69,6 +71,8 @@ class Decoder:
 
     def _has_its_own_head(self, checkpoint: Checkpoint) -> bool:
         """As in transformers, a stored head that differs from the embedding wins over the config."""
+        if self.scheme and self.scheme(checkpoint, "lm_head", self.vocabulary, self.width):
+            return True
         if "lm_head.weight" not in checkpoint:
             return False
         shape = (self.vocabulary, self.width)

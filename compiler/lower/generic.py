@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
+from precast.compiler.lower.constants import constant_shape
 from precast.compiler.lower.context import Node
 from precast.targets import ops
 
@@ -132,6 +133,19 @@ def _concat(node: Node) -> None:
     _emit(node, _given(node), result, lambda *tensors: relax.op.concat(tensors, axis + 1))
 
 
+def _gather(node: Node) -> None:
+    """The indices travel as float32, like every constant, which is exact far beyond any width."""
+    shape, indices = node.activation(0).shape, node.integers(1) or []
+    axis = node.feature_axis(node.attribute("axis", 0), len(shape))
+    node.require(len(constant_shape(node.constant(1))) == 1 and indices, "its indices should be a list")
+    node.require(min(indices) >= 0 and max(indices) < shape[axis], f"its indices should be 0 to {shape[axis] - 1}")
+
+    def build(x: Any, places: Any) -> Any:
+        return relax.op.take(x, relax.op.astype(relax.op.reshape(places, [len(indices)]), "int32"), axis + 1)
+
+    _emit(node, [0, 1], [len(indices) if i == axis else size for i, size in enumerate(shape)], build)
+
+
 def _emit_slice(node: Node, kept: dict[int, range], output: int = 0) -> None:
     node.require(
         all(span and span.step > 0 for span in kept.values()), "its slices should run forwards and not be empty"
@@ -168,6 +182,7 @@ OPERATORS: dict[str, Callable[[Node], None]] = {
     "Erf": _each(relax.op.erf),
     "Exp": _each(relax.op.exp),
     "Floor": _each(relax.op.floor),
+    "Gather": _gather,
     "Gelu": _each(relax.op.nn.gelu),
     "LayerNormalization": _layer_normalization,
     "LeakyRelu": _each(relax.op.nn.leakyrelu, alpha=0.01),

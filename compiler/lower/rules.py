@@ -15,6 +15,9 @@ from precast.targets.ops import Apply, Formula
 
 
 def _gather(node: Node) -> None:
+    if node.is_activation(0):
+        generic.lower(node)
+        return
     node.require(node.is_graph_input(1, "input_ids") and node.attribute("axis", 0) == 0, "it should embed input_ids")
     table = node.matrix(0, transposed=False)
     node.emit([table.inputs], lambda outputs: ops.Embed(outputs, table))

@@ -77,7 +77,7 @@ def test_a_model_is_compiled_once_and_again_when_it_changes(checkpoint, tmp_path
 
 
 def test_export_compile_and_inspect_need_no_other_program(checkpoint, tmp_path):
-    bare = {"env": {"PATH": "/nonexistent"}, "cwd": tmp_path}
+    bare = {"env": {"PATH": "/nonexistent", "PRECAST_CACHE_DIR": "cache"}, "cwd": tmp_path}
     exported = json.loads(precast("export", checkpoint, "-o", "onnx", "--quant", "int4", "--json", **bare).stdout)
     built = precast("compile", exported["model"], "-o", "plan", "--target", "cpu-portable", "--json", **bare)
     summary = json.loads(built.stdout)

@@ -31,7 +31,7 @@ def test_a_graph_matches_transformers_at_every_position_and_needs_its_feature_to
 @pytest.mark.parametrize("variant", ["yarn", "tied_wide_heads", "gelu", "tanh_gelu"])
 def test_a_plan_matches_transformers_at_every_position(variant, tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "model", tiny.VARIANTS[variant][0])
-    plan = compile_model(folder, tmp_path / "plan", quant="none")
+    plan = compile_model(folder, tmp_path / "plan", quant="none", evaluate=False)
     errors = divergence(saved("tiny")[variant], plan_logits(plan, tiny.TOKENS))
     assert errors.mean() < 1e-5 and errors.max() < 1e-4
 
@@ -64,7 +64,9 @@ def test_shards_and_windows_line_endings_change_nothing(tmp_path, tiny_onnx):
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_narrow_weights_keep_their_type_and_their_values(dtype, tmp_path):
     narrow = {name: tensor.astype(dtype) for name, tensor in tiny.tensors(tiny.LLAMA).items()}
-    plan = compile_model(tiny.write_checkpoint(tmp_path / "narrow", weights=narrow), tmp_path / "plan", quant="none")
+    plan = compile_model(
+        tiny.write_checkpoint(tmp_path / "narrow", weights=narrow), tmp_path / "plan", quant="none", evaluate=False
+    )
     wide = tiny.write_checkpoint(tmp_path / "wide", weights={name: x.astype(np.float32) for name, x in narrow.items()})
     assert divergence(exported_logits(wide), plan_logits(plan, tiny.TOKENS)).mean() < 1e-5
     weights = json.loads((plan / "plan.json").read_text())["layouts"]["cpu-panels"]["weights"]
@@ -87,7 +89,7 @@ def test_a_stored_head_that_differs_from_the_embedding_is_used(tmp_path):
         ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"hidden_act": "mish"}, "hidden_act.*mish"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config.*bitsandbytes.*awq"),
         ({"hidden_size": "72"}, "hidden_size"),
         ({"num_hidden_layers": 1}, "model.layers.1"),
         ({"num_hidden_layers": 3}, "model.layers.2"),
@@ -136,7 +138,7 @@ def test_external_data_is_read_through_links_from_another_working_folder(tiny_on
     for path in tiny_onnx().iterdir():
         (linked / path.name).symlink_to(path)
     monkeypatch.chdir(tmp_path)
-    plan = compile_model("snapshots/main/model.onnx", "plan", quant="int4")
+    plan = compile_model("snapshots/main/model.onnx", "plan", quant="int4", evaluate=False)
     assert np.array_equal(plan_logits(plan, tiny.TOKENS), plan_logits(tiny_plan("int4"), tiny.TOKENS))
 
 

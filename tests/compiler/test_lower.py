@@ -16,6 +16,7 @@ from precast.compiler.lower import generic
 from precast.compiler.lower.program import read_program
 from precast.compiler.onnx_file import load_onnx
 from precast.runtime import ModelError
+from precast.runtime.summary import summarize
 
 
 class Editor:
@@ -121,6 +122,7 @@ def test_an_edit_changes_the_plan_as_it_changes_onnx_runtime(change, tiny_onnx, 
     assert divergence(saved("tiny")["plain"], expected[:200]).mean() > 1e-2
     plan = compile_model(edit.path, tmp_path / "plan", quant="none")
     assert divergence(expected, plan_logits(plan, tokens)).max() < 1e-4
+    assert summarize(plan)["quality"]["kld"] < 1e-5  # the reference, run in stages, computes the edit too
 
 
 def test_names_mean_nothing(tiny_onnx, tiny_plan, tmp_path):
@@ -132,7 +134,7 @@ def test_names_mean_nothing(tiny_onnx, tiny_plan, tmp_path):
         node.name = ""
         for values in (node.input, node.output):
             values[:] = [names.setdefault(name, f"t{len(names)}") for name in values]
-    plan = compile_model(edit.save(), tmp_path / "plan", quant="int4")
+    plan = compile_model(edit.save(), tmp_path / "plan", quant="int4", evaluate=False)
     assert np.array_equal(plan_logits(plan, tiny.TOKENS), plan_logits(tiny_plan("int4"), tiny.TOKENS))
 
 

@@ -52,7 +52,7 @@ def test_a_full_disk_leaves_the_previous_plan(previous, checkpoint):
 
 def interrupt_a_build(checkpoint, plan, number):
     build = subprocess.Popen([PRECAST, "compile", checkpoint, "-o", plan], stderr=subprocess.PIPE, text=True)
-    while not list(plan.parent.glob(".*/weights/*")):
+    while not list(plan.parent.glob(".*/.workshop/*/weights/*")):
         assert build.poll() is None
         time.sleep(0.01)
     build.send_signal(number)

@@ -40,6 +40,8 @@ VARIANTS = {
     "gelu": ({"hidden_act": "gelu", "num_key_value_heads": 6}, {"hidden_act": "silu"}),
     "tanh_gelu": ({"hidden_act": "gelu_pytorch_tanh", "num_key_value_heads": 1}, {"hidden_act": "relu"}),
 }
+# Quantizing libraries want whole groups.
+EVEN = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
 TOKENS = np.random.RandomState(0).randint(0, 256, 200).tolist()
 SPECIALS = ["<s>", "</s>", "<|end|>"]
 TEMPLATE = (

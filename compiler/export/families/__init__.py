@@ -2,9 +2,11 @@
 
 import importlib
 import pkgutil
+from dataclasses import replace
 
 from precast.compiler.export.config import Config
 from precast.compiler.export.decoder import Decoder
+from precast.compiler.export.quantized import read_scheme
 from precast.compiler.files import ModelFolder
 
 
@@ -19,6 +21,6 @@ def describe_checkpoint(folder: ModelFolder) -> tuple[Decoder, list[str]]:
     expected = family.ARCHITECTURES[model_type]
     if expected.lower() not in [str(name).lower() for name in config.get("architectures", [expected])]:
         raise config.unsupported("architectures", f"only {expected} generates text")
-    decoder: Decoder = family.describe(config)
+    decoder: Decoder = replace(family.describe(config), scheme=read_scheme(config))
     config.refuse_unimplemented()
     return decoder, config.unread()

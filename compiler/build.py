@@ -1,0 +1,68 @@
+"""Write one model's plan into a folder, with given formats. A compile may do so several times, and keep one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from precast.compiler.lower.program import KV_DTYPES, Program, read_program
+from precast.compiler.model import Model
+from precast.compiler.plan_writer import PlanWriter
+from precast.compiler.progress import Progress
+from precast.compiler.source import Source, read_tokenizer_files
+from precast.compiler.weights import Sequences, default_formats, quantized
+from precast.quantize.formats import GROUP
+from precast.quantize.graph import find_weights
+from precast.runtime.errors import ModelError
+from precast.runtime.text.tokenizer import Tokenizer
+from precast.targets import ops
+from precast.targets.interface import Target
+
+
+@dataclass(frozen=True)
+class Build:
+    """All that a plan depends on besides its formats."""
+
+    model: Model
+    targets: Sequence[Target]
+    options: dict[str, Any]  # as `plan.json` records them
+    display: Progress
+    calibration: Sequences = ()
+
+    def write(self, folder: Path, formats: str | Mapping[str, str]) -> None:
+        """All but the report. `formats` is a `--quant`, or a format for each initializer to quantize."""
+        (graph, context), source = self.model.read(self.display), self.model.source
+        if isinstance(formats, str):
+            chosen = default_formats(graph, formats)
+        else:
+            chosen = {weight: formats[weight.name] for weight in find_weights(graph.graph) if weight.name in formats}
+        with quantized(graph, chosen, self.display, self.calibration, folder.parent):
+            program = read_program(graph, context, KV_DTYPES[self.options["kv_dtype"]])
+            _note_formats(program, self.display)
+            plan = PlanWriter(folder, program, self.display)
+            plan.write_tokenizer(checked_tokenizer_files(source, program.vocabulary))
+            plan.write_targets(self.targets)
+            plan.write_graph(graph)
+            plan.write_manifest(source.folder.describe(), self.options, context)
+
+
+def _note_formats(program: Program, display: Progress) -> None:
+    matrices = {x: origin for x, origin in program.constants.items() if isinstance(x, ops.Matrix)}
+    if odd := sorted({size for x in matrices for size in (x.outputs, x.inputs) if size % GROUP}):
+        display.note(f"Matrix sizes {', '.join(map(str, odd))} are padded with zeros to a multiple of {GROUP}.")
+    if computed := sum(not origin.initializers for origin in matrices.values()):
+        display.note(f"{computed} matrices are in a form that no kernel reads, so they are stored as float32.")
+
+
+def checked_tokenizer_files(source: Source, vocabulary: int) -> dict[str, bytes]:
+    """A plan that could not be opened, or could not chat, should fail now and not when it is deployed."""
+    files = read_tokenizer_files(source.folder)
+    loaded = Tokenizer(files)
+    if loaded.has_chat_template:
+        _ = loaded.chat_template
+    if loaded.num_ordinary_tokens > vocabulary:
+        raise ModelError(
+            f"tokenizer.json has {loaded.num_ordinary_tokens:,} tokens and the model only {vocabulary:,}. "
+            "Use the model's own tokenizer."
+        )
+    return files

@@ -1,0 +1,1 @@
+"""The token ids that calibration and the choice of formats learn from."""

@@ -1,0 +1,1 @@
+"""Measure what a plan has lost against the model that it was built from."""

@@ -1,0 +1,42 @@
+"""What a plan is measured on. `builtin.txt` is model-written for this purpose, and nothing is calibrated on it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from precast.compiler.text_file import cut_text, read_text, spread
+from precast.runtime.errors import OptionError
+from precast.runtime.text.tokenizer import Tokenizer
+
+BUILTIN = Path(__file__).with_name("builtin.txt")
+LONGEST = 2048  # a sequence's logits are held whole
+MOST_TOKENS = 16384
+QUICK_LENGTH, QUICK_TOKENS = 128, 1024
+
+
+@dataclass(frozen=True)
+class Text:
+    """A text, its name in reports, and how much of it to use."""
+
+    content: str
+    name: str
+    length: int = LONGEST
+    most_tokens: int = MOST_TOKENS
+
+    @classmethod
+    def read(cls, path: Path) -> "Text":
+        return cls(read_text(path, "text"), str(path))
+
+    @classmethod
+    def builtin(cls, *, quick: bool) -> "Text":
+        """Prose, code and several languages: all of it, or short excerpts from all along it."""
+        content = read_text(BUILTIN, "text")
+        if quick:
+            return cls(content, "excerpts of the built-in text", QUICK_LENGTH, QUICK_TOKENS)
+        return cls(content, "the built-in text")
+
+    def sequences(self, tokenizer: Tokenizer, context: int, vocabulary: int) -> list[list[int]]:
+        """Token ids. Each sequence has at least one token to predict."""
+        pieces = cut_text(self.content, tokenizer, min(self.length, context), vocabulary)
+        if not (usable := [tokens for tokens in pieces if len(tokens) > 1]):
+            raise OptionError(f"{self.name} is too short to measure on. Give at least two tokens.", field="text")
+        return spread(usable, self.most_tokens)

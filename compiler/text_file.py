@@ -1,0 +1,50 @@
+"""Read a user's text, and cut it into sequences that a model can take."""
+
+import codecs
+from collections.abc import Sequence
+from pathlib import Path
+
+from precast.runtime.errors import OptionError
+from precast.runtime.text.tokenizer import Tokenizer
+
+MOST_BYTES = 1 << 22  # far more than is ever used; a whole corpus would take minutes and gigabytes to tokenize
+
+
+def read_text(path: Path, field: str) -> str:
+    """UTF-8, or UTF-16 with its byte-order mark, with any line ends. A huge file is cut at the end of a line."""
+    try:
+        with path.open("rb") as file:
+            content, whole = file.read(MOST_BYTES), not file.read(1)
+    except OSError as error:
+        raise OptionError(f"Cannot read {path}: {error.strerror}. Check the path.", field=field) from error
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    if "\0" in content.decode(encoding, "replace"):
+        raise OptionError(f"{path} is binary, not text. Give a text file saved as UTF-8.", field=field)
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(content, final=whole)
+    except UnicodeDecodeError as error:
+        raise OptionError(f"{path} is not UTF-8 (byte {error.start:,}). Save it as UTF-8.", field=field) from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if not text.strip():
+        raise OptionError(f"{path} is empty. Give a file with text in it.", field=field)
+    return text if whole else text.rpartition("\n")[0] or text
+
+
+def cut_text(text: str, tokenizer: Tokenizer, length: int, vocabulary: int) -> list[list[int]]:
+    """Consecutive sequences of up to `length` tokens, each starting as the tokenizer starts a text."""
+    bare, marked = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    start = marked[: marked.index(bare[0])][: length - 1] if bare and bare[0] in marked else []
+    tokens = embeddable(tokenizer.encode(text, add_special_tokens=False), vocabulary)
+    step = length - len(start)
+    return [start + tokens[i : i + step] for i in range(0, len(tokens), step)]
+
+
+def embeddable(tokens: Sequence[int], vocabulary: int) -> list[int]:
+    """Without the added tokens that some models have no embedding for."""
+    return [token for token in tokens if token < vocabulary]
+
+
+def spread(sequences: list[list[int]], most_tokens: int) -> list[list[int]]:
+    """Sequences from all along the text, with about that many tokens together."""
+    count = max(len(sequences) * most_tokens // max(sum(map(len, sequences)), 1), 1)
+    return sequences if count >= len(sequences) else [sequences[i * len(sequences) // count] for i in range(count)]

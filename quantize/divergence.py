@@ -1,0 +1,27 @@
+"""How far one model's predictions are from another's."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+SLAB_ROWS = 8  # widened to float64 at a time
+
+
+def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    """Along the last axis, in float64: small divergences are differences between nearly equal sums."""
+    shifted = logits.astype(np.float64)
+    shifted -= logits.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
+
+
+def divergence(expected: NDArray[np.float64], actual: NDArray[np.float64]) -> NDArray[np.float64]:
+    """KL(expected ‖ actual) in nats for each row of log-probabilities."""
+    rows: NDArray[np.float64] = np.einsum("ij,ij->i", np.exp(expected), expected - actual)
+    return rows
+
+
+def mean_divergence(expected: NDArray[np.float32], actual: NDArray[np.float32]) -> float:
+    """Over all the positions of two arrays of logits."""
+    p, q = (logits.reshape(-1, logits.shape[-1]) for logits in (expected, actual))
+    slabs = [slice(start, start + SLAB_ROWS) for start in range(0, len(p), SLAB_ROWS)]
+    return float(sum(divergence(log_softmax(p[rows]), log_softmax(q[rows])).sum() for rows in slabs)) / len(p)

@@ -1,0 +1,104 @@
+import json
+
+import numpy as np
+import pytest
+import tiny
+from harness import plan_logits
+from oracles import divergence, onnx_logits
+
+from precast.cli.main import main
+from precast.compiler import compile_model
+from precast.compiler.calibration.given import tokenize_given
+from precast.compiler.evaluate.texts import Text
+from precast.compiler.text_file import read_text
+from precast.runtime import ModelError, OptionError
+from precast.runtime.summary import summarize
+from precast.runtime.text.tokenizer import Tokenizer
+
+PROSE = "".join(f"Sentence {i} says that {i * i} is a square.\n" for i in range(90))
+
+
+def test_calibration_loses_less_with_the_same_kernels(checkpoint, tiny_plan, tiny_onnx, tmp_path):
+    (text := tmp_path / "text.txt").write_text(PROSE[:600])
+    plan = compile_model(checkpoint, tmp_path / "plan", quant="int4", calibration_text=text, evaluate=False)
+    expected = onnx_logits(tiny_onnx() / "model.onnx", tiny.TOKENS)
+    plain, calibrated = (divergence(expected, plan_logits(x, tiny.TOKENS)).mean() for x in (tiny_plan(), plan))
+    assert calibrated < 0.8 * plain
+    (library,) = plan.glob("kernels/*")
+    assert library.read_bytes() == (tiny_plan() / "kernels" / library.name).read_bytes()
+    summary = summarize(plan)
+    assert summary["weight_bytes"] == summarize(tiny_plan())["weight_bytes"] and summary["options"]["calibrate"]
+    assert "602 tokens of text.txt and 2,560 tokens that the model sampled" in summary["notes"][0]
+    assert {path.name for path in plan.iterdir()} == {path.name for path in tiny_plan().iterdir()}
+
+
+def test_auto_keeps_the_mix_that_it_measured(checkpoint, tiny_plan, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("precast.compiler.auto.TRIALS", 2)
+    plan = tmp_path / "plan"
+    assert main(["compile", str(checkpoint), "-o", str(plan), "--quant", "auto", "--max-kld", "0.02"]) == 0
+    summary, shown = summarize(plan), capsys.readouterr().out
+    assert {"int4", "int8"} <= set(summary["formats"]) and "model.layers.*.mlp.up_proj.weight: int" in shown
+    assert summary["quality"]["kld"] <= 0.02 and summary["weight_bytes"] < summarize(tiny_plan("int8"))["weight_bytes"]
+    assert main(["eval", str(plan), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == summary["quality"]
+    assert summary["quality"]["tokens"] > len(Text.builtin(quick=False).content)
+
+
+def tokenize(path):
+    return tokenize_given(path, read_text(path, "text"), Tokenizer(tiny.tokenizer_files()), 512, 259)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_chats_go_through_the_template_however_the_file_was_saved(encoding, tmp_path):
+    records = [{"messages": tiny.CONVERSATION}, {"text": PROSE[:300]}]
+    chat = Tokenizer(tiny.tokenizer_files()).encode_chat(tiny.CONVERSATION, add_generation_prompt=False)
+    for name, text in (("a.txt", "\n".join(map(json.dumps, records))), ("b.json", json.dumps(records, indent=1))):
+        (tmp_path / name).write_text(text, encoding=encoding, newline="\r\n")
+        assert tokenize(tmp_path / name) == [chat, [256, *PROSE[:300].encode()]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "Cannot read"),
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (b"Hello.", "too short.*7 tokens"),
+        (PROSE.encode() + b"caf\xe9.", "not UTF-8"),
+        (bytes(range(256)) * 9, "binary"),
+        (b'{"text": "a"}\n{"text": ', "line 2, is not valid JSON"),
+        (b'{"txt": "a"}\n{"txt": "b"}', 'line 1, has no "messages"'),
+        (b'{"messages": [{"role": "user"}]}', "not a usable chat.*content"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_calibration_text_is_refused(content, message, checkpoint, tmp_path):
+    if content is not None:
+        (tmp_path / "text.txt").write_bytes(content)
+    with pytest.raises(OptionError, match=message):
+        compile_model(checkpoint, tmp_path / "plan", calibration_text=tmp_path / "text.txt")
+    assert {path.name for path in tmp_path.iterdir()} <= {"text.txt"}
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.embed_tokens.weight"])
+def test_calibration_names_a_weight_that_is_not_a_number(name, tmp_path):
+    (weights := tiny.tensors(tiny.LLAMA))[name][5, 7] = np.nan
+    (tmp_path / "text.txt").write_text(PROSE)
+    model = tiny.write_checkpoint(tmp_path / "model", weights=weights)
+    with pytest.raises(ModelError, match=f"{name} holds NaN"):
+        compile_model(model, tmp_path / "plan", calibration_text=tmp_path / "text.txt")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quant": "auto"}, "needs a budget"),
+        ({"max_kld": 0}, "above 0"),
+        ({"max_kld": float("nan")}, "above 0"),
+        ({"max_kld": 0.1, "evaluate": False}, "Leave one out"),
+        ({"quant": "none", "calibrate": True}, "nothing to calibrate"),
+    ],
+)
+def test_options_that_contradict_are_refused(options, message, checkpoint, tmp_path):
+    with pytest.raises(OptionError, match=message):
+        compile_model(checkpoint, tmp_path / "plan", **options)

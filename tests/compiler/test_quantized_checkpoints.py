@@ -1,0 +1,138 @@
+"""Checkpoints that each format's own library packed: see tests/references/make_quantized.py."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from harness import plan_logits
+from oracles import divergence, onnx_logits
+
+from precast.compiler import compile_model, export_model
+from precast.compiler.export.checkpoint import _index
+from precast.compiler.lower.program import read_program
+from precast.compiler.model import Model
+from precast.compiler.progress import Progress
+from precast.compiler.source import find_source
+from precast.quantize.stages import read_constant
+from precast.runtime import ModelError, OptionError
+from precast.runtime.summary import summarize
+from precast.targets import ops
+
+FIXTURES = Path(__file__).parents[1] / "references/quantized"
+FORMATS = {
+    "awq": "int4",
+    "gptq-act-order": "int4",
+    "gptq-int8": "int8",
+    "compressed-int4": "int4",
+    "compressed-int4-zeros": "int4",
+    "compressed-int8": "int8",
+    "compressed-fp8": "fp8",
+    "fp8-blocks": "fp8",
+}
+DOWN = "model.layers.0.mlp.down_proj"
+
+
+def write(folder, fixture, edit=lambda tensors, settings: None):
+    """The checkpoint, and each matrix's product with the probe as its library computed it."""
+    path = FIXTURES / f"{fixture}.safetensors"
+    content = path.read_bytes()
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    settings = json.loads(header["__metadata__"]["quantization_config"])
+    tensors = {name: tensor.read() for name, tensor in _index(path).items()}
+    expected = {name[9:]: tensors.pop(name) for name in list(tensors) if name.startswith("expected.")}
+    tensors |= {name: x for name, x in tiny.tensors({**tiny.LLAMA, **tiny.EVEN}).items() if "_proj" not in name}
+    edit(tensors, settings)
+    return tiny.write_checkpoint(folder, {**tiny.EVEN, "quantization_config": settings}, weights=tensors), expected
+
+
+def read(folder, display=None):
+    return Model(find_source(folder, None, vet=print, progress=False), None).read(display)
+
+
+def product(matmul):
+    """Of the probe with what the nodes around a matmul make of its matrix."""
+    matrix = read_constant(matmul.inputs[1], {}).astype(np.float64)
+    probe = tiny.random_tensor("probe", matrix.shape[:1])
+    if (before := matmul.inputs[0].producer()).op_type == "Gather":
+        probe = probe[read_constant(before.inputs[1], {})]
+    after = matmul.outputs[0].consumers()[0]
+    return probe @ matrix * (read_constant(after.inputs[1], {}) if after.name.endswith(".scaled") else 1)
+
+
+@pytest.mark.parametrize("fixture", FORMATS)
+def test_every_matrix_keeps_its_values_and_its_width(fixture, tmp_path):
+    folder, expected = write(tmp_path, fixture)
+    model, context = read(folder, display := Progress(visible=False))
+    rounded = any("rounded to float16" in note for note in display.notes)
+    assert rounded == (fixture == "fp8-blocks") and len(expected) == 7
+    for node in model.graph:
+        if node.name in expected:
+            assert np.abs(product(node) - expected.pop(node.name)).max() < (2e-3 if rounded else 1e-6)
+    matrices = [x.format for x in read_program(model, context).constants if isinstance(x, ops.Matrix)]
+    assert not expected and matrices[1:-1] == [FORMATS[fixture]] * 7
+
+
+@pytest.mark.parametrize("fixture", ["gptq-act-order", "compressed-int8"])
+def test_a_plan_computes_the_reordering_and_the_gains(fixture, tmp_path):
+    folder, _ = write(tmp_path / "model", fixture)
+    expected = onnx_logits(export_model(folder, tmp_path / "onnx"), tiny.TOKENS)
+    plan = compile_model(folder, tmp_path / "plan", quant="none")
+    assert divergence(expected, plan_logits(plan, tiny.TOKENS)).mean() < 1e-3
+    quality = summarize(plan)["quality"]
+    assert quality["reference_is_quantized"] and quality["kld"] < 1e-3
+    with pytest.raises(OptionError, match="already quantized"):
+        compile_model(folder, tmp_path / "plan", calibrate=True)
+
+
+def test_the_second_gptq_format_stores_zero_points_as_they_are(tmp_path):
+    def convert(tensors, settings):
+        settings["checkpoint_format"] = "gptq_v2"
+        for name in [name for name in tensors if name.endswith("qzeros")]:
+            tensors[name] = (tensors[name].view(np.uint32) + 0x11111111).view(np.int32)
+
+    folder, expected = write(tmp_path, "gptq-act-order", convert)
+    assert np.abs(product(read(folder)[0].graph.node(DOWN)) - expected[DOWN]).max() < 1e-6
+
+
+def test_older_compressed_tensors_checkpoints_list_each_inputs_group(tmp_path):
+    order = np.random.RandomState(0).permutation(128)
+
+    def shuffle(tensors, settings):
+        octets = tensors[f"{DOWN}.weight_packed"].view(np.uint8)
+        codes = np.stack([octets & 15, octets >> 4], axis=-1).reshape(64, 128)[:, order]
+        tensors[f"{DOWN}.weight_packed"] = np.ascontiguousarray(codes[:, ::2] | codes[:, 1::2] << 4).view(np.int32)
+        tensors[f"{DOWN}.weight_g_idx"] = (order // 64).astype(np.int32)
+
+    plain = read(write(tmp_path / "plain", "compressed-int4")[0])[0].graph.node(DOWN)
+    shuffled = read(write(tmp_path / "shuffled", "compressed-int4", shuffle)[0])[0].graph.node(DOWN)
+    expected = tiny.random_tensor("probe", (128,)) @ read_constant(plain.inputs[1], {})[order].astype(np.float64)
+    assert np.abs(product(shuffled) - expected).max() < 1e-6
+
+
+def first_group(settings):
+    return settings["config_groups"]["group_0"]["weights"]
+
+
+@pytest.mark.parametrize(
+    ("fixture", "edit", "message"),
+    [
+        ("awq", lambda t, s: s.update(version="gemv"), "version.*gemv"),
+        ("awq", lambda t, s: s.update(group_size=32), "qzeros has shape"),
+        ("awq", lambda t, s: t[f"{DOWN}.scales"].fill(np.nan), "down_proj has NaN"),
+        ("gptq-int8", lambda t, s: s.update(bits=3), "bits to 3"),
+        ("gptq-int8", lambda t, s: s.update(checkpoint_format="marlin"), "marlin"),
+        ("gptq-int8", lambda t, s: t[f"{DOWN}.qzeros"].fill(5), "down_proj has 8-bit weights with zero points"),
+        ("gptq-act-order", lambda t, s: t[f"{DOWN}.g_idx"].fill(9), "down_proj refers to groups"),
+        ("gptq-act-order", lambda t, s: t[f"{DOWN}.g_idx"][:9].fill(0), "not a multiple of 32"),
+        ("gptq-act-order", lambda t, s: t.pop(f"{DOWN}.g_idx"), "no tensor.*g_idx"),
+        ("compressed-int4", lambda t, s: s.update(format="nvfp4-pack-quantized"), "nvfp4"),
+        ("compressed-int4", lambda t, s: s.update(transform_config={"config_groups": 1}), "transform_config"),
+        ("compressed-int4", lambda t, s: first_group(s).update(num_bits=8), "fits 0 of"),
+        ("compressed-int4-zeros", lambda t, s: t.pop(f"{DOWN}.weight_zero_point"), "no tensor.*zero_point"),
+    ],
+)
+def test_what_cannot_be_kept_is_refused_by_name(fixture, edit, message, tmp_path):
+    with pytest.raises(ModelError, match=message):
+        compile_model(write(tmp_path / "model", fixture, edit)[0], tmp_path / "plan")

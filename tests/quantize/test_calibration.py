@@ -1,0 +1,94 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import tiny
+from oracles import divergence
+
+from precast.compiler.model import Model
+from precast.compiler.progress import Progress
+from precast.compiler.source import find_source
+from precast.compiler.weights import default_formats, measure_weights, quantized
+from precast.quantize.feedback import Feedback, round_with_feedback
+from precast.quantize.graph import Weight
+from precast.quantize.mix import choose_mix
+from precast.quantize.rounding import round_matrix
+from precast.quantize.stages import StageRunner, first_state, split_stages
+
+QUIET = Progress(visible=False)
+SAMPLE = np.random.RandomState(1).randint(0, 256, (8, 200)).tolist()
+
+
+def read(folder):
+    return Model(find_source(folder, None, vet=print, progress=False), None).read()[0]
+
+
+def logits(model, tokens=tiny.TOKENS):
+    states = [first_state(model.graph, tokens)]
+    for stage in split_stages(model.graph):
+        states = StageRunner(stage, 1).run(states)
+    return next(iter(states[0].values()))[0]
+
+
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8"])
+def test_feedback_cuts_the_error_on_correlated_inputs(format):
+    random = np.random.RandomState(0)
+    inputs = random.normal(size=(999, 20)) @ random.normal(size=(20, 100)) + random.normal(size=(999, 100))
+    matrix = random.normal(size=(600, 100)).astype(np.float32)
+    with ThreadPoolExecutor(1) as workers:
+        plain = round_matrix(matrix, format, workers)
+    fed = round_with_feedback(matrix.T.copy(), format, Feedback.of((inputs.T @ inputs).astype(np.float32)))
+    errors = [np.square(inputs @ (x.dequantize() - matrix).T).sum() for x in (plain, fed)]
+    assert errors[1] < 0.4 * errors[0] and fed.codes.dtype == plain.codes.dtype
+
+
+@pytest.mark.parametrize("variant", ["plain", "tied_wide_heads"])
+def test_folded_gains_leave_the_model_the_same(variant, tmp_path):
+    """At int8 the rounding is too fine to hide a gain that went to the wrong place."""
+    folder = tiny.write_checkpoint(tmp_path, tiny.VARIANTS[variant][0])
+    expected, model = logits(read(folder)), read(folder)
+    norm = model.graph.initializers["model.layers.1.input_layernorm.weight"]
+    before = norm.const_value.numpy()
+    with quantized(plain := read(folder), default_formats(plain, "int8"), QUIET):
+        uncalibrated = divergence(expected, logits(plain)).mean()
+    with quantized(model, default_formats(model, "int8"), QUIET, SAMPLE):
+        assert divergence(expected, logits(model)).mean() < uncalibrated
+    assert np.abs(norm.const_value.numpy() / before - 1).max() > 0.1
+
+
+def test_sensitivity_follows_what_each_weight_alone_does(checkpoint):
+    sensitivity = {weight.name: loss for weight, loss in measure_weights(read(checkpoint), SAMPLE[:1], QUIET).items()}
+    expected = logits(read(checkpoint), SAMPLE[0])
+    for name, predicted in sensitivity.items():
+        model = read(checkpoint)
+        with quantized(model, {x: "int4" for x in default_formats(model, "int4") if x.name == name}, QUIET):
+            assert 0.5 < predicted / divergence(expected, logits(model, SAMPLE[0])).mean() < 2
+    assert max(sensitivity.values()) > 4 * min(sensitivity.values())
+
+
+def search(budget, floor=0.0):
+    """Forty weights of one size, whose true losses are three times the predicted ones."""
+    tensor = ir.Tensor(np.zeros((2, 2), np.float16))
+    losses = {Weight(ir.val(f"w{i}", const_value=tensor), False, False): 0.001 * (i + 1) for i in range(40)}
+    scores = []
+
+    def score(formats):
+        scores.append(floor + sum(3 * losses[x] / (1 if format == "int4" else 100) for x, format in formats.items()))
+        return scores[-1]
+
+    chosen = choose_mix(losses, budget, score, trials=5)
+    return [chosen.get(weight) for weight in losses], score(chosen), scores[:-1]
+
+
+def test_the_mix_widens_the_most_sensitive_weights_and_no_more():
+    formats, reached, scores = search(0.66)
+    assert formats == ["int4"] * 20 + ["int8"] * 20 and reached <= 0.66 and len(scores) <= 5
+    assert set(search(5)[0]) == {"int4"}
+    formats, reached, _ = search(0.01)
+    assert formats[-1] is None and 0.008 < reached <= 0.01
+
+
+def test_a_budget_that_cannot_be_met_gives_the_best_mix():
+    formats, reached, scores = search(0.001, floor=0.002)
+    assert set(formats) == {None} and reached == 0.002 and len(scores) <= 8
