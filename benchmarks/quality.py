@@ -1,4 +1,4 @@
-"""KL divergence of plans from the unquantized model in ONNX Runtime. docs/performance.md gives the method."""
+"""KL divergence of plans from the unquantized model in ONNX Runtime. docs/quantization.md gives the method."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.cli.display import print_table
+from precast.cli.display import print_json, print_table
 from precast.compiler import export_model
 from precast.runtime import Engine
 from precast.runtime.plan import Plan
@@ -40,11 +40,12 @@ def main() -> None:
     parser.add_argument("model", help="the hub name or checkpoint that the plans were built from")
     parser.add_argument("plans", nargs="+")
     parser.add_argument("--text", type=Path, default=TEXT)
+    parser.add_argument("--json", action="store_true", help="print rows for chart.py")
     args = parser.parse_args()
     tokens = Tokenizer(Plan(args.plans[0]).tokenizer_files()).encode(args.text.read_text())
     chunks = [tokens[start : start + LENGTH] for start in range(0, CHUNKS * LENGTH, LENGTH)]
     references = reference_logits(args.model, chunks)
-    rows = [("plan", "weights MiB", "KLD", "same top token")]
+    rows = []
     for plan in args.plans:
         divergences, agreements = [], []
         with Engine(plan) as engine:
@@ -53,8 +54,12 @@ def main() -> None:
                 divergences.append((np.exp(expected) * (expected - actual)).sum(axis=-1))
                 agreements.append(expected.argmax(axis=-1) == actual.argmax(axis=-1))
         size = summarize(plan)["weight_bytes"] / 2**20
-        rows.append((plan, f"{size:.1f}", f"{np.mean(divergences):.3g}", f"{np.mean(agreements):.1%}"))
-    print_table(rows)
+        rows.append({"name": Path(plan).name, "mib": size, "kld": np.mean(divergences), "top": np.mean(agreements)})
+    if args.json:
+        print_json(rows)
+    else:
+        cells = [(row["name"], f"{row['mib']:.1f}", f"{row['kld']:.3g}", f"{row['top']:.1%}") for row in rows]
+        print_table([("plan", "weights MiB", "KLD", "same top token"), *cells])
 
 
 if __name__ == "__main__":

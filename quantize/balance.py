@@ -14,7 +14,7 @@ from precast.quantize.graph import trace
 from precast.quantize.rounding import Floats
 
 LARGEST_GAIN = 8.0
-POWER = 0.25
+POWER = 0.15
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ def choose_gains(activity: Floats, matrix: Floats, fold: Fold) -> Floats:
     """What to multiply each channel's weights by, given each input's mean square and the [inputs, outputs] matrix.
 
     A group's step grows with the mean of (gain * weight)², and an input's error costs activity / gain². The product
-    of the two sums is least where gain⁴ = activity / weight².
+    of the two sums is least where gain⁴ = activity / weight². Feedback already makes up for part of a busy input's
+    error, so a milder power than that quarter measures better.
     """
     squares = np.square(matrix)
     sizes = squares @ (1 / np.maximum(squares.mean(axis=0), 1e-20))  # each output has scales of its own

@@ -19,9 +19,9 @@ from precast.quantize.graph import Weight
 from precast.quantize.rounding import Floats, require_roundable, storable
 from precast.quantize.stages import Stage, StageRunner, State, first_state, initializer_of, split_stages
 
-DAMPING = 0.02  # added to each input's own second moment, as a share of it
-REFIT_DAMPING = 0.1  # the refit has as many unknowns as the matrix, so it trusts the sample less
-REFIT_SHARE = 0.6
+DAMPING = 0.08  # added to each input's own second moment, as a share of it
+REFIT_DAMPING = 0.5  # the refit has as many unknowns as the matrix, so it trusts the sample less
+REFIT_SHARE = 0.5
 LOUDEST_TOKEN = 4.0  # times the median; a sequence's first token can be a thousand times louder, and would decide all
 
 

@@ -18,8 +18,9 @@ from precast.runtime.text.tokenizer import Tokenizer
 from precast.targets import ops
 from precast.targets.registry import find_targets
 
-LENGTH = 512
-TOKENS_PER_INPUT, MOST_TOKENS = 16, 16384  # the widest matrix decides how many tokens pin down its inputs' moments
+LENGTH = 256
+USUAL_TOKENS = 8192
+TOKENS_PER_INPUT = (3, 16)  # of the widest matrix: too few to pin down its inputs' moments, and more than enough
 PROBE_COUNT, PROBE_LENGTH = 6, 96  # sensitivity takes about one pass over these for each layer
 
 
@@ -47,7 +48,8 @@ def calibration_text_for(build: Build, given: GivenText | None, scratch: Path) -
         raise OptionError("This model's layers are already quantized. Leave out --calibrate.", field="calibrate")
     tokenizer = Tokenizer(checked_tokenizer_files(build.model.source, program.vocabulary))
     widest = max(matrix.inputs for matrix in program.constants if isinstance(matrix, ops.Matrix))
-    wanted, own = min(TOKENS_PER_INPUT * widest, MOST_TOKENS), []
+    fewest, most = (count * widest for count in TOKENS_PER_INPUT)
+    wanted, own = max(min(USUAL_TOKENS, most), fewest), []
     if given:
         own = spread(tokenize_given(given.path, given.content, tokenizer, length, program.vocabulary), wanted)
     count = sum(map(len, own))
