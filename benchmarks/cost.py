@@ -1,6 +1,7 @@
 """What a plan costs: the time and memory to compile it, the memory to run it, and its speed beside a busy core."""
 
 import argparse
+import os
 import resource
 import subprocess
 import sys
@@ -32,7 +33,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         plan, start = Path(folder) / "plan", time.perf_counter()
         command = [Path(sys.executable).with_name("precast"), "compile", args.model, "--quant", args.quant, "-o", plan]
-        subprocess.run(command, check=True, capture_output=True)
+        subprocess.run(
+            command, check=True, capture_output=True, env={**os.environ, "PRECAST_CACHE_DIR": f"{folder}/cache"}
+        )
         peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
         print(f"compile: {time.perf_counter() - start:.1f} s, {peak / MB:.0f} MB")
 

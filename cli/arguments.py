@@ -2,14 +2,18 @@
 
 import argparse
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from precast.runtime.core import EngineOptions
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name, a checkpoint folder or an ONNX file")
+def add_model(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+    text = "a hub name, a checkpoint folder or an ONNX file" + (
+        " (default: every plan in precast.toml)" if optional else ""
+    )
+    parser.add_argument("model", metavar="MODEL", nargs="?" if optional else None, help=text)
     parser.add_argument("--revision", help="the branch, tag or commit of a hub model")
 
 
@@ -17,7 +21,11 @@ def add_quant(parser: argparse.ArgumentParser, default: str, more: str = "") -> 
     parser.add_argument("--quant", help=f"none, int8, int4 or fp8{more} (default: {default})")
 
 
-def add_json(parser: argparse.ArgumentParser) -> None:
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="default: the nearest precast.toml")
+
+
+def add_json(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 

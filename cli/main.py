@@ -1,18 +1,18 @@
 """Parse the command line, run one command, and turn errors into messages and exit codes."""
 
 import argparse
+import importlib.util
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from precast.cli import bench, compile, eval, export, inspect, run, serve, targets
+from precast.cli import bench, cache, check, compile, diff, eval, export, inspect, package, run, serve, targets
 
-COMMANDS = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (compile, run, serve, export, eval, inspect, targets, bench)
-}
+HAS_COMPILER = importlib.util.find_spec("precast.compiler") is not None  # a deployed package has none
+_BUILDING = (compile, export, eval, check, diff, package, cache, targets) if HAS_COMPILER else ()
+COMMANDS = {module.__name__.rpartition(".")[2]: module for module in (*_BUILDING, run, serve, bench, inspect)}
 BAD_INPUT = 2
 
 
@@ -20,7 +20,7 @@ class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         from importlib.metadata import version
 
-        print(f"precast {version('precast')}")
+        print("precast", getattr(sys.modules["precast"], "__version__", None) or version("precast"))
         parser.exit()
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import importlib.util
 import json
 import sys
 from collections.abc import Iterable
@@ -86,9 +87,13 @@ def _plan_for(name: str) -> Path:
     from precast.runtime.plan import is_plan
 
     path = Path(name)
-    if is_plan(path) or (path.parts[:1] == ("artifacts",) and not path.exists()):
+    if (
+        is_plan(path)
+        or not importlib.util.find_spec("precast.compiler")
+        or (path.parts[:1] == ("artifacts",) and not path.exists())
+    ):
         return path
-    from precast.compiler.pipeline import ensure_plan
+    from precast.compiler.replan import ensure_plan
 
     return ensure_plan(name)
 

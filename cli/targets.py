@@ -10,12 +10,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from precast.targets.registry import TARGETS, find_targets
+    from precast.targets.catalog import NEEDS, resolve_targets
 
-    (default,) = find_targets(["cpu"])
-    rows = [
-        {"name": name, "default": target is default, "unmet": target.needs.unmet()} for name, target in TARGETS.items()
-    ]
+    (default,) = resolve_targets(["cpu"])
+    rows = [{"name": name, "default": name == default, "unmet": needs.unmet()} for name, needs in NEEDS.items()]
     if args.json:
         display.print_json(rows)
     else:

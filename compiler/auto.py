@@ -15,7 +15,7 @@ TRIALS, CALIBRATED_TRIALS = 5, 3  # each calibrated trial calibrates again
 
 def write_smallest(build: Build, meter: Meter, max_kld: float, folder: Path) -> Quality:
     """Write the smallest plan found that meets the budget, or else the best one, into `folder`."""
-    sensitivity = measure_weights(build.model.read()[0], probe_text(build, folder.parent), build.display)
+    sensitivity = measure_weights(build.model, probe_text(build, folder.parent), build.display)
     tried: list[tuple[Formats, Quality]] = []
     trial = folder.with_name("trial")
 

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from precast.compiler.lower.program import KV_DTYPES, Program, read_program
+from precast.compiler.lower.program import Program, read_program
 from precast.compiler.model import Model
+from precast.compiler.options import KV_DTYPES
 from precast.compiler.plan_writer import PlanWriter
 from precast.compiler.progress import Progress
-from precast.compiler.source import Source, read_tokenizer_files
-from precast.compiler.weights import Sequences, default_formats, quantized
+from precast.compiler.source import checked_tokenizer_files
+from precast.compiler.weights import Calibration, Sequences, default_formats, quantized
 from precast.quantize.formats import GROUP
 from precast.quantize.graph import find_weights
-from precast.runtime.errors import ModelError
-from precast.runtime.text.tokenizer import Tokenizer
 from precast.targets import ops
 from precast.targets.interface import Target
 
@@ -36,7 +35,8 @@ class Build:
             chosen = default_formats(graph, formats)
         else:
             chosen = {weight: formats[weight.name] for weight in find_weights(graph.graph) if weight.name in formats}
-        with quantized(graph, chosen, self.display, self.calibration, folder.parent):
+        calibration = Calibration(self.calibration, self.model.key(), folder.parent) if self.calibration else None
+        with quantized(graph, chosen, self.display, calibration):
             program = read_program(graph, context, KV_DTYPES[self.options["kv_dtype"]])
             _note_formats(program, self.display)
             plan = PlanWriter(folder, program, self.display)
@@ -52,17 +52,3 @@ def _note_formats(program: Program, display: Progress) -> None:
         display.note(f"Matrix sizes {', '.join(map(str, odd))} are padded with zeros to a multiple of {GROUP}.")
     if computed := sum(not origin.initializers for origin in matrices.values()):
         display.note(f"{computed} matrices are in a form that no kernel reads, so they are stored as float32.")
-
-
-def checked_tokenizer_files(source: Source, vocabulary: int) -> dict[str, bytes]:
-    """A plan that could not be opened, or could not chat, should fail now and not when it is deployed."""
-    files = read_tokenizer_files(source.folder)
-    loaded = Tokenizer(files)
-    if loaded.has_chat_template:
-        _ = loaded.chat_template
-    if loaded.num_ordinary_tokens > vocabulary:
-        raise ModelError(
-            f"tokenizer.json has {loaded.num_ordinary_tokens:,} tokens and the model only {vocabulary:,}. "
-            "Use the model's own tokenizer."
-        )
-    return files

@@ -1,12 +1,8 @@
 """Read a model's files. A model is untrusted data: nothing is executed, and no path leads out of its folder."""
 
-import math
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
-import onnx_ir as ir
 import xxhash
 
 from precast.runtime.errors import ModelError
@@ -30,7 +26,8 @@ class ModelFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.used: set[str] = set()
+        self.used: dict[str, tuple[int, ...]] = {}  # each with its state when it was first used
+        self._described: dict[str, FileInfo] = {}
 
     def has(self, name: str) -> bool:
         """Whether it lists such a file, if only as a broken link."""
@@ -46,7 +43,7 @@ class ModelFolder:
         with path.open("rb") as file:
             if file.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
-        self.used.add(name)
+        self.used.setdefault(name, _state(path))
         return path
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -54,33 +51,15 @@ class ModelFolder:
         return parse_json(str(self.path / name), self.file(name).read_bytes())
 
     def describe(self) -> dict[str, FileInfo]:
-        """The files used so far."""
-        return {name: describe_file(self.path / name) for name in sorted(self.used)}
+        """The files used so far. Raises if one has been written to since, as its hash would not be of what was read."""
+        for name, state in self.used.items():
+            if name not in self._described:
+                self._described[name] = describe_file(self.path / name)
+            if not self.has(name) or _state(self.path / name) != state:
+                raise ModelError(f"{self.path / name} changed during the build. Compile again.")
+        return dict(sorted(self._described.items()))
 
 
-@dataclass(frozen=True)
-class FileTensor:
-    """A tensor in a file. It is read rather than mapped, so that memory holds one tensor and not the whole model."""
-
-    path: Path
-    offset: int
-    dtype: ir.DataType
-    shape: tuple[int, ...]
-
-    def __post_init__(self) -> None:
-        if (size := self.path.stat().st_size) < self.offset + self.nbytes:
-            raise ModelError(
-                f"{self.path} is cut short: it has {size:,} bytes, and a tensor ends at {self.offset + self.nbytes:,}. "
-                "Download or copy it again."
-            )
-
-    @property
-    def nbytes(self) -> int:
-        return -(-math.prod(self.shape) * self.dtype.bitwidth // 8)
-
-    def read(self) -> np.ndarray[Any, Any]:
-        """Its values, with types narrower than a byte unpacked."""
-        raw = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
-        if self.dtype.bitwidth < 8:
-            return np.asarray(ir.PackedTensor(raw, self.dtype, shape=ir.Shape(self.shape)).numpy())
-        return raw.view(self.dtype.numpy()).reshape(self.shape)
+def _state(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from precast.compiler import onnx_file
+from precast.compiler.cache import digest
 from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.families import describe_checkpoint
 from precast.compiler.normalize.context import limit_context
 from precast.compiler.normalize.fold import fold_constants
 from precast.compiler.progress import Progress
 from precast.compiler.source import Source
+from precast.targets.catalog import resolve_targets
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class Model:
         """The graph, and the positions that it is limited to."""
         graph = read_graph(self.source, display or Progress(visible=False))
         return graph, limit_context(graph, self.max_context)
+
+    def key(self) -> str:
+        """For caching what is computed from the whole model, which is the same only on one kind of CPU."""
+        self.read()  # so that every file is counted
+        return digest(self.source.folder.describe(), self.max_context, resolve_targets(["cpu"]))
 
 
 def read_graph(source: Source, display: Progress) -> ir.Model:

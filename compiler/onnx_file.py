@@ -10,12 +10,12 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from precast.compiler.files import FileTensor, ModelFolder
+from precast.compiler.file_tensor import FileTensor
+from precast.compiler.files import ModelFolder
+from precast.compiler.outputs import DATA_FILE, MODEL_FILE
 from precast.compiler.progress import Progress
 from precast.runtime.errors import ModelError
 
-MODEL_FILE, DATA_FILE = "model.onnx", "model.onnx.data"
-PRODUCER = "precast"
 INLINE_BYTES = 256  # ONNX's shape inference cannot read external data, so shapes and axes must stay in the graph
 DATA_ALIGNMENT = 64
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
-from precast.compiler.lower.program import KV_DTYPES
 from precast.runtime.errors import OptionError
 from precast.runtime.params import check_number
 
+KV_DTYPES = {"fp16": "float16", "int8": "int8"}  # by option
 QUANTS = ("none", "int8", "int4", "fp8", "auto")
 
 

@@ -1,22 +1,23 @@
 """Write the files of a plan."""
 
-import json
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx_ir as ir
 
+from precast.compiler.cache import Entry
 from precast.compiler.files import describe_file
 from precast.compiler.lower.emit import constant_tensors, emit_module
 from precast.compiler.lower.program import Program
 from precast.compiler.onnx_file import serialize
 from precast.compiler.progress import Progress
+from precast.compiler.versions import toolchain
 from precast.quantize.formats import Weights
 from precast.runtime import manifest, plan
-from precast.runtime.errors import ModelError, PlanError
+from precast.runtime.errors import ModelError
 from precast.runtime.manifest import CacheInfo, FileInfo, LayoutInfo, Manifest, StoredTensor, StoredWeight, TargetInfo
 from precast.runtime.native import TVM_ABI
 from precast.targets import ops
@@ -25,22 +26,7 @@ from precast.targets.interface import Layout, Target
 MAX_STEP_TOKENS = 256
 """Enough for prefill to reach full speed, and so the longest that a prompt can hold up other requests."""
 
-TOOLCHAIN = ("precast", "apache-tvm", "apache-tvm-ffi", "ziglang")
 WEIGHTS_ELSEWHERE = "weights"  # where graph.onnx says that its weights are: a folder, so that no tool misreads them
-
-
-def foreign_files(folder: Path) -> list[str]:
-    """What a folder holds besides a plan."""
-    present = [str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()]
-    if not plan.is_plan(folder):
-        return present
-    try:
-        own = set(Manifest.decode((folder / plan.MANIFEST).read_bytes(), str(folder)).files)
-    except (PlanError, OSError):
-        if not all((folder / name).is_dir() for name in ("kernels", "weights")):
-            return present
-        own = {name for name in present if name.partition("/")[0] in (plan.GRAPH, plan.TOKENIZER, "kernels", "weights")}
-    return [name for name in present if name not in own | {plan.MANIFEST, plan.REPORT}]
 
 
 def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
@@ -81,7 +67,7 @@ class PlanWriter:
         """Each target's weights and kernels."""
         for target in targets:
             self._write_weights(target.layout)
-        for target in self._progress.track("Compiling kernels", targets):
+        for target in self._progress.track("Building kernels", targets):
             self._write_kernels(target)
 
     def _write_weights(self, layout: Layout) -> None:
@@ -101,7 +87,14 @@ class PlanWriter:
     def _write_kernels(self, target: Target) -> None:
         """Build one target's library."""
         library = f"kernels/{target.name}.so"
-        scratch = target.build(emit_module(self._program, target, MAX_STEP_TOKENS), self._folder / library)
+
+        def build() -> bytes:
+            scratch = target.build(emit_module(self._program, target, MAX_STEP_TOKENS), self._folder / library)
+            return msgspec.msgpack.encode((scratch, (self._folder / library).read_bytes()))
+
+        entry = Entry("kernels", repr(target), target.needs, toolchain([target.name]), repr(self._program.calls))
+        scratch, code = msgspec.msgpack.decode(entry.fetch(build, self._progress), type=tuple[tuple[int, ...], bytes])
+        (self._folder / library).write_bytes(code)
         self._targets.append(
             TargetInfo(target.name, target.needs, library, target.entries, target.layout.name, scratch)
         )
@@ -117,11 +110,11 @@ class PlanWriter:
 
     def write_manifest(self, source: dict[str, FileInfo], options: dict[str, Any], max_context: int) -> None:
         """Describe all that has been written."""
-        paths = sorted(path for path in self._folder.rglob("*") if path.is_file())
+        paths = sorted((path for path in self._folder.rglob("*") if path.is_file()), key=str)
         described = Manifest(
             format=manifest.FORMAT,
             tvm_abi=TVM_ABI,
-            toolchain={name: metadata.version(name) for name in TOOLCHAIN},
+            toolchain=toolchain([target.name for target in self._targets]),
             source=source,
             options=options,
             vocabulary=self._program.vocabulary,
@@ -137,10 +130,6 @@ class PlanWriter:
             files={str(path.relative_to(self._folder)): describe_file(path) for path in paths},
         )
         (self._folder / plan.MANIFEST).write_bytes(described.encode())
-
-    def write_report(self, report: dict[str, Any]) -> None:
-        """What may differ between equal builds, and so is not in the manifest."""
-        (self._folder / plan.REPORT).write_text(json.dumps(report, indent=1) + "\n")
 
 
 def _require_numbers(weights: Weights, initializers: tuple[str, ...]) -> None:

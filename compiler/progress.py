@@ -16,12 +16,22 @@ class Progress:
     def __init__(self, visible: bool) -> None:
         self.visible = visible
         self.notes: list[str] = []
+        self.counts: dict[str, dict[str, int]] = {}
 
     def note(self, text: str) -> None:
         """Something that the user should know, and that the plan's report keeps."""
         if text not in self.notes:
             self.notes.append(text)
             self.say(f"note: {text}")
+
+    def count(self, stage: str, *, reused: bool) -> None:
+        """Tally one result of a cached stage."""
+        self.counts.setdefault(stage, {"reused": 0, "built": 0})["reused" if reused else "built"] += 1
+
+    def say_counts(self) -> None:
+        """What the cache saved."""
+        for stage, counts in self.counts.items():
+            self.say(f"{stage.capitalize()}: {counts['reused']} reused, {counts['built']} built.")
 
     def say(self, text: str) -> None:
         """A line on standard error."""

@@ -11,10 +11,12 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.lower.program import KV_DTYPES, read_program
+from precast.compiler.lower.program import read_program
 from precast.compiler.normalize.context import limit_context
 from precast.compiler.onnx_file import lazy_tensor, tensor_of
-from precast.compiler.plan_writer import PlanWriter, foreign_files
+from precast.compiler.options import KV_DTYPES
+from precast.compiler.outputs import foreign_to_plan, write_report
+from precast.compiler.plan_writer import PlanWriter
 from precast.compiler.progress import Progress
 from precast.compiler.staging import staged
 from precast.quantize.formats import Weights
@@ -26,24 +28,22 @@ from precast.targets.registry import LAYOUTS, find_targets
 
 
 def lower_again(
-    path: Path,
+    old: Plan,
     output: Path,
     targets: Sequence[str],
     changes: dict[str, Any],
     display: Progress,
     measure: Callable[[Path], dict[str, Any]] | None = None,
 ) -> Path:
-    """Build the plan's targets and `targets` from its own weights. Options that are None in `changes` stay."""
-    old = Plan(path)
+    """Build `targets` from the plan's own weights. Options that are None in `changes` stay."""
     options = old.manifest.options | {name: value for name, value in changes.items() if value is not None}
     if options["quant"] != old.manifest.options["quant"]:
-        cause = f"{path} holds only its {old.manifest.options['quant']} weights"
+        cause = f"{old.path} holds only its {old.manifest.options['quant']} weights"
         raise OptionError(f"{cause}. To change --quant, compile from the model.", field="quant")
-    added = find_targets(targets) if targets else []
-    chosen = find_targets([target.name for target in old.manifest.targets] + [target.name for target in added])
+    chosen = find_targets(targets)
     graph = restore_graph(old)
     context = limit_context(graph, options["max_context"])
-    with staged(output, foreign_files) as folder:
+    with staged(output, foreign_to_plan) as folder:
         plan = PlanWriter(folder, read_program(graph, context, KV_DTYPES[options["kv_dtype"]]), display)
         plan.write_tokenizer(old.tokenizer_files())
         plan.write_targets(chosen)
@@ -51,10 +51,10 @@ def lower_again(
         plan.write_manifest(old.manifest.source, options, context)
         report = dict(old.report)
         if measure:
-            report["quality"] = measure(folder)
+            report |= {"quality": measure(folder), "fully_measured": True}
         elif options["kv_dtype"] != old.manifest.options["kv_dtype"]:
             report["quality"] = None  # it was measured with the other cache
-        plan.write_report(report)
+        write_report(folder, report)
     return output
 
 

@@ -3,11 +3,11 @@
 import json
 import os
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from precast.compiler import hub
 from precast.compiler.files import ModelFolder
 from precast.runtime.errors import ModelError, OptionError
 from precast.runtime.text import tokenizer
@@ -32,17 +32,32 @@ def find_source(
     model: str | os.PathLike[str], revision: str | None, *, vet: Callable[[ModelFolder], object], progress: bool
 ) -> Source:
     """`vet` sees a hub model's settings before its weights are downloaded, and raises if they are no use."""
+    if source := local_source(model, revision):
+        return source
+    settings = hub.download(str(model), revision, HUB_SETTINGS, progress=False)
+    vet(ModelFolder(settings))
+    folder = hub.download(str(model), revision, [*HUB_SETTINGS, *HUB_WEIGHTS], progress=progress)
+    return _watched(Source(Path(model).name, str(model), ModelFolder(folder), revision=folder.name))
+
+
+def local_source(model: str | os.PathLike[str], revision: str | None) -> Source | None:
+    """The model on disk, or None if that is a hub name."""
     path = Path(model).expanduser()
     if path.exists():
         if revision:
             raise OptionError(f"--revision is for hub models, and {path} is on disk. Leave it out.", field="revision")
-        return _local(path.absolute())
+        return _watched(_local(path.absolute()))
     if not HUB_NAME.fullmatch(str(model)) or path.suffix == ".onnx":
         raise ModelError(f"{model} does not exist. Give a checkpoint folder, an .onnx file or a hub name (owner/name).")
-    settings = _download(str(model), revision, HUB_SETTINGS, progress=False)
-    vet(ModelFolder(settings))
-    folder = _download(str(model), revision, [*HUB_SETTINGS, *HUB_WEIGHTS], progress=progress)
-    return Source(path.name, str(model), ModelFolder(folder), revision=folder.name)
+    return None
+
+
+def _watched(source: Source) -> Source:
+    """Count as inputs the files whose mere presence can change a build, whether or not this build reads them."""
+    for name in (*HUB_SETTINGS, source.onnx_file or "model.safetensors"):
+        if source.folder.has(name):
+            source.folder.file(name)
+    return source
 
 
 def _local(path: Path) -> Source:
@@ -59,30 +74,6 @@ def _local(path: Path) -> Source:
     return Source(path.resolve().name, str(path), ModelFolder(path), onnx_file=graphs[0])
 
 
-def _download(name: str, revision: str | None, patterns: list[str], *, progress: bool) -> Path:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    import huggingface_hub
-    from huggingface_hub.errors import GatedRepoError
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
-    silence = not (progress and sys.stderr.isatty()) and not are_progress_bars_disabled()
-    if silence:
-        disable_progress_bars()
-    try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except GatedRepoError as error:
-        raise ModelError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
-    except Exception as error:  # the client raises its own errors, its HTTP library's and OSError
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
-        raise ModelError(
-            f"{name} is not on disk, and could not be downloaded: {cause}. "
-            "Check the name, the revision, the network and the free space."
-        ) from error
-    finally:
-        if silence:
-            enable_progress_bars()
-
-
 def read_tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
     """The files that `Tokenizer` reads, with what older models keep elsewhere folded in."""
     if not folder.has("tokenizer.json"):
@@ -97,4 +88,18 @@ def read_tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
     if generation.get("eos_token_id") is None and folder.has("config.json"):
         generation["eos_token_id"] = folder.read_json("config.json").get("eos_token_id")
         files["generation_config.json"] = json.dumps(generation, indent=2).encode()
+    return files
+
+
+def checked_tokenizer_files(source: Source, vocabulary: int) -> dict[str, bytes]:
+    """A plan that could not be opened, or could not chat, should fail now and not when it is deployed."""
+    files = read_tokenizer_files(source.folder)
+    loaded = tokenizer.Tokenizer(files)
+    if loaded.has_chat_template:
+        _ = loaded.chat_template
+    if loaded.num_ordinary_tokens > vocabulary:
+        raise ModelError(
+            f"tokenizer.json has {loaded.num_ordinary_tokens:,} tokens and the model only {vocabulary:,}. "
+            "Use the model's own tokenizer."
+        )
     return files

@@ -1,14 +1,21 @@
 """The one place that says how each weight's numbers are produced."""
 
+import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import msgspec
+import numpy as np
 import onnx_ir as ir
+import xxhash
 
+from precast.compiler.cache import Entry, digest
+from precast.compiler.model import Model
 from precast.compiler.progress import Progress
 from precast.quantize.calibrate import Calibrator
 from precast.quantize.formats import QuantizeError, Weights
@@ -22,6 +29,7 @@ from precast.runtime import hardware
 from precast.runtime.errors import ModelError
 
 Sequences = Sequence[Sequence[int]]
+Rounder = Callable[[Weight, str], Weights]
 
 
 def default_formats(model: ir.Model, quant: str) -> Formats:
@@ -29,18 +37,25 @@ def default_formats(model: ir.Model, quant: str) -> Formats:
     return {} if quant == "none" else {weight: default_format(weight, quant) for weight in find_weights(model.graph)}
 
 
+@dataclass(frozen=True)
+class Calibration:
+    """Text to fit the rounding to, the key of the model that it runs through, and a folder to work in."""
+
+    sequences: Sequences
+    model_key: str
+    scratch: Path
+
+
 @contextmanager
 def quantized(
-    model: ir.Model, formats: Formats, display: Progress, calibration: Sequences = (), scratch: Path | None = None
+    model: ir.Model, formats: Formats, display: Progress, calibration: Calibration | None = None
 ) -> Iterator[None]:
     """Rewrite the graph. Its weights are rounded as the block reads them, or beforehand if there is `calibration`."""
-    with _rounding() as round_plainly, ExitStack() as stack:
+    with _rounding(display) as round_plainly, ExitStack() as stack:
         makers: dict[Weight, Callable[[], Weights]] = {x: partial(round_plainly, x, formats[x]) for x in formats}
         if calibration:
-            store = WeightStore(Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))))
-            calibrator = Calibrator(model.graph, formats, store, round_plainly, hardware.usable_cpus())
-            with display.bar("Calibrating", len(calibrator.stages)) as bar:
-                calibrator.run(calibration, bar.update)
+            store = WeightStore(Path(stack.enter_context(tempfile.TemporaryDirectory(dir=calibration.scratch))))
+            _calibrate(model, formats, calibration, store, round_plainly, display)
             makers |= {weight: partial(store.__getitem__, weight) for weight in store}
         quantizer = GraphQuantizer(model.graph)
         for weight, format in formats.items():
@@ -48,20 +63,64 @@ def quantized(
         yield
 
 
-def measure_weights(model: ir.Model, sequences: Sequences, display: Progress) -> dict[Weight, float]:
+def _calibrate(
+    model: ir.Model,
+    formats: Formats,
+    calibration: Calibration,
+    store: WeightStore,
+    round_plainly: Rounder,
+    display: Progress,
+) -> None:
+    """Fill `store`. Each weight's result depends on all before it, so the cache gives all of them or none."""
+    by_name = {weight.name: weight for weight in formats}
+    key = digest(calibration.model_key, calibration.sequences, {name: formats[x] for name, x in by_name.items()})
+    listed = Entry("calibration", key).read()
+    for name in json.loads(listed or "[]"):
+        if (content := Entry("calibration", key, name).read()) is None:
+            listed = None
+            store.clear()
+            break
+        store[by_name[name]] = _decode(content)
+    display.count("calibration", reused=listed is not None)
+    if listed is None:
+        calibrator = Calibrator(model.graph, formats, store, round_plainly, hardware.usable_cpus())
+        with display.bar("Calibrating", len(calibrator.stages)) as bar:
+            calibrator.run(calibration.sequences, bar.update)
+        for weight, rounded in store.items():
+            Entry("calibration", key, weight.name).write(_encode(rounded))
+        Entry("calibration", key).write(json.dumps([weight.name for weight in store]).encode())
+
+
+def measure_weights(model: Model, sequences: Sequences, display: Progress) -> dict[Weight, float]:
     """The KL divergence that each float weight would add as int4."""
-    layers, weights = split_layers(model.graph), find_weights(model.graph)
-    with _rounding() as round_plainly, display.bar("Measuring sensitivity", len(layers)) as bar:
-        return measure_sensitivity(layers, weights, sequences, round_plainly, hardware.usable_cpus(), bar.update)
+    graph = model.read()[0].graph
+    layers, weights = split_layers(graph), find_weights(graph)
+
+    def measure() -> bytes:
+        with _rounding(display) as round_plainly, display.bar("Measuring sensitivity", len(layers)) as bar:
+            found = measure_sensitivity(layers, weights, sequences, round_plainly, hardware.usable_cpus(), bar.update)
+        return json.dumps({weight.name: float(kld) for weight, kld in found.items()}).encode()
+
+    by_name = {weight.name: weight for weight in weights}
+    found = json.loads(Entry("sensitivity", model.key(), sequences).fetch(measure, display))
+    return {by_name[name]: kld for name, kld in found.items()}
 
 
 @contextmanager
-def _rounding() -> Iterator[Callable[[Weight, str], Weights]]:
+def _rounding(display: Progress) -> Iterator[Rounder]:
     with ThreadPoolExecutor(hardware.usable_cpus()) as workers:
 
         def round_plainly(weight: Weight, format: str) -> Weights:
+            matrix = np.ascontiguousarray(weight.read())
+            entry = Entry(
+                "weights",
+                format,
+                matrix.shape,
+                matrix.dtype.name,
+                xxhash.xxh3_128_hexdigest(matrix.view(np.uint8).data),
+            )
             try:
-                return round_matrix(weight.read(), format, workers)
+                return _decode(entry.fetch(lambda: _encode(round_matrix(matrix, format, workers)), display))
             except QuantizeError as error:
                 raise QuantizeError(f"{weight.name} {error}") from None
 
@@ -71,3 +130,12 @@ def _rounding() -> Iterator[Callable[[Weight, str], Weights]]:
             raise ModelError(f"{error}. Use an undamaged copy of the model.") from error
         except StageError as error:
             raise ModelError(f"{error}. Compile without --calibrate and --quant auto.") from error
+
+
+def _encode(rounded: Weights) -> bytes:
+    arrays = [array for array in (rounded.codes, rounded.scales, rounded.zeros) if array is not None]
+    return msgspec.msgpack.encode([(array.dtype.name, array.shape, array.tobytes()) for array in arrays])
+
+
+def _decode(content: bytes) -> Weights:
+    return Weights(*(np.ndarray(shape, dtype, data) for dtype, shape, data in msgspec.msgpack.decode(content)))

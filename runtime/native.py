@@ -22,6 +22,7 @@ from precast.runtime.plan import Plan
 TVM_ABI = "0.27"
 """Libraries built by one TVM release series load only under that series."""
 
+BUNDLED_LIBRARIES = "lib"  # where `precast package` puts them, beside this file
 CPU, POOLED_ALLOCATOR = 1, 2  # as TVM numbers them
 Loader = Callable[[Callable[[], Any]], tuple[Any, Any]]
 """Runs a function that loads a module, and returns that module and its device code."""
@@ -53,13 +54,18 @@ def load_runtime() -> None:
     ctypes.CDLL(str(runtime_folder() / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
 
 
-def load_target(plan: Plan, target: TargetInfo, loader: Loader | None = None) -> Library:
-    """Check one of a plan's libraries, and load it."""
+def require_abi(plan: Plan) -> None:
+    """Raise unless the plan's libraries load under this TVM."""
     if plan.manifest.tvm_abi != TVM_ABI:
         raise PlanError(
             f"{plan.path} was built for TVM {plan.manifest.tvm_abi}, and this Precast runs on {TVM_ABI}. "
             f"Lower it again: `precast compile {plan.path}`."
         )
+
+
+def load_target(plan: Plan, target: TargetInfo, loader: Loader | None = None) -> Library:
+    """Check one of a plan's libraries, and load it."""
+    require_abi(plan)
     return load_library(plan.descriptor(target.library), plan.manifest.files[target.library].xxh3, loader)
 
 
@@ -82,6 +88,8 @@ def load_library(descriptor: int, digest: str, loader: Loader | None = None) -> 
 
 def runtime_folder() -> Path:
     """Where TVM's runtime libraries are, found without importing its compiler."""
+    if (bundled := Path(__file__).with_name(BUNDLED_LIBRARIES)).is_dir():
+        return bundled
     spec = importlib.util.find_spec("tvm")
     if spec is None or spec.origin is None:
         raise PlanError("TVM's runtime library is missing. Install Precast again with its dependencies.")

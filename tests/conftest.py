@@ -1,6 +1,7 @@
 import fcntl
 import functools
 import os
+from pathlib import Path
 
 import emulated
 import hypothesis
@@ -15,9 +16,9 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(once):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PRECAST_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PRECAST_CACHE_DIR", str(once("cache", Path.mkdir)))
         yield
 
 

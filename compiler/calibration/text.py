@@ -1,16 +1,17 @@
 """Gather a build's sample text: the user's, filled up with what the model writes itself."""
 
+import json
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import xxhash
-
-from precast.compiler.build import Build, checked_tokenizer_files
+from precast.compiler.build import Build
+from precast.compiler.cache import Entry
 from precast.compiler.calibration.given import FIELD, tokenize_given
 from precast.compiler.calibration.sampled import sample_text
 from precast.compiler.lower.program import read_program
 from precast.compiler.progress import Progress
+from precast.compiler.source import checked_tokenizer_files
 from precast.compiler.text_file import read_text, spread
 from precast.quantize.graph import find_weights
 from precast.runtime.errors import OptionError
@@ -34,10 +35,6 @@ class GivenText:
     @classmethod
     def read(cls, path: Path) -> "GivenText":
         return cls(path, read_text(path, FIELD))
-
-    @property
-    def digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(self.content.encode())
 
 
 def calibration_text_for(build: Build, given: GivenText | None, scratch: Path) -> list[list[int]]:
@@ -73,8 +70,15 @@ def probe_text(build: Build, scratch: Path) -> list[list[int]]:
 
 def _sample(build: Build, count: int, length: int, scratch: Path) -> list[list[int]]:
     """From a throwaway int8 plan for this machine, which writes many times faster than the reference could."""
-    build.display.say("Sampling text from the model")
-    quick = Build(build.model, find_targets(["cpu"]), {"kv_dtype": "fp16"}, Progress(visible=False))
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        quick.write(Path(folder), "int8")
-        return sample_text(Path(folder), count, length)
+
+    def sample() -> bytes:
+        build.display.say("Sampling text from the model")
+        quick = Build(build.model, find_targets(["cpu"]), {"kv_dtype": "fp16"}, Progress(visible=False))
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            quick.write(Path(folder), "int8")
+            return json.dumps(sample_text(Path(folder), count, length)).encode()
+
+    sampled: list[list[int]] = json.loads(
+        Entry("samples", build.model.key(), count, length).fetch(sample, build.display)
+    )
+    return sampled

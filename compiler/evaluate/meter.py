@@ -2,15 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 
-import msgspec
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from precast.compiler.cache import cache_folder
+from precast.compiler.cache import Entry
 from precast.compiler.evaluate.quality import Quality, Tally
 from precast.compiler.evaluate.reference import GraphLogits
 from precast.compiler.evaluate.texts import Text
@@ -25,8 +22,6 @@ from precast.runtime import Engine
 from precast.runtime.errors import ModelError, OptionError
 from precast.runtime.plan import Plan
 from precast.runtime.text.tokenizer import Tokenizer
-
-REFERENCE_VERSION = 1  # raise it when a change to export or to the stages makes cached references wrong
 
 
 class Meter:
@@ -44,7 +39,7 @@ class Meter:
         target = next((target.name for target in manifest.targets if target.needs.unmet() is None), None)
         try:
             if self._reference is None:
-                cache = self._cache_file(sequences)
+                cache = Entry("references", self._model.key(), sequences)
                 self._reference = GraphLogits(graph, sequences, "Running the reference", self._display, cache)
             if target:
                 pairs = self._run_plan(path, target, sequences, self._reference)
@@ -70,11 +65,6 @@ class Meter:
                 if start == 0:
                     logits = engine.logits(sequences[number])
                 yield number, start, expected, logits[start : start + len(expected)]
-
-    def _cache_file(self, sequences: list[list[int]]) -> Path:
-        versions = [REFERENCE_VERSION, *map(metadata.version, ("precast", "onnxruntime"))]
-        key = msgspec.json.encode([versions, self._model.source.folder.describe(), sequences])
-        return cache_folder() / "references" / f"{xxhash.xxh3_128_hexdigest(key)}.npz"
 
 
 def evaluate_plan(path: Path, text: Text, model: str | os.PathLike[str] | None, display: Progress) -> Quality:

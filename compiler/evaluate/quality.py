@@ -13,7 +13,7 @@ BANDS = (0, 256, 1024)  # the first position of each
 
 
 class QualityError(PrecastError):
-    """A plan lost more than `max_kld` allows, so it was not written."""
+    """A plan misses its limit on loss or on size, so it was not written."""
 
 
 @dataclass(frozen=True)

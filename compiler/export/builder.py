@@ -10,7 +10,8 @@ from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.quantized.stored import Held, Scheme, Stored
 from precast.compiler.export.rope import Rope
 from precast.compiler.normalize.context import METADATA_KEY
-from precast.compiler.onnx_file import PRODUCER, lazy_tensor
+from precast.compiler.onnx_file import lazy_tensor
+from precast.compiler.outputs import PRODUCER
 from precast.quantize.formats import GROUP, count_groups
 from precast.quantize.graph import CODE_TYPES
 

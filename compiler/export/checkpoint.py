@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.files import FileTensor, ModelFolder
+from precast.compiler.file_tensor import FileTensor
+from precast.compiler.files import ModelFolder
 from precast.runtime.errors import ModelError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

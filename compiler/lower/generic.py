@@ -5,7 +5,7 @@ Only operators that treat each token by itself are listed, since a step mixes th
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,8 @@ class Generic(ops.Op):
 
     arguments: tuple[ops.Rows | ops.Array, ...]
     shapes: tuple[Shape, ...]
-    build: Build
+    build: Build = field(repr=False)
+    recipe: str  # all that `build` depends on, so that the operation's `repr` identifies its kernels
 
 
 def lower(node: Node) -> None:
@@ -57,7 +58,10 @@ def _emit(node: Node, numbers: Sequence[int], shape: Sequence[int], build: Build
         node.activation(i).rows if node.is_activation(i) else node.broadcast(i, own)
         for i, own in zip(numbers, shapes, strict=True)
     )
-    node.emit(shape, lambda outputs: Generic(outputs, arguments, shapes, build), output)
+    attributes = {name: attribute.value for name, attribute in node.onnx.attributes.items()}
+    settings = {i: node.integers(i) for i in _given(node) if i not in numbers}
+    recipe = repr((node.onnx.op_type, attributes, list(numbers), settings, output))
+    node.emit(shape, lambda outputs: Generic(outputs, arguments, shapes, build, recipe), output)
 
 
 def _each(build: Build, **defaults: float) -> Callable[[Node], None]:

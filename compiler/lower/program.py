@@ -14,7 +14,6 @@ from precast.runtime.errors import ModelError
 from precast.targets import ops
 
 OLDEST_OPSET = 23
-KV_DTYPES = {"fp16": "float16", "int8": "int8"}  # by option
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """What the kernels need to know of an instruction set: its vectors, its tiles and its byte dot product."""
 
-import platform
 from dataclasses import dataclass
 from typing import Protocol
 
 from tvm import tirx
 
 from precast.runtime.hardware import Needs
+from precast.targets.catalog import NEEDS
 from precast.targets.tir import Expr, bitcast, cast, lanes_of, splat
 
 
@@ -119,11 +119,9 @@ class InstructionSet:
     tiles: dict[str, Tile]  # by weight format, or "float"
 
 
-_AVX2_FLAGS = ("avx2", "fma", "f16c", "bmi1", "bmi2", "movbe")
-
 AVX512_VNNI = InstructionSet(
     name="cpu-avx512vnni",
-    needs=Needs("x86_64", (*_AVX2_FLAGS, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512_vnni")),
+    needs=NEEDS["cpu-avx512vnni"],
     llvm_cpu="x86-64-v4",
     llvm_features=("+avx512vnni", "-prefer-256-bit"),
     lanes=16,
@@ -133,7 +131,7 @@ AVX512_VNNI = InstructionSet(
 )
 AVX2 = InstructionSet(
     name="cpu-avx2",
-    needs=Needs("x86_64", _AVX2_FLAGS),
+    needs=NEEDS["cpu-avx2"],
     llvm_cpu="x86-64-v3",
     llvm_features=(),
     lanes=8,
@@ -143,7 +141,7 @@ AVX2 = InstructionSet(
 )
 ARM64 = InstructionSet(
     name="cpu-arm64",
-    needs=Needs("aarch64", ("asimd", "asimddp")),
+    needs=NEEDS["cpu-arm64"],
     llvm_cpu="generic",
     llvm_features=("+neon", "+dotprod"),
     lanes=4,
@@ -153,7 +151,7 @@ ARM64 = InstructionSet(
 )
 PORTABLE = InstructionSet(
     name="cpu-portable",
-    needs=Needs(platform.machine(), ()),
+    needs=NEEDS["cpu-portable"],
     llvm_cpu="generic",
     llvm_features=(),
     lanes=4,

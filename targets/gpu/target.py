@@ -13,6 +13,7 @@ from tvm.s_tir import dlight
 from precast.runtime.hardware import Needs
 from precast.runtime.manifest import TensorType
 from precast.targets import ops
+from precast.targets.catalog import NEEDS
 from precast.targets.gpu import attention, many_tokens, rowwise
 from precast.targets.gpu.device import Vendor
 from precast.targets.gpu.few_tokens import multiply_few
@@ -37,7 +38,7 @@ class GpuTarget(ABC):
 
     @property
     def needs(self) -> Needs:
-        return Needs(platform.machine(), (), self.gpu)
+        return NEEDS[self.name]
 
     @property
     def layout(self) -> Layout:

@@ -26,9 +26,9 @@ from precast.compiler.export.checkpoint import Checkpoint  # noqa: E402
 from precast.compiler.export.families import describe_checkpoint  # noqa: E402
 from precast.compiler.files import ModelFolder  # noqa: E402
 from precast.compiler.lower.program import read_program  # noqa: E402
+from precast.compiler.package import copy_runtime  # noqa: E402
 from precast.compiler.progress import Progress  # noqa: E402
 from precast.quantize.graph import GraphQuantizer, default_format, find_weights  # noqa: E402
-from precast.runtime import native  # noqa: E402
 from precast.runtime.gpu.probe import cuda_package  # noqa: E402
 from precast.targets.registry import find_targets  # noqa: E402
 
@@ -53,7 +53,7 @@ def write_small_plans(folder, targets, scratch):
     checkpoint = tiny.write_checkpoint(scratch / "small")
     for name, (quant, kv_dtype) in SMALL.items():
         graph = export_model(checkpoint, scratch / name, quant=quant)
-        plan = compile_model(graph, folder / name, quant=quant, kv_dtype=kv_dtype, targets=targets)
+        plan = compile_model(graph, folder / name, quant=quant, kv_dtype=kv_dtype, targets=targets, evaluate=False)
         if kv_dtype == "fp16":
             expected = onnx_logits(graph, TOKENS)
         else:
@@ -86,18 +86,10 @@ def write_runtime(folder, python):
     platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_27", "_2_24", "_2_17", "2014")]
     options = ["--quiet", "--no-deps", "--no-compile", "--only-binary=:all:", f"--python-version={python}", *platforms]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, "--target", folder, *wheels], check=True)
-    shutil.copytree(
-        HERE.parents[1] / "runtime", folder / "precast/runtime", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    tvm = native.runtime_folder()
-    copies = {f"tvm/lib/{name}": tvm / name for name in ("libtvm_runtime.so", "libtvm_runtime_cuda.so")}
-    copies |= {"tvm/LICENSE": tvm.parent / "LICENSE", "tvm/NOTICE": tvm.parent / "NOTICE"}
+    copy_runtime(folder, cuda=True)
     if cudart := cuda_package("lib/libcudart.so.13"):
-        copies["nvidia/cu13/lib/libcudart.so.13"] = cudart
-    for name, source in copies.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, folder / name)
-    (folder / "tvm/__init__.py").touch()
+        (libraries := folder / "nvidia/cu13/lib").mkdir(parents=True)
+        shutil.copy(cudart, libraries)
 
 
 def main():

@@ -41,10 +41,10 @@ def wait_until(condition):
 
 
 class Server:
-    def __init__(self, plan, *options, key="none"):
+    def __init__(self, plan, *options, key="none", command=(sys.executable, "-c", RIGGED), **process):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [sys.executable, "-c", RIGGED, "serve", plan, "--port", "0", "--threads", "1", *map(str, options)]
-        self.process = subprocess.Popen(command, stderr=self._log)
+        command = [*command, "serve", plan, "--port", "0", "--threads", "1", *map(str, options)]
+        self.process = subprocess.Popen(command, stderr=self._log, **process)
         found = wait_until(lambda: re.search(r"http://127\.0\.0\.1:(\d+)/v1", self.log) or self.process.poll())
         assert self.process.poll() is None, self.log
         self.url, self.port = found[0], int(found[1])

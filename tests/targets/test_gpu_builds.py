@@ -73,7 +73,10 @@ def test_rocm_code_has_the_right_wavefront_fits_shared_memory_and_never_spills(n
 
 @pytest.fixture(scope="module")
 def gpu_only_plan(once, tiny_onnx):
-    return once("gpu-only", lambda path: compile_model(tiny_onnx("int4"), path, targets=["rocm-gfx942", "cpu-arm64"]))
+    return once(
+        "gpu-only",
+        lambda path: compile_model(tiny_onnx("int4"), path, targets=["rocm-gfx942", "cpu-arm64"], evaluate=False),
+    )
 
 
 def test_every_rocm_launch_agrees_with_the_code_objects_metadata(drivers, gpu_only_plan):

@@ -65,7 +65,9 @@ def test_a_residual_outlier_of_30000_does_no_harm(dtype, drivers, tmp_path):
     ):  # as trained models do: mute the outlier, and lift the rest
         weights[name] *= np.where(np.arange(40) == 7, 0.1, 8000)
     model = tiny.write_checkpoint(tmp_path / "model", changes, weights={k: v.astype(dtype) for k, v in weights.items()})
-    plan = emulated.compile_plan(compile_model(model, tmp_path / "cpu", quant="none"), tmp_path / "plan")
+    plan = emulated.compile_plan(
+        compile_model(model, tmp_path / "cpu", quant="none", evaluate=False), tmp_path / "plan"
+    )
     assert_matches(drivers, plan, HALF_TOLERANCE)
 
 
@@ -74,7 +76,7 @@ def test_an_edited_graph_and_an_int8_cache_match_the_cpu_plan(drivers, tiny_onnx
     for change in edits.ALL:
         change(edit)
     plan = emulated.compile_plan(
-        compile_model(edit.save(), tmp_path / "cpu", quant="none", kv_dtype="int8"), tmp_path / "plan"
+        compile_model(edit.save(), tmp_path / "cpu", quant="none", evaluate=False, kv_dtype="int8"), tmp_path / "plan"
     )
     assert_matches(drivers, plan, 3 * HALF_TOLERANCE)
 

@@ -1,0 +1,141 @@
+"""Find what has changed since a plan was built, by content and never by timestamp. It builds nothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from precast.compiler import hub
+from precast.compiler.files import describe_file
+from precast.compiler.source import local_source
+from precast.compiler.spec import Spec
+from precast.compiler.versions import toolchain
+from precast.runtime.errors import ModelError, PlanError
+from precast.runtime.manifest import FileInfo
+from precast.runtime.plan import Plan
+from precast.runtime.text.tokenizer import parse_json
+from precast.targets.catalog import resolve_targets
+
+TEXT_KINDS = {
+    "tokenizer.json": "tokenizer",
+    "tokenizer_config.json": "tokenizer",
+    "special_tokens_map.json": "tokenizer",
+    "chat_template.jinja": "chat template",
+    "chat_template.json": "chat template",
+    "generation_config.json": "generation defaults",
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    """One reason that a plan is not what a build would now give."""
+
+    kind: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.detail}"
+
+
+def file_kind(name: str) -> str:
+    """What part of a model a source file is."""
+    return TEXT_KINDS.get(name) or ("config" if name == "config.json" else "weights")
+
+
+def check_spec(spec: Spec, path: Path) -> list[Change]:
+    """Everything: the plan's own files, the compiler, the source, the options and the limits."""
+    try:
+        plan = open_whole(path)
+    except PlanError as error:
+        return [Change("plan", str(error))]
+    return spec_changes(plan, spec)
+
+
+def check_plan(path: Path, model: str | None, revision: str | None) -> list[Change]:
+    """With no options to hold it to. The model is by default the one that the plan's report names."""
+    try:
+        plan = open_whole(path)
+    except PlanError as error:
+        return [Change("plan", str(error))]
+    if model is None:
+        model, revision = plan.report.get("source"), revision or plan.report.get("requested_revision")
+    if not model:
+        raise ModelError(f"{path} does not say where its source is. Name it with --model.")
+    return [*_compiler_changes(plan), *source_changes(plan, model, revision)]
+
+
+def open_whole(path: Path) -> Plan:
+    """A plan all of whose files match its manifest."""
+    plan = Plan(path)
+    for name in plan.manifest.files:
+        plan.map(name)
+    return plan
+
+
+def spec_changes(plan: Plan, spec: Spec) -> list[Change]:
+    """For a plan that is whole."""
+    changes = [*_compiler_changes(plan), *source_changes(plan, spec.model, spec.revision)]
+    changes += _differences("options", plan.manifest.options, spec.recorded_options())
+    built, wanted = [target.name for target in plan.manifest.targets], resolve_targets(spec.targets)
+    if built != wanted:
+        changes.append(Change("targets", f"it has {', '.join(built)}, and should have {', '.join(wanted)}"))
+    return changes + list(missed_limits(plan, spec))
+
+
+def source_changes(plan: Plan, model: str, revision: str | None) -> list[Change]:
+    """Raises if the source cannot be reached, since that is no proof that it is unchanged."""
+    if (source := local_source(model, revision)) is None:
+        was, now = plan.report.get("revision"), hub.current_commit(model, revision)
+        return (
+            [] if was == now else [Change("hub revision", f"{model} is at {now}, and was built from {was or 'files'}")]
+        )
+    folder, recorded = source.folder, plan.manifest.source
+    present = folder.describe() | {
+        name: describe_file(folder.file(name)) for name in recorded.keys() - folder.used if folder.has(name)
+    }
+    changes = []
+    for name in sorted(recorded.keys() | present.keys()):
+        if (what := file_change(recorded.get(name), present.get(name))) is not None:
+            only_template = (
+                name == "tokenizer_config.json" and what == "changed" and _only_template(plan, folder.file(name))
+            )
+            changes.append(Change("chat template" if only_template else file_kind(name), f"{name} {what}"))
+    return changes
+
+
+def file_change(old: FileInfo | None, new: FileInfo | None) -> str | None:
+    """In words, or None if there is none."""
+    return None if old == new else "was added" if old is None else "was removed" if new is None else "changed"
+
+
+def missed_limits(plan: Plan, spec: Spec) -> Iterator[Change]:
+    """A budget is held against the full measure only, and not the quick one."""
+    if (budget := spec.options.max_kld) is not None:
+        if not plan.report.get("fully_measured") or not (quality := plan.report.get("quality")):
+            yield Change("limit", "its KLD has not been measured on the whole built-in text")
+        elif quality["kld"] > budget:
+            yield Change("limit", f"its KLD is {quality['kld']:.3g}, over max_kld {budget:g}")
+    size = max(plan.manifest.files[layout.file].size for layout in plan.manifest.layouts.values()) / 2**20
+    if spec.max_size_mib is not None and size > spec.max_size_mib:
+        yield Change("limit", f"its weights take {size:.4g} MiB, over max_size_mib {spec.max_size_mib:g}")
+
+
+def _compiler_changes(plan: Plan) -> list[Change]:
+    return _differences(
+        "compiler", plan.manifest.toolchain, toolchain([target.name for target in plan.manifest.targets])
+    )
+
+
+def _differences(kind: str, old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
+    changed = [name for name in {**old, **new} if old.get(name) != new.get(name)]
+    return [
+        Change(kind, f"{name} was {old.get(name) or 'unset'}, and is now {new.get(name) or 'unset'}")
+        for name in changed
+    ]
+
+
+def _only_template(plan: Plan, config: Path) -> bool:
+    old, new = (
+        parse_json(config.name, content) for content in (plan.tokenizer_files()[config.name], config.read_bytes())
+    )
+    return old.pop("chat_template", None) != new.pop("chat_template", None) and old == new

@@ -1,0 +1,124 @@
+"""Bring a plan up to date by the least work: none, new text files, new kernels, or the whole pipeline.
+
+Every route gives the same bytes. The pipeline is imported only when it is needed, as loading TVM takes seconds.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from precast.compiler.freshness import TEXT_KINDS, Change, open_whole, source_changes, spec_changes
+from precast.compiler.options import Options
+from precast.compiler.outputs import foreign_to_plan, write_report
+from precast.compiler.progress import Progress
+from precast.compiler.source import checked_tokenizer_files, local_source
+from precast.compiler.spec import Spec
+from precast.compiler.staging import check_output, staged
+from precast.runtime.errors import ModelError, PlanError, PrecastError
+from precast.runtime.manifest import FileInfo
+from precast.runtime.plan import MANIFEST, TOKENIZER, Plan, is_plan
+from precast.targets.catalog import resolve_targets
+
+
+def update_plan(spec: Spec, display: Progress) -> Path:
+    """Returns the plan's folder."""
+    resolve_targets(spec.targets)
+    if is_plan(Path(spec.model)):
+        from precast.compiler.pipeline import compile_plan
+
+        return compile_plan(spec, display)
+    spec.recorded_options()  # so that bad options are refused before anything is downloaded
+    output = _output_of(spec)
+    check_output(output, foreign_to_plan)
+    old, changes = _compare(spec, output)
+    if old and not changes:
+        display.say(f"{output} is up to date.")
+        return output
+    for change in changes:
+        display.say(f"Rebuilding {output}. {str(change)[:1].upper()}{str(change)[1:]}")
+    kinds = {change.kind for change in changes}
+    follows_text = spec.options.calibrate or spec.options.quant == "auto"  # the tokenizer then shapes the weights
+    if old and kinds <= set(TEXT_KINDS.values()) and not follows_text:
+        _replace_text_files(old, spec)
+        display.say("Reused the graph, the weights and the kernels.")
+    elif old and kinds == {"targets"}:
+        from precast.compiler.relower import lower_again
+
+        lower_again(old, output, resolve_targets(spec.targets), {}, display)
+        display.say("Reused the graph and the weights.")
+    else:
+        from precast.compiler.pipeline import build_plan
+
+        build_plan(spec, output, display)
+    display.say_counts()
+    return output
+
+
+def ensure_plan(model: str) -> Path:
+    """The default plan for `model`, however it was built, unless the model's files have changed since."""
+    spec = Spec(model=model, options=Options(evaluate=False))
+    output = _output_of(spec)
+    with suppress(PlanError):
+        (plan := Plan(output)).choose_target()
+        try:
+            if not source_changes(plan, model, None):
+                return output
+        except ModelError:
+            if plan.report.get("source") == model:  # a hub that is out of reach is no reason not to answer
+                return output
+    (display := Progress(visible=True)).say(f"Compiling {model} to {output}")
+    return update_plan(spec, display)
+
+
+def _output_of(spec: Spec) -> Path:
+    source = local_source(spec.model, spec.revision)
+    return spec.output_for(source.name if source else Path(spec.model).name)
+
+
+def _compare(spec: Spec, output: Path) -> tuple[Plan | None, list[Change]]:
+    if not is_plan(output):
+        return None, []
+    try:
+        changes = spec_changes(old := open_whole(output), spec)
+    except PrecastError as error:  # the pipeline replaces a damaged plan, and can use a download made earlier
+        return None, [Change("it cannot be checked", str(error))]
+    if spec.options.evaluate and not old.report.get("quality"):
+        changes.append(Change("quality", "it has not been measured"))
+    return old, changes
+
+
+def _replace_text_files(old: Plan, spec: Spec) -> None:
+    source, manifest = local_source(spec.model, spec.revision), old.manifest
+    assert source is not None
+    texts = {f"{TOKENIZER}/{name}": text for name, text in checked_tokenizer_files(source, manifest.vocabulary).items()}
+    kept = {name: info for name, info in manifest.files.items() if not name.startswith(f"{TOKENIZER}/")}
+    inputs = {name: info for name, info in manifest.source.items() if name not in TEXT_KINDS}
+    inputs |= {
+        name: FileInfo.of(source.folder.file(name).read_bytes()) for name in TEXT_KINDS if name in source.folder.used
+    }
+    files = kept | {name: FileInfo.of(text) for name, text in texts.items()}
+    with staged(old.path, foreign_to_plan) as folder:
+        for name in files:
+            (folder / name).parent.mkdir(exist_ok=True)
+            if name in texts:
+                (folder / name).write_bytes(texts[name])
+            else:
+                _link_or_copy(old, name, folder / name)
+        manifest = msgspec.structs.replace(
+            manifest, source=dict(sorted(inputs.items())), files=dict(sorted(files.items()))
+        )
+        (folder / MANIFEST).write_bytes(manifest.encode())
+        write_report(folder, {**old.report, "source": source.location})
+
+
+def _link_or_copy(plan: Plan, name: str, destination: Path) -> None:
+    """From the open file, which is the one that was checked even if another build has since replaced the plan."""
+    descriptor = plan.descriptor(name)
+    try:
+        os.link(
+            f"/proc/self/fd/{descriptor}", destination, src_dir_fd=descriptor
+        )  # that argument makes it follow links
+    except OSError:
+        destination.write_bytes(plan.map(name))

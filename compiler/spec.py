@@ -1,0 +1,32 @@
+"""One plan to build: from what, how, and where."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from precast.compiler.options import Options
+from precast.compiler.text_file import read_text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """From the arguments of `compile_model`, or from a table of `precast.toml`."""
+
+    model: str
+    output: Path | None = None
+    revision: str | None = None
+    targets: tuple[str, ...] = ()
+    options: Options = field(default_factory=Options)
+    calibration_text: Path | None = None
+    max_size_mib: float | None = None
+
+    def recorded_options(self) -> dict[str, Any]:
+        """As the plan's manifest will have them."""
+        text = self.calibration_text and read_text(self.calibration_text, "calibration_text")
+        return self.options.for_new_plan().recorded(xxhash.xxh3_128_hexdigest(text.encode()) if text else None)
+
+    def output_for(self, name: str) -> Path:
+        """Where the plan goes, for a model of that name."""
+        return self.output or Path("artifacts") / f"{name}-{self.options.quant or 'int8'}"

@@ -1,0 +1,41 @@
+"""Which compiler this is. A cached result or a plan made by any other is not reused."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import metadata, util
+from pathlib import Path
+
+import xxhash
+
+PACKAGES = ("precast", "apache-tvm", "apache-tvm-ffi", "ziglang", "numpy", "onnx", "onnx-ir", "onnxruntime")
+CUDA_PACKAGES = ("nvidia-cuda-nvrtc",)
+SOURCE_FOLDERS = ("precast.compiler", "precast.quantize", "precast.targets")
+
+
+def toolchain(targets: Sequence[str] = ()) -> dict[str, str]:
+    """Package versions, and a hash of the compiler's own source, which changes more often than its version does."""
+    cuda = any(name.startswith("cuda") for name in targets)
+    return {**_versions(PACKAGES + CUDA_PACKAGES if cuda else PACKAGES), "compiler source": _source_digest()}
+
+
+@functools.cache
+def _versions(names: tuple[str, ...]) -> dict[str, str]:
+    found = dict.fromkeys(names, "absent")
+    for name in names:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = xxhash.xxh3_64()
+    for package in SOURCE_FOLDERS:
+        spec = util.find_spec(package)
+        assert spec and spec.origin
+        folder = Path(spec.origin).parent
+        for name in sorted(str(path.relative_to(folder)) for path in folder.rglob("*")):
+            if name.endswith((".py", ".c", ".ll")):
+                digest.update(name.encode() + b"\0" + (folder / name).read_bytes())
+    return digest.hexdigest()

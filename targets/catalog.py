@@ -1,0 +1,32 @@
+"""The targets' names and needs. It imports no TVM, so that finding a plan fresh takes no time."""
+
+import platform
+from collections.abc import Sequence
+
+from precast.runtime.errors import OptionError
+from precast.runtime.hardware import Needs
+
+_HOST = platform.machine()
+_AVX2 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "movbe")
+
+NEEDS = {
+    **{f"cuda-sm{number}": Needs(_HOST, (), f"sm_{number}") for number in (90, 89, 80)},
+    **{f"rocm-{gpu}": Needs(_HOST, (), gpu) for gpu in ("gfx942", "gfx90a", "gfx1100")},
+    "cpu-avx512vnni": Needs(
+        "x86_64", (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512_vnni")
+    ),
+    "cpu-avx2": Needs("x86_64", _AVX2),
+    "cpu-arm64": Needs("aarch64", ("asimd", "asimddp")),
+    "cpu-portable": Needs(_HOST, ()),
+}
+"""Fastest first."""
+
+
+def resolve_targets(names: Sequence[str]) -> list[str]:
+    """Once each and fastest first. `cpu`, which is also what no names mean, is the best for this machine's CPU."""
+    wanted = {names} if isinstance(names, str) else set(names or ["cpu"])
+    if unknown := sorted(wanted - {"cpu", *NEEDS}):
+        raise OptionError(f"There is no target '{unknown[0]}'. Choose from cpu, {', '.join(NEEDS)}.", field="target")
+    if "cpu" in wanted:
+        wanted.add(next(name for name, needs in NEEDS.items() if not needs.gpu and needs.unmet() is None))
+    return [name for name in NEEDS if name in wanted]
