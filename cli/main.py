@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import io
 import os
 import signal
 import sys
@@ -67,5 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _own_the_process() -> None:
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):  # models write any character, whatever the locale
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # TVM imports it if it is there, which takes seconds

@@ -84,7 +84,8 @@ def test_export_compile_and_inspect_need_no_other_program(checkpoint, tmp_path):
     assert list(summary["formats"]) == ["int4", "int8"] and summary["layers"] == 2
     assert json.loads(precast("inspect", "plan", "--json", **bare).stdout) == summary
     assert "cpu-portable: runs here" in precast("inspect", "plan", **bare).stdout
-    assert precast("run", "plan", "-p", "Hi", "--max-tokens", 2, **bare).returncode == 0
+    bare["env"]["PYTHONIOENCODING"] = "ascii"
+    assert precast("run", "plan", "-p", "Hi", "--regex", r"\x{1F99C}", **bare).stdout == "🦜\n"
 
 
 def test_targets_marks_one_default_that_runs_here(capsys):
