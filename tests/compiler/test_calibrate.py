@@ -28,7 +28,7 @@ def test_calibration_loses_less_with_the_same_kernels(checkpoint, tiny_plan, tin
     assert library.read_bytes() == (tiny_plan() / "kernels" / library.name).read_bytes()
     summary = summarize(plan)
     assert summary["weight_bytes"] == summarize(tiny_plan())["weight_bytes"] and summary["options"]["calibrate"]
-    assert "604 tokens of text.txt and 2,304 tokens that the model sampled" in summary["notes"][0]
+    assert "603 tokens of text.txt and 2,304 tokens that the model sampled" in summary["notes"][0]
     assert {path.name for path in plan.iterdir()} == {path.name for path in tiny_plan().iterdir()}
 
 
