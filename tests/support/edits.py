@@ -84,6 +84,7 @@ def add_every_untuned_operator(edit):
             *(op(name, x) for name in ("Cos", "Sin", "Erf", "Gelu", "Softplus", "Softsign", "Softmax", "LogSoftmax")),
             *(op(name, positive) for name in ("Log", "Sqrt", "Reciprocal")),
             *(op(name, op("Div", positive, 1000.0)) for name in ("Ceil", "Floor", "Sign", "Exp")),
+            op("Gather", x, np.arange(72) * 5 % 72, axis=2),
             op("Elu", x, alpha=0.5),
             op("LeakyRelu", x, alpha=0.2),
             op("Pow", positive, 0.3),

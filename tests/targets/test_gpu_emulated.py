@@ -55,8 +55,8 @@ def test_every_format_matches_the_cpu_plan(quant, vendor, drivers, tiny_plan, ti
     assert_matches(drivers, plan, 0.04 if "int" in quant else HALF_TOLERANCE, tiny_onnx(quant) / "model.onnx")
 
 
-@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
-def test_a_residual_outlier_of_30000_does_no_harm(dtype, drivers, tmp_path):
+def test_a_residual_outlier_of_30000_does_no_harm(drivers, tmp_path):
+    """Also with wide heads, inputs longer than a block stages at once, and both 16-bit formats."""
     changes = {"hidden_size": 40, "intermediate_size": 2100, "head_dim": 128, "num_hidden_layers": 1, "mlp_bias": True}
     weights = tiny.tensors({**tiny.LLAMA, **changes})
     weights["model.embed_tokens.weight"][:, 7] = 30000
@@ -64,7 +64,8 @@ def test_a_residual_outlier_of_30000_does_no_harm(dtype, drivers, tmp_path):
         name for name in weights if "norm" in name
     ):  # as trained models do: mute the outlier, and lift the rest
         weights[name] *= np.where(np.arange(40) == 7, 0.1, 8000)
-    model = tiny.write_checkpoint(tmp_path / "model", changes, weights={k: v.astype(dtype) for k, v in weights.items()})
+    weights = {name: x.astype(np.float16 if "mlp" in name else ml_dtypes.bfloat16) for name, x in weights.items()}
+    model = tiny.write_checkpoint(tmp_path / "model", changes, weights=weights)
     plan = emulated.compile_plan(
         compile_model(model, tmp_path / "cpu", quant="none", evaluate=False), tmp_path / "plan"
     )
