@@ -16,6 +16,7 @@ import xxhash
 
 from precast.compiler.cache import Entry, digest
 from precast.compiler.model import Model
+from precast.compiler.onnx_file import tensor_of
 from precast.compiler.progress import Progress
 from precast.quantize.calibrate import Calibrator
 from precast.quantize.formats import QuantizeError, Weights
@@ -71,24 +72,29 @@ def _calibrate(
     round_plainly: Rounder,
     display: Progress,
 ) -> None:
-    """Fill `store`. Each weight's result depends on all before it, so the cache gives all of them or none."""
-    by_name = {weight.name: weight for weight in formats}
-    key = digest(calibration.model_key, calibration.sequences, {name: formats[x] for name, x in by_name.items()})
+    """Fill `store`, and change the norms that calibration folds gains into. The cache gives all of that or none."""
+    weights, initializers = {weight.name: weight for weight in formats}, model.graph.initializers
+    key = digest(calibration.model_key, calibration.sequences, {name: formats[x] for name, x in weights.items()})
     listed = Entry("calibration", key).read()
-    for name in json.loads(listed or "[]"):
-        if (content := Entry("calibration", key, name).read()) is None:
-            listed = None
-            store.clear()
-            break
-        store[by_name[name]] = _decode(content)
-    display.count("calibration", reused=listed is not None)
-    if listed is None:
-        calibrator = Calibrator(model.graph, formats, store, round_plainly, hardware.usable_cpus())
-        with display.bar("Calibrating", len(calibrator.stages)) as bar:
-            calibrator.run(calibration.sequences, bar.update)
-        for weight, rounded in store.items():
-            Entry("calibration", key, weight.name).write(_encode(rounded))
-        Entry("calibration", key).write(json.dumps([weight.name for weight in store]).encode())
+    rounded_names, norms = msgspec.msgpack.decode(listed) if listed else ([], {})
+    for name in rounded_names:
+        if content := Entry("calibration", key, name).read():
+            store[weights[name]] = _decode(content)
+    display.count("calibration", reused=(whole := listed is not None and len(store) == len(rounded_names)))
+    if whole:
+        for name, content in norms.items():
+            initializers[name].const_value = ir.Tensor(_decode(content).codes, name=name)
+        return
+    store.clear()
+    before = {name: value.const_value for name, value in initializers.items()}
+    calibrator = Calibrator(model.graph, formats, store, round_plainly, hardware.usable_cpus())
+    with display.bar("Calibrating", len(calibrator.stages)) as bar:
+        calibrator.run(calibration.sequences, bar.update)
+    for weight, rounded in store.items():
+        Entry("calibration", key, weight.name).write(_encode(rounded))
+    changed = {name: value for name, value in initializers.items() if value.const_value is not before[name]}
+    norms = {name: _encode(Weights(tensor_of(value).numpy())) for name, value in changed.items()}
+    Entry("calibration", key).write(msgspec.msgpack.encode(([weight.name for weight in store], norms)))
 
 
 def measure_weights(model: Model, sequences: Sequences, display: Progress) -> dict[Weight, float]:

@@ -175,9 +175,10 @@ def peak_memory(call):
 )
 def test_memory_follows_the_largest_tensor_and_not_the_model(function, width, at_least, tmp_path):
     sizes, peaks = [], []
+    options = ", evaluate=False" if function == "compile_model" else ""  # measuring runs the plan, weights and all
     for layers in (4, 40):
         sizes.append(write_hollow_checkpoint(tmp_path / "model", layers, width))
-        peaks.append(peak_memory(f"{function}({str(tmp_path / 'model')!r}, {str(tmp_path / 'out')!r})"))
+        peaks.append(peak_memory(f"{function}({str(tmp_path / 'model')!r}, {str(tmp_path / 'out')!r}{options})"))
     for large in (tmp_path / "out").glob("*.data"):
         large.unlink()
     assert sizes[1] > at_least

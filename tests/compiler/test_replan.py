@@ -120,6 +120,13 @@ def test_a_damaged_or_misplaced_entry_is_made_again(model, plan, tmp_path, monke
     assert counts == {"weights": {"reused": len(rest), "built": 3}, "kernels": {"reused": 0, "built": 1}}
 
 
+def test_a_calibration_from_the_cache_gives_the_same_bytes(model, tmp_path):
+    first, second = (build(model, tmp_path / name, calibrate=True) for name in ("first", "second"))
+    counts = json.loads((second / "report.json").read_text())["cache"]
+    assert counts["calibration"] == counts["samples"] == {"reused": 1, "built": 0}
+    assert content(first) == content(second)
+
+
 def test_a_model_that_changes_during_a_build_is_noticed(model, tmp_path, monkeypatch):
     real = plan_writer.PlanWriter.write_graph
     monkeypatch.setattr(

@@ -9,7 +9,7 @@ from oracles import divergence
 from precast.compiler.model import Model
 from precast.compiler.progress import Progress
 from precast.compiler.source import find_source
-from precast.compiler.weights import default_formats, measure_weights, quantized
+from precast.compiler.weights import Calibration, default_formats, measure_weights, quantized
 from precast.quantize.feedback import Feedback, round_with_feedback
 from precast.quantize.graph import Weight
 from precast.quantize.mix import choose_mix
@@ -52,13 +52,14 @@ def test_folded_gains_leave_the_model_the_same(variant, tmp_path):
     before = norm.const_value.numpy()
     with quantized(plain := read(folder), default_formats(plain, "int8"), QUIET):
         uncalibrated = divergence(expected, logits(plain)).mean()
-    with quantized(model, default_formats(model, "int8"), QUIET, SAMPLE):
+    with quantized(model, default_formats(model, "int8"), QUIET, Calibration(SAMPLE, variant, tmp_path)):
         assert divergence(expected, logits(model)).mean() < uncalibrated
     assert np.abs(norm.const_value.numpy() / before - 1).max() > 0.1
 
 
 def test_sensitivity_follows_what_each_weight_alone_does(checkpoint):
-    sensitivity = {weight.name: loss for weight, loss in measure_weights(read(checkpoint), SAMPLE[:1], QUIET).items()}
+    source = Model(find_source(checkpoint, None, vet=None, progress=False), None)
+    sensitivity = {weight.name: loss for weight, loss in measure_weights(source, SAMPLE[:1], QUIET).items()}
     expected = logits(read(checkpoint), SAMPLE[0])
     for name, predicted in sensitivity.items():
         model = read(checkpoint)

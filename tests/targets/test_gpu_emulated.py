@@ -46,13 +46,15 @@ def assert_close(expected, actual, tolerance):
     [("none", "cuda"), ("fp8", "cuda"), ("int8", "cuda"), ("int4", "cuda"), ("int4", "rocm-shaped")],
 )
 def test_every_format_matches_the_cpu_plan(quant, vendor, drivers, tiny_plan, tiny_onnx, emulated_int4, tmp_path):
-    """The CPU rounds activations to int8 for integer weights and a GPU does not, so those are also held to float."""
+    """Only the CPU rounds activations for integer weights, such as fp8's head, so the tight check is in float."""
     plan = (
         emulated_int4
         if (quant, vendor) == ("int4", "cuda")
         else emulated.compile_plan(tiny_plan(quant), tmp_path / "plan", vendor)
     )
-    assert_matches(drivers, plan, 0.04 if "int" in quant else HALF_TOLERANCE, tiny_onnx(quant) / "model.onnx")
+    assert_matches(
+        drivers, plan, {"none": HALF_TOLERANCE, "fp8": 0.01}.get(quant, 0.04), tiny_onnx(quant) / "model.onnx"
+    )
 
 
 def test_a_residual_outlier_of_30000_does_no_harm(drivers, tmp_path):
