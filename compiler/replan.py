@@ -117,8 +117,7 @@ def _link_or_copy(plan: Plan, name: str, destination: Path) -> None:
     """From the open file, which is the one that was checked even if another build has since replaced the plan."""
     descriptor = plan.descriptor(name)
     try:
-        os.link(
-            f"/proc/self/fd/{descriptor}", destination, src_dir_fd=descriptor
-        )  # that argument makes it follow links
+        # With `src_dir_fd`, which an absolute path ignores, Python links what the path leads to.
+        os.link(f"/proc/self/fd/{descriptor}", destination, src_dir_fd=descriptor)
     except OSError:
         destination.write_bytes(plan.map(name))

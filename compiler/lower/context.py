@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from precast.compiler.lower.constants import Constants, constant_shape
@@ -54,9 +55,14 @@ class Node:
             raise self.refuse(reason)
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """An attribute's value."""
+        """An attribute's value, which the rule thereby takes account of."""
         self._unread.discard(name)
-        return self.onnx.attributes[name].value if name in self.onnx.attributes else default
+        return self.peek(name, default)
+
+    def peek(self, name: str, default: Any = None) -> Any:
+        """An attribute's value. A float is rounded as a file would hold it, so that saving a graph changes nothing."""
+        value = self.onnx.attributes[name].value if name in self.onnx.attributes else default
+        return float(np.float32(value)) if isinstance(value, float) else value
 
     def require_attributes_read(self) -> None:
         """An attribute that the rule never looked at would be silently ignored."""

@@ -58,7 +58,7 @@ def _emit(node: Node, numbers: Sequence[int], shape: Sequence[int], build: Build
         node.activation(i).rows if node.is_activation(i) else node.broadcast(i, own)
         for i, own in zip(numbers, shapes, strict=True)
     )
-    attributes = {name: attribute.value for name, attribute in node.onnx.attributes.items()}
+    attributes = {name: node.peek(name) for name in node.onnx.attributes}
     settings = {i: node.integers(i) for i in _given(node) if i not in numbers}
     recipe = repr((node.onnx.op_type, attributes, list(numbers), settings, output))
     node.emit(shape, lambda outputs: Generic(outputs, arguments, shapes, build, recipe), output)

@@ -97,10 +97,10 @@ def test_new_weights_requantize_only_what_changed_while_a_server_keeps_answering
 
 
 def test_a_new_target_exports_and_quantizes_nothing(model, plan, calls, tmp_path):
+    build(model, plan, targets=["cpu", "cpu-portable"])
+    assert calls in ([], ["build"])  # the first target's kernels are in the cache, and the second's may be
     build(model, plan, targets=["cpu-portable"])
-    assert set(calls) <= {"build"} and content(plan) == content(
-        build(model, tmp_path / "fresh", targets=["cpu-portable"])
-    )
+    assert content(plan) == content(build(model, tmp_path / "fresh", targets=["cpu-portable"]))
 
 
 def test_a_damaged_or_misplaced_entry_is_made_again(model, plan, tmp_path, monkeypatch):

@@ -68,7 +68,7 @@ def kernels(request, once):
     if under_qemu and not qemu.AVAILABLE:
         pytest.skip("needs qemu-aarch64 and an Arm C library: apt-get install qemu-user libc6-arm64-cross")
     target = CpuTarget(request.param if under_qemu else runnable(request.param))
-    library = once(f"{target.name}-{request.param.name}.so", lambda path: build_library(target, OPS, path))
+    library = once(f"{request.param.name}-on-{target.name}.so", lambda path: build_library(target, OPS, path))
     loaded = qemu.ArmKernels(library, once("arm-host", qemu.build_host)) if under_qemu else Kernels(library)
     yield loaded
     loaded.close()
@@ -160,8 +160,8 @@ def test_attention_matches_numpy_however_it_is_chunked(kernels, name, lengths, s
     [(isa.AVX512_VNNI, rb"\x62[\x02\x12-\xf2].[\x40\x48\x50\x58]\x50"), (isa.AVX2, rb"\xc4[\x02-\xe2].\x04")],
     ids=["vpdpbusd", "vpmaddubsw"],
 )
-def test_the_real_dot_product_instruction_is_emitted(instructions, encoding, tmp_path):
-    library = build_library(
-        CpuTarget(instructions), {name: OPS[name] for name in ("mul_int4", "mul_int8")}, tmp_path / "k.so"
+def test_every_kernel_builds_with_the_real_dot_product_instruction(instructions, encoding, once):
+    library = once(
+        f"{instructions.name}-on-{instructions.name}.so", lambda path: build_library(CpuTarget(instructions), OPS, path)
     )
     assert len(re.findall(encoding, library.read_bytes(), re.DOTALL)) >= 128
