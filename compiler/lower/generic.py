@@ -145,7 +145,7 @@ def _gather(node: Node) -> None:
     node.require(min(indices) >= 0 and max(indices) < shape[axis], f"its indices should be 0 to {shape[axis] - 1}")
 
     def build(x: Any, places: Any) -> Any:
-        return relax.op.take(x, relax.op.astype(relax.op.reshape(places, [len(indices)]), "int32"), axis + 1)
+        return relax.op.take(x, relax.op.astype(relax.op.reshape(places, [len(indices)]), "int32"), axis + 1, "clip")
 
     _emit(node, [0, 1], [len(indices) if i == axis else size for i, size in enumerate(shape)], build)
 
