@@ -96,6 +96,11 @@ def let(value: Expr) -> Expr:
     return T.Bind(value)
 
 
+def opaque(value: Expr) -> Expr:
+    """As `let`, but hidden from TVM's simplifier, which takes minutes over a few nested divisions by variables."""
+    return let(Variable(value).get())
+
+
 def allocate(shape: Sequence[int], dtype: str, scope: str = "local") -> Buffer:
     """Uninitialized memory: `local` to the thread, `shared` by a GPU block, or `global` to a CPU kernel's phases."""
     # Without the annotation, TVM takes even a local scalar from its workspace pool rather than the stack.

@@ -16,13 +16,15 @@ DEFAULT_CACHE_TOKENS = 32768
 
 
 class CpuExecutor(Executor):
-    """See `Executor`."""
+    """See `Executor`. Plans that take turns should share a `pool`, or one's idle threads spin on the other's cores."""
 
-    def __init__(self, plan: Plan, target: TargetInfo, *, cache_tokens: int | None, threads: int) -> None:
+    def __init__(
+        self, plan: Plan, target: TargetInfo, *, cache_tokens: int | None, threads: int, pool: ThreadPool | None = None
+    ) -> None:
         manifest, layout = plan.manifest, plan.manifest.layouts[target.layout]
         stored = plan.map(layout.file)
-        library = native.load_target(plan, target)
-        self._machine = library.start_machine()
+        self._library = native.load_target(plan, target)
+        self._machine = self._library.start_machine()
         self._step = self._machine["step"]
 
         spare, enough = hardware.available_memory() - len(stored), max(DEFAULT_CACHE_TOKENS, manifest.max_context)
@@ -33,15 +35,16 @@ class CpuExecutor(Executor):
         self._state = [tvm_ffi.Array([native.share(array) for array in arrays]) for arrays in (caches, weights)]
         self._inputs = StepInputs(manifest)
         self._logits = native.reserve(TensorType((manifest.max_step_tokens, manifest.vocabulary), "float32"))
-        self.pool = ThreadPool(library, threads)
+        self.pool, self._owns_pool = pool or ThreadPool(self._library, threads), pool is None
 
     def step(self, chunks: Sequence[Chunk]) -> Sequence[Row]:
         inputs = self._inputs.fill(chunks)
         logits = self._logits[: inputs[-1].size]
-        self.pool.attach()
+        self.pool.attach(self._library)
         self._step(*map(native.share, (*inputs, logits)), *self._state)
         return list(logits)
 
     def close(self) -> None:
-        self.pool.close()
+        if self._owns_pool:
+            self.pool.close()
         del self._machine, self._step, self._state, self._logits

@@ -22,9 +22,9 @@ class ThreadPool:
         for helper in self._helpers:
             helper.start()
 
-    def attach(self) -> None:
-        """Run the kernels that the calling thread calls next in this pool."""
-        self._symbols.precast_pool_attach(self._pool, self.count)
+    def attach(self, library: Library | None = None) -> None:
+        """Run the kernels that the calling thread calls next in this pool, which any plan's library can use."""
+        (library.symbols if library else self._symbols).precast_pool_attach(self._pool, self.count)
 
     def close(self) -> None:
         """End the helpers."""

@@ -4,24 +4,39 @@ from collections.abc import Sequence
 
 from precast.quantize.formats import GROUP, count_groups
 from precast.targets.cpu.isa import InstructionSet
+from precast.targets.cpu.split import Part
 from precast.targets.cpu.vector import fma
 from precast.targets.layout import PANEL
+from precast.targets.ops import Matrix
 from precast.targets.panels import Panel, fp8_value
 from precast.targets.tir import Buffer, Expr, Variable, let, load, loop, splat, store
 
 
-def multiply(panel: Panel, rows: Buffer, tokens: Expr, products: Buffer, isa: InstructionSet) -> None:
-    """Fill `products[token, output]` for one panel."""
+def multiply(
+    matrix: Matrix, tensors: list[Buffer], part: Part, rows: Buffer, products: Buffer, isa: InstructionSet
+) -> None:
+    """Fill `products[token, feature]` for a part that is made of whole panels."""
     tile = isa.tiles["float"]
-    tiles, width = let(tokens // tile.tokens), tile.vectors * isa.lanes
-    with loop(tiles) as number, loop(PANEL // width) as strip:
-        tile_tokens = [number * tile.tokens + i for i in range(tile.tokens)]
-        _multiply_tile(panel, rows, tile_tokens, [strip * width + v * isa.lanes for v in range(tile.vectors)], products)
-    with loop(tokens % tile.tokens) as left_over:
-        _multiply_tile(panel, rows, [tiles * tile.tokens + left_over], range(0, PANEL, isa.lanes), products)
+    tiles, width = let(part.tokens // tile.tokens), tile.vectors * isa.lanes
+    with loop(part.strips // 2) as number:
+        panel = Panel(matrix, tensors, let(part.panel(2 * number)), isa.lanes)
+
+        def write(tokens: list[Expr], columns: Sequence[Expr]) -> None:
+            totals = _multiply_tile(panel, rows, [part.first_token + token for token in tokens], columns)
+            for token, row_totals in zip(tokens, totals, strict=True):
+                for column, total in zip(columns, row_totals, strict=True):
+                    store(products, token, number * PANEL + column, value=total.get())
+
+        with loop(tiles) as i, loop(PANEL // width) as j:
+            write(
+                [i * tile.tokens + token for token in range(tile.tokens)],
+                [j * width + v * isa.lanes for v in range(tile.vectors)],
+            )
+        with loop(part.tokens % tile.tokens) as left_over:
+            write([tiles * tile.tokens + left_over], range(0, PANEL, isa.lanes))
 
 
-def _multiply_tile(panel: Panel, rows: Buffer, tokens: list[Expr], columns: Sequence[Expr], products: Buffer) -> None:
+def _multiply_tile(panel: Panel, rows: Buffer, tokens: list[Expr], columns: Sequence[Expr]) -> list[list[Variable]]:
     totals = [[Variable(splat(0.0, panel.lanes)) for _ in columns] for _ in tokens]
 
     def add(input: Expr, weights: list[Expr]) -> None:
@@ -41,6 +56,4 @@ def _multiply_tile(panel: Panel, rows: Buffer, tokens: list[Expr], columns: Sequ
     else:
         with loop(panel.matrix.inputs) as input:
             add(input, [let(panel.floats(input, column)) for column in columns])
-    for token, row_totals in zip(tokens, totals, strict=True):
-        for column, total in zip(columns, row_totals, strict=True):
-            store(products, token, column, value=total.get())
+    return totals

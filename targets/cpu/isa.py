@@ -127,7 +127,7 @@ AVX512_VNNI = InstructionSet(
     lanes=16,
     accumulators=24,
     dots={"int8": VnniDot(), "int4": VnniDot()},
-    tiles={"int8": Tile(4, 2), "int4": Tile(4, 2), "float": Tile(8, 2)},
+    tiles={"int8": Tile(8, 1), "int4": Tile(8, 1), "float": Tile(8, 2)},
 )
 AVX2 = InstructionSet(
     name="cpu-avx2",

@@ -1,72 +1,80 @@
-"""The matmul kernel: normalize and round the input, multiply a panel to a task, and apply each output's formula."""
+"""The matmul kernel: normalize and round the input, multiply a part to a task, and apply each output's formula."""
 
-from tvm import tirx
+from collections.abc import Callable, Sequence
 
 from precast.quantize.formats import GROUP, INTEGER_FORMATS, count_groups
 from precast.targets import ops
 from precast.targets.cpu import float_matmul, integer_matmul
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.rowwise import inverse_rms, write_formula
+from precast.targets.cpu.split import BLOCK_TOKENS, MAX_STRIPS, STRIP, Part, parts
 from precast.targets.cpu.vector import load_padded, parallel
-from precast.targets.formulas import branches, matrices
-from precast.targets.layout import PANEL, count_panels
-from precast.targets.panels import Panel
-from precast.targets.tir import Arguments, Expr, allocate, index, let, load, loop, splat, store, when
+from precast.targets.formulas import matrices
+from precast.targets.layout import PANEL
+from precast.targets.tir import Arguments, Buffer, Expr, allocate, let, load, loop, splat, store, when
 
 
 def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int) -> None:
     """Write the kernel's body."""
     with when(args.tokens > 0):
-        prepared = _PreparedInput(op, args, isa, max_tokens)
-        with parallel(sum(count_panels(output.width) for output in op.outputs)) as task:
-            for output, formula, number in branches(op, task, PANEL):
-                _write_panel(output, formula, number, prepared, args, isa, max_tokens)
+        prepared = PreparedInput(matrices(op), args.tokens, max_tokens, isa)
+        prepared.fill(args[op.input], op.norm, args)
+        widths = [output.width for output in op.outputs]
+        for number, part in parts(widths, args.tokens, whole_panels=prepared.whole_panels):
+            _write_part(op.outputs[number], op.formulas[number], part, prepared, args, isa.lanes)
 
 
-class _PreparedInput:
-    """The normalized input, in the forms that the kernel's matrices multiply."""
+class PreparedInput:
+    """`count` rows of input, in the forms that these matrices multiply."""
 
-    def __init__(self, op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int) -> None:
-        width, lanes = op.input.width, isa.lanes
-        is_integer = {matrix.format in INTEGER_FORMATS for matrix in matrices(op)}
-        groups = count_groups(width)
-        self.rounded = integer_matmul.RoundedRows(max_tokens, width) if True in is_integer else None
-        self.floats = allocate((max_tokens, groups * GROUP), "float32", "global") if False in is_integer else None
-        with parallel(args.tokens) as token:
-            factor = splat(inverse_rms(args[op.input], token, 0, op.norm, lanes), lanes) if op.norm else None
+    def __init__(self, matrices: Sequence[ops.Matrix], count: Expr, max_count: int, isa: InstructionSet) -> None:
+        self._width, self._count, self._isa = matrices[0].inputs, count, isa
+        is_integer = {matrix.format in INTEGER_FORMATS for matrix in matrices}
+        self.whole_panels = False in is_integer  # a float matmul cannot take a lone strip
+        self._rounded = integer_matmul.RoundedRows(count, max_count, self._width) if True in is_integer else None
+        padded = count_groups(self._width) * GROUP
+        self._floats = allocate((max_count, padded), "float32", "global") if False in is_integer else None
+
+    def fill(
+        self, rows: Buffer, norm: ops.Norm | None, args: Arguments, source: Callable[[Expr], Expr] = lambda row: row
+    ) -> None:
+        """A parallel loop that takes each row from `rows[source(row)]`, normalized if there is a `norm`."""
+        width, lanes, groups = self._width, self._isa.lanes, count_groups(self._width)
+        with parallel(self._count) as row:
+            token = let(source(row))
+            factor = splat(inverse_rms(rows, token, 0, norm, lanes), lanes) if norm else None
             with loop(groups) as group:
                 vectors = []
                 for start in (group * GROUP + offset for offset in range(0, GROUP, lanes)):
-                    vector = load_padded(args[op.input], token, start, lanes=lanes, end=width, reach=groups * GROUP)
-                    if op.norm:
-                        scale = load_padded(args[op.norm.scale], start, lanes=lanes, end=width, reach=groups * GROUP)
+                    vector = load_padded(rows, token, start, lanes=lanes, end=width, reach=groups * GROUP)
+                    if norm:
+                        scale = load_padded(args[norm.scale], start, lanes=lanes, end=width, reach=groups * GROUP)
                         vector = vector * factor * scale
                     vectors.append(let(vector))
-                    if self.floats is not None:
-                        store(self.floats, token, start, value=vectors[-1])
-                if self.rounded:
-                    self.rounded.write(token, group, vectors)
+                    if self._floats is not None:
+                        store(self._floats, row, start, value=vectors[-1])
+                if self._rounded:
+                    self._rounded.write(row, group, vectors)
 
-
-def _write_panel(
-    output: ops.Rows,
-    formula: ops.Formula,
-    number: Expr,
-    prepared: _PreparedInput,
-    args: Arguments,
-    isa: InstructionSet,
-    max_tokens: int,
-) -> None:
-    products = {matrix: allocate((max_tokens, PANEL), "float32") for matrix in matrices(formula)}
-    for matrix, product in products.items():
-        panel = Panel(matrix, args.packed(matrix), number, isa.lanes)
-        if prepared.rounded and matrix.format in INTEGER_FORMATS:
-            integer_matmul.multiply(panel, prepared.rounded, args.tokens, product, isa)
+    def multiply(self, matrix: ops.Matrix, tensors: list[Buffer], part: Part) -> Buffer:
+        """The products as [token, feature], both counted within the part."""
+        products = allocate((BLOCK_TOKENS, MAX_STRIPS * STRIP), "float32")
+        if self._rounded and matrix.format in INTEGER_FORMATS:
+            integer_matmul.multiply(matrix, tensors, part, self._rounded, products, self._isa)
         else:
-            float_matmul.multiply(panel, prepared.floats, args.tokens, product, isa)
-    vectors: Expr = PANEL // isa.lanes
-    if output.width % PANEL:
-        vectors = tirx.min(index(vectors), tirx.ceildiv(output.width - number * PANEL, isa.lanes))
-    with loop(args.tokens) as token, loop(vectors) as v:
-        known = {matrix: load(product, token, v * isa.lanes, lanes=isa.lanes) for matrix, product in products.items()}
-        write_formula(output, formula, known, args, token, number * PANEL + v * isa.lanes, isa.lanes)
+            float_matmul.multiply(matrix, tensors, part, self._floats, products, self._isa)
+        return products
+
+
+def _write_part(
+    output: ops.Rows, formula: ops.Formula, part: Part, prepared: PreparedInput, args: Arguments, lanes: int
+) -> None:
+    products = {matrix: prepared.multiply(matrix, args.packed(matrix), part) for matrix in matrices(formula)}
+    with loop(part.tokens) as token, loop(part.strips) as strip, loop(STRIP // lanes) as v:
+        column = let(part.panel(strip) * PANEL + part.column(strip) + v * lanes)
+        with when(column < output.width):
+            known = {
+                matrix: load(product, token, strip * STRIP + v * lanes, lanes=lanes)
+                for matrix, product in products.items()
+            }
+            write_formula(output, formula, known, args, part.first_token + token, column, lanes)

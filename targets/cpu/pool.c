@@ -5,6 +5,7 @@
 // takes from the back of the others'; a thread that is not running holds nobody up.
 //
 // The runtime owns the memory and the threads (runtime/cpu/threads.py). Which thread runs a task never changes a result.
+// Plans from different releases may share one pool, so `Pool` and its protocol must stay as they are.
 
 #include <stdatomic.h>
 #include <stddef.h>
@@ -104,6 +105,8 @@ int precast_pool_announce(int tasks) {
   announced = tasks;
   return 0;
 }
+
+int precast_pool_threads(void) { return attached->threads; }
 
 // The bytes of zeroed, 64-byte aligned memory that a pool needs.
 size_t precast_pool_size(int threads) { return sizeof(Pool) + threads * sizeof(Share); }

@@ -38,6 +38,11 @@ def parallel(tasks: Expr) -> Iterator[Expr]:
         yield task
 
 
+def pool_threads() -> Expr:
+    """How many threads share a parallel loop. Ask outside one."""
+    return let(index(tirx.call_extern("int32", "precast_pool_threads")))
+
+
 def prefetch(buffer: Buffer, *position: Expr) -> None:
     """Start loading a cache line. A position past the end of the buffer is harmless."""
     address = tirx.address_of(load(buffer, *position))
