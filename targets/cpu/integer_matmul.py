@@ -15,7 +15,7 @@ from precast.quantize.formats import GROUP, count_groups
 from precast.targets.cpu.isa import Dot, InstructionSet
 from precast.targets.cpu.split import MAX_STRIPS, STRIP, Part
 from precast.targets.cpu.vector import CACHE_LINE, across_lanes, fma, nearest_integer, pinned, prefetch
-from precast.targets.layout import WORDS_PER_GROUP
+from precast.targets.layout import PANEL, WORDS_PER_GROUP
 from precast.targets.ops import Matrix
 from precast.targets.panels import Panel
 from precast.targets.tir import (
@@ -39,6 +39,7 @@ from precast.targets.tir import (
 
 QUADS = GROUP // 4
 SCALE, MINUS_SUM, RECORD = QUADS, QUADS + 1, QUADS + 2  # the words of one token's group
+SPARE_ROWS = QUADS + 2  # of the products: see `_keep`
 LINES_AHEAD = 16  # how far ahead in each stream the codes are asked for
 GROUPS_AHEAD = 4  # and the scales
 
@@ -79,31 +80,64 @@ class RoundedRows:
 class _Vector:
     """One group of one vector of outputs, ready for the dot product."""
 
-    codes: Callable[[int], Expr]  # by quad
+    codes: list[Expr]  # by quad
     scales: Expr
     zeros: Expr | None
     column: Expr  # in the products
+
+    def held(self) -> "_Vector":
+        """The same, computed now rather than at each use."""
+        zeros = None if self.zeros is None else let(self.zeros)
+        return _Vector([let(word) for word in self.codes], let(self.scales), zeros, self.column)
 
 
 def multiply(
     matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
 ) -> None:
     """Fill `products[token, feature]` for one part."""
-    dot, lanes, tile = isa.dots[matrix.format], isa.lanes, isa.tiles[matrix.format].tokens
-    vectors, tiles = STRIP // lanes, opaque(part.tokens // tile)
     with loop(part.tokens) as token, loop(part.strips) as strip:
         store(products, token, strip * STRIP, value=splat(0.0, STRIP))
-    unpacked, streams = allocate((QUADS, STRIP), "int32"), _Streams(matrix, part)
-    factors = allocate((2, STRIP), "float32")
+    lone = opaque(tirx.all(part.tokens == 1, part.strips > 1))
+    with when(lone):
+        _multiply_lone(matrix, tensors, part, rows, products, isa)
+    with when(tirx.Not(lone)):
+        _multiply_strips(matrix, tensors, part, rows, products, isa)
+
+
+def _multiply_lone(
+    matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
+) -> None:
+    """One token, in as few instructions as can be: the fewer, the more loads a core has under way."""
+    dot, lanes, streams = isa.dots[matrix.format], isa.lanes, _Streams(matrix, part)
+    with loop(count_groups(matrix.inputs)) as group, loop(part.strips // 2) as number:
+        panel = Panel(matrix, tensors, let(part.panel(2 * number)), lanes)
+        vectors = [_unpack(panel, group, column, number * PANEL + column, dot) for column in range(0, PANEL, lanes)]
+
+        def prefetch_some(quad: int) -> None:
+            half = QUADS // 2
+            streams.prefetch_codes(panel, group, 2 * number + quad // half, quad % half, half)
+
+        _prefetch_scales(panel, group)
+        _add_group(rows, part, [0], group, vectors, products, dot, prefetch_some)
+
+
+def _multiply_strips(
+    matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
+) -> None:
+    """Tiles of tokens, and the tokens left over while their weights are still in registers."""
+    dot, lanes, streams = isa.dots[matrix.format], isa.lanes, _Streams(matrix, part)
+    tile, vectors = isa.tiles[matrix.format].tokens, STRIP // lanes
+    tiles = opaque(part.tokens // tile)
     with loop(count_groups(matrix.inputs)) as group, loop(part.strips) as strip:
         panel, kept = Panel(matrix, tensors, let(part.panel(strip)), lanes), []
+        _prefetch_scales(panel, group)
         for v in range(vectors):
-            streams.prefetch(panel, group, strip, v, vectors)
-            vector = _unpack(panel, group, part.column(strip) + v * lanes, strip * STRIP + v * lanes, dot)
+            streams.prefetch_codes(panel, group, strip, v, vectors)
+            vector = _unpack(panel, group, part.column(strip) + v * lanes, strip * STRIP + v * lanes, dot).held()
             with when(tiles > 0):
-                kept.append(_keep(vector, unpacked, factors, v * lanes, lanes))
-            with loop(part.tokens % tile) as left_over:
-                _add_group(rows, part, [tiles * tile + left_over], group, [vector], products, dot)
+                kept.append(_keep(vector, products, part.tokens, v * lanes))
+            with loop(part.tokens % tile) as i:
+                _add_group(rows, part, [tiles * tile + i], group, [vector], products, dot)
         with loop(tiles) as number:
             _add_group(rows, part, [number * tile + i for i in range(tile)], group, kept, products, dot)
 
@@ -111,27 +145,26 @@ def multiply(
 def _unpack(panel: Panel, group: Expr, column: Expr, product_column: Expr, dot: Dot) -> _Vector:
     codes, zeros = [panel.codes(group, quad, column) for quad in range(QUADS)], None
     if panel.matrix.format == "int4":
-        zeros = let(panel.zeros(group, column))
+        zeros = panel.zeros(group, column)
     elif dot.weight_offset:
         codes = [word ^ splat(0x80808080 - 2**32, panel.lanes, "int32") for word in codes]
         zeros = splat(dot.weight_offset, panel.lanes)
-    return _Vector([let(word) for word in codes].__getitem__, let(panel.scales(group, column)), zeros, product_column)
+    return _Vector(codes, panel.scales(group, column), zeros, product_column)
 
 
-def _keep(vector: _Vector, codes: Buffer, factors: Buffer, column: int, lanes: int) -> _Vector:
-    """The same vector in memory, since a tile needs the registers for its sums."""
-    for quad in range(QUADS):
-        store(codes, quad, column, value=vector.codes(quad))
-    store(factors, 0, column, value=vector.scales)
-    if vector.zeros is not None:
-        store(factors, 1, column, value=vector.zeros)
-    scales, zeros = (load(factors, row, column, lanes=lanes) for row in range(2))
-    return _Vector(
-        lambda quad: load(codes, quad, column, lanes=lanes),
-        scales,
-        None if vector.zeros is None else zeros,
-        vector.column,
-    )
+def _keep(vector: _Vector, products: Buffer, row: Expr, column: int) -> _Vector:
+    """The same vector in memory, since a tile needs the registers for its sums.
+
+    It goes in the products' spare rows. Anywhere else, LLVM would lift its loads out of the loop only to spill them.
+    """
+
+    def kept(number: int, value: Expr) -> Expr:
+        store(products, row + number, column, value=bitcast("float32", value))
+        return load(products, row + number, column, lanes=lanes_of(value))
+
+    codes = [bitcast("int32", kept(quad, word)) for quad, word in enumerate(vector.codes)]
+    zeros = None if vector.zeros is None else kept(QUADS + 1, vector.zeros)
+    return _Vector(codes, kept(QUADS, vector.scales), zeros, vector.column)
 
 
 def _add_group(
@@ -142,6 +175,7 @@ def _add_group(
     vectors: Sequence[_Vector],
     products: Buffer,
     dot: Dot,
+    before_quad: Callable[[int], None] = lambda quad: None,
 ) -> None:
     lanes = lanes_of(vectors[0].scales)
 
@@ -150,7 +184,8 @@ def _add_group(
 
     sums = [[dot.start(lanes) for _ in vectors] for _ in tokens]
     for quad in range(QUADS):
-        codes = [let(vector.codes(quad)) for vector in vectors]
+        before_quad(quad)
+        codes = [let(vector.codes[quad]) for vector in vectors]
         for token, own in zip(tokens, sums, strict=True):
             inputs = read(token, quad, "int32")
             own[:] = [pinned(dot.add(total, word, inputs)) for total, word in zip(own, codes, strict=True)]
@@ -176,13 +211,15 @@ class _Streams:
             for both, one in ((self._lines // 2, 1), (part.gap * panel_lines, 2), (1, 4))
         )
 
-    def prefetch(self, panel: Panel, group: Expr, strip: Expr, turn: int, turns: int) -> None:
+    def prefetch_codes(self, panel: Panel, group: Expr, strip: Expr, turn: int, turns: int) -> None:
         """One of `turns` equal shares of what a strip's group reads. Past a panel's end lies the next task's."""
         first = self._start + group * 2 * self._lines + strip * self._per_strip
         for i in range(turn * self._lines // turns, (turn + 1) * self._lines // turns):
             line = first + i % 2 * self._to_other + i // 2 * self._to_next
             prefetch(panel.tensors[0], 0, 0, 0, line * (CACHE_LINE // 4))
-        if turn == 0:
-            prefetch(panel.tensors[1], panel.number, group + GROUPS_AHEAD, 0)
-        if turn == turns - 1 and panel.matrix.format == "int4":
-            prefetch(panel.tensors[2], panel.number, group // 2 + GROUPS_AHEAD, 0)
+
+
+def _prefetch_scales(panel: Panel, group: Expr) -> None:
+    prefetch(panel.tensors[1], panel.number, group + GROUPS_AHEAD, 0)
+    if panel.matrix.format == "int4":
+        prefetch(panel.tensors[2], panel.number, group // 2 + GROUPS_AHEAD, 0)

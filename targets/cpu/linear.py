@@ -8,7 +8,7 @@ from precast.targets.cpu import float_matmul, integer_matmul
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.rowwise import inverse_rms, write_formula
 from precast.targets.cpu.split import BLOCK_TOKENS, MAX_STRIPS, STRIP, Part, parts
-from precast.targets.cpu.vector import load_padded, parallel
+from precast.targets.cpu.vector import allocate_lines, load_padded, parallel
 from precast.targets.formulas import matrices
 from precast.targets.layout import PANEL
 from precast.targets.tir import Arguments, Buffer, Expr, allocate, let, load, loop, splat, store, when
@@ -58,7 +58,7 @@ class PreparedInput:
 
     def multiply(self, matrix: ops.Matrix, tensors: list[Buffer], part: Part) -> Buffer:
         """The products as [token, feature], both counted within the part."""
-        products = allocate((BLOCK_TOKENS, MAX_STRIPS * STRIP), "float32")
+        products = allocate_lines((BLOCK_TOKENS + integer_matmul.SPARE_ROWS, MAX_STRIPS * STRIP))
         if self._rounded and matrix.format in INTEGER_FORMATS:
             integer_matmul.multiply(matrix, tensors, part, self._rounded, products, self._isa)
         else:

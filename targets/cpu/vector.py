@@ -4,7 +4,7 @@ Every function here rounds the same way wherever it is inlined, which bit-identi
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tvm import tirx
@@ -41,6 +41,12 @@ def parallel(tasks: Expr) -> Iterator[Expr]:
 def pool_threads() -> Expr:
     """How many threads share a parallel loop. Ask outside one."""
     return let(index(tirx.call_extern("int32", "precast_pool_threads")))
+
+
+def allocate_lines(shape: Sequence[int]) -> Buffer:
+    """Floats on the stack that start on a cache line. TVM aligns to only 16 bytes, unless the elements are wider."""
+    lines = allocate((-(-4 * math.prod(shape) // CACHE_LINE),), f"float32x{CACHE_LINE // 4}")
+    return T.decl_buffer([index(extent) for extent in shape], "float32", data=lines.data, scope="local")
 
 
 def prefetch(buffer: Buffer, *position: Expr) -> None:
