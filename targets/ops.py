@@ -107,7 +107,7 @@ class Op:
 
 @dataclass(frozen=True)
 class Embed(Op):
-    """Look up each token's row of a matrix."""
+    """Look up each token's row of a matrix, by its id or by its position."""
 
     table: Matrix
     tokens: Indices = TOKENS
@@ -131,10 +131,12 @@ class Map(Op):
 
 @dataclass(frozen=True)
 class Normalize(Op):
-    """A norm that no `Linear` took in."""
+    """A norm that no `Linear` took in. LayerNorm is the same norm of `centred` features, plus a `bias`."""
 
     input: Rows
     norm: Norm
+    centred: bool = False
+    bias: Array | None = None
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Write a canonical ONNX graph whose weights stay in their checkpoint until they are needed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from precast.compiler.export.checkpoint import Checkpoint
+from precast.compiler.export.matrices import Floats, keep_outputs
 from precast.compiler.export.quantized.stored import Held, Scheme, Stored
 from precast.compiler.export.rope import Rope
 from precast.compiler.normalize.context import METADATA_KEY
@@ -27,6 +28,8 @@ class GraphBuilder:
         self.tokens = ir.val("input_ids", ir.DataType.INT64, ["batch", "tokens"])
         self.positions = ir.val("position_ids", ir.DataType.INT64, ["batch", "tokens"])
         self._graph = ir.Graph([self.tokens, self.positions], [], nodes=[], opset_imports={"": OPSET}, name="decoder")
+        metadata = {METADATA_KEY: str(context)}
+        self._model = ir.Model(self._graph, ir_version=IR_VERSION, producer_name=PRODUCER, metadata_props=metadata)
         self._rope_tables: dict[Rope, list[ir.Value]] = {}
         self._reordered: dict[tuple[ir.Value, bytes], ir.Value] = {}
 
@@ -39,37 +42,78 @@ class GraphBuilder:
         """Add a small initializer."""
         return self._initializer(ir.Tensor(array, name=name))
 
-    def vector(self, name: str, size: int) -> ir.Value:
+    def scale(self, x: ir.Value, factor: float) -> ir.Value:
+        """Multiply by a number, unless that is 1."""
+        if factor == 1:
+            return x
+        return self.op(f"{x.name}.times", "Mul", x, self.constant(f"{x.name}.factor", np.array(factor, np.float32)))
+
+    def reshape(self, x: ir.Value, *features: int) -> ir.Value:
+        """Give each token's features another shape."""
+        shape = self.constant(f"{x.name}.shape", np.array([0, 0, *features], np.int64))
+        return self.op(f"{x.name}.reshaped", "Reshape", x, shape)
+
+    def vector(self, name: str, size: int, *, offset: float = 0.0) -> ir.Value:
         """One of the checkpoint's vectors, as float32."""
-        return self.constant(name, self.checkpoint.take(name, (size,)).read().astype(np.float32))
+        values = self.checkpoint.take(name, (size,)).read().astype(np.float32)
+        return self.constant(name, values + np.float32(offset) if offset else values)
 
-    def matrix(self, name: str, shape: tuple[int, int], *, transpose: bool = False) -> ir.Value:
-        """One of the checkpoint's matrices. It keeps its stored type, and a `Cast` widens it."""
+    def matrix(self, name: str, shape: tuple[int, int]) -> ir.Value:
+        """One of the checkpoint's tables."""
         stored = self.checkpoint.take(name, shape)
-        read = (lambda: stored.read().T) if transpose else stored.read
-        value = self._initializer(lazy_tensor(name, stored.dtype, shape[::-1] if transpose else shape, read))
-        return value if stored.dtype == FLOAT else self.op(f"{name}.float", "Cast", value, to=FLOAT)
+        return self._widened(lazy_tensor(name, stored.dtype, shape, stored.read))
 
-    def linear(self, module: str, x: ir.Value, inputs: int, outputs: int, *, bias: bool = False) -> ir.Value:
-        """A `torch.nn.Linear`."""
+    def find(self, module: str, inputs: int, outputs: int, *, by_input: bool = False) -> Floats | Stored:
+        """A module's matrix. One that is stored `by_input` is [inputs, outputs], unless it is quantized."""
         if self._scheme and (stored := self._scheme(self.checkpoint, module, outputs, inputs)):
-            product = self._quantized_product(module, x, (inputs, outputs), stored)
-        else:
-            product = self.op(module, "MatMul", x, self.matrix(f"{module}.weight", (outputs, inputs), transpose=True))
+            return stored
+        tensor = self.checkpoint.take(f"{module}.weight", (inputs, outputs) if by_input else (outputs, inputs))
+        return Floats(tensor.dtype, (lambda: tensor.read().T) if by_input else tensor.read)
+
+    def product(self, name: str, x: ir.Value, shape: tuple[int, int], matrix: Floats | Stored) -> ir.Value:
+        """Multiply by a matrix. `shape` is its inputs and its outputs."""
+        if isinstance(matrix, Stored):
+            return self._quantized_product(name, x, shape, matrix)
+        weight = self._widened(lazy_tensor(f"{name}.weight", matrix.dtype, shape, lambda: matrix.read().T))
+        return self.op(name, "MatMul", x, weight)
+
+    def linear(
+        self, module: str, x: ir.Value, inputs: int, outputs: int, *, bias: bool = False, by_input: bool = False
+    ) -> ir.Value:
+        """A `torch.nn.Linear`."""
+        product = self.product(module, x, (inputs, outputs), self.find(module, inputs, outputs, by_input=by_input))
         return self.op(f"{module}.biased", "Add", product, self.vector(f"{module}.bias", outputs)) if bias else product
 
-    def rotate(self, name: str, x: ir.Value, rope: Rope, heads: int) -> ir.Value:
+    def fused_linear(
+        self, module: str, x: ir.Value, inputs: int, sizes: Mapping[str, int], *, bias: bool, by_input: bool = False
+    ) -> list[ir.Value]:
+        """A `Linear` whose outputs are several results end to end. Each gets a matrix of its own."""
+        outputs, results, start = sum(sizes.values()), [], 0
+        whole = self.find(module, inputs, outputs, by_input=by_input)
+        for part, size in sizes.items():
+            name, kept, start = f"{module}.{part}", slice(start, start + size), start + size
+            result = self.product(name, x, (inputs, size), keep_outputs(whole, kept))
+            if bias:
+                own = self.checkpoint.take(f"{module}.bias", (outputs,)).read()[kept].astype(np.float32)
+                result = self.op(f"{name}.biased", "Add", result, self.constant(f"{name}.bias", own))
+            results.append(result)
+        return results
+
+    def rotate(self, name: str, x: ir.Value, rope: Rope, heads: int, head_dim: int) -> ir.Value:
         """Rotary position embedding."""
         if rope not in self._rope_tables:
-            prefix, shape = f"rope.{len(self._rope_tables)}", (self.context, len(rope.frequencies))
-            self._rope_tables[rope] = [
-                self._initializer(lazy_tensor(f"{prefix}.cos", FLOAT, shape, lambda: rope.table(np.cos, self.context))),
-                self._initializer(lazy_tensor(f"{prefix}.sin", FLOAT, shape, lambda: rope.table(np.sin, self.context))),
-            ]
-        return self.op(name, "RotaryEmbedding", x, *self._rope_tables[rope], self.positions, num_heads=heads)
+            self._rope_tables[rope] = [self._rope_table(rope, function) for function in (np.cos, np.sin)]
+            if 0 < rope.short_context < self.context:
+                self.checkpoint.note(
+                    "longrope uses its long factors at every position, "
+                    f"unless --max-context is {rope.short_context} or less."
+                )
+        partly = {"rotary_embedding_dim": turned} if (turned := 2 * len(rope.frequencies)) < head_dim else {}
+        return self.op(name, "RotaryEmbedding", x, *self._rope_tables[rope], self.positions, num_heads=heads, **partly)
 
     def attention(self, name: str, layer: int, qkv: list[ir.Value], head_dim: int, **attributes: Any) -> ir.Value:
         """Causal attention, with the layer's past as inputs of the graph and its present as outputs."""
+        attributes = {key: value for key, value in attributes.items() if value is not None}
 
         def cache(prefix: str, length: str) -> list[ir.Value]:
             shape = ["batch", attributes["kv_num_heads"], length, head_dim]
@@ -87,8 +131,20 @@ class GraphBuilder:
         self.checkpoint.require_all_used()
         logits.name, logits.dtype, logits.shape = "logits", FLOAT, ir.Shape(["batch", "tokens", vocabulary])
         self._graph.outputs.insert(0, logits)
-        metadata = {METADATA_KEY: str(self.context)}
-        return ir.Model(self._graph, ir_version=IR_VERSION, producer_name=PRODUCER, metadata_props=metadata)
+        return self._model
+
+    def _rope_table(self, rope: Rope, function: np.ufunc) -> ir.Value:
+        def read() -> np.ndarray[Any, Any]:
+            """By now `limit_context` has put the plan's own context in the metadata."""
+            return rope.within(int(self._model.metadata_props[METADATA_KEY])).table(function, self.context)
+
+        name = f"rope.{len(self._rope_tables)}.{function.__name__}"
+        return self._initializer(lazy_tensor(name, FLOAT, (self.context, len(rope.frequencies)), read))
+
+    def _widened(self, tensor: ir.TensorProtocol) -> ir.Value:
+        """A weight keeps its stored type, and a `Cast` widens it."""
+        value = self._initializer(tensor)
+        return value if tensor.dtype == FLOAT else self.op(f"{tensor.name}.float", "Cast", value, to=FLOAT)
 
     def _quantized_product(self, module: str, x: ir.Value, shape: tuple[int, int], stored: Stored) -> ir.Value:
         """The nodes that `quantize/` would write, with a `Gather` before and a `Mul` after where they are needed."""

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ DTYPES = {
 }
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 WORDS = (ir.DataType.INT32,)
-DERIVED = ("rotary_emb.inv_freq",)  # old checkpoints store these, and transformers computes them afresh
+DERIVED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # in old checkpoints; transformers ignores them
 
 
 class Checkpoint:
@@ -45,6 +45,16 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def keep_only(self, prefixes: Mapping[str, str]) -> None:
+        """Forget the tensors whose names start with none of these, and replace the prefix of the rest."""
+        self._tensors = {
+            new + name.removeprefix(old): tensor
+            for name, tensor in self._tensors.items()
+            for old, new in prefixes.items()
+            if name.startswith(old)
+        }
+        self._unused = set(self._tensors)
 
     def size(self, name: str) -> int:
         return math.prod(self._find(name).shape)

@@ -39,7 +39,8 @@ ARITHMETIC: dict[str, tuple[Any, ...]] = {
 DESCRIPTIVE = re.compile(
     r"_name_or_path|architectures|chunk_size_feed_forward|(torch_)?dtype|id2label|label2id|initializer_range"
     r"|is_llama_config|output_\w+|pretraining_tp|problem_type|return_dict|task_specific_params|transformers.js_config"
-    r"|use_cache|\w+_token_id|\w+_version|\w*dropout|\w+_pdrop"
+    r"|use_cache|\w+_token_(id|index)|\w+_version|\w*dropout|\w+_pdrop|_num_labels|summary_\w+|auto_map"
+    r"|router_aux_loss_coef|router_jitter_noise"
 )
 
 
@@ -47,8 +48,23 @@ class Config:
     """Typed access that remembers which fields were read."""
 
     def __init__(self, fields: dict[str, Any], where: str = "config.json") -> None:
-        self._fields, self._where = fields, where
+        self._fields, self._where = dict(fields), where
         self._read: set[str] = set()
+        self._sections: list[Config] = []
+
+    def assume(self, **defaults: Any) -> None:
+        """A family's values for the fields that are absent. A null stays null."""
+        self._read.update(defaults.keys() - self._fields.keys())
+        self._fields = defaults | self._fields
+
+    def ignore(self, *names: str) -> None:
+        """Fields that change nothing in this family."""
+        self._read.update(names)
+
+    def section(self, name: str) -> "Config":
+        """A config within this one, whose unread fields count as this one's."""
+        self._sections.append(Config(self.require(name, dict), f"{self._where}'s {name}"))
+        return self._sections[-1]
 
     def optional(self, name: str, kind: type[Value]) -> Value | None:
         """A field, or None if it is absent or null. Numbers must be positive."""
@@ -73,6 +89,11 @@ class Config:
             raise ModelError(f"{self._where} has no {name}. Add it, or download the model again.")
         return value
 
+    def count(self, name: str, default: int) -> int:
+        """A whole number that may be zero."""
+        self._read.add(name)
+        return 0 if self._fields.get(name) == 0 else self.get(name, default)
+
     def group_size(self, default: int | None) -> int | None:
         """A quantization scheme's `group_size`, where -1 stands for a whole row and becomes None."""
         return None if self._fields.get("group_size") == -1 else self.optional("group_size", int) or default
@@ -85,7 +106,7 @@ class Config:
 
     def unread(self) -> list[str]:
         """Fields that are set, that nothing has read, and that are not known to be harmless."""
-        return [
+        return [name for section in self._sections for name in section.unread()] + [
             name
             for name, value in self._fields.items()
             if name not in self._read
@@ -95,6 +116,8 @@ class Config:
 
     def refuse_unimplemented(self) -> None:
         """Call once the family has read all that it implements."""
+        for section in self._sections:
+            section.refuse_unimplemented()
         for name in self.unread():
             if name in ARITHMETIC:
                 raise self.unsupported(name)

@@ -1,103 +1,127 @@
 """The blocks of a Llama-like decoder, and the description that a family fills in."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from precast.compiler.export.builder import GraphBuilder
 from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.config import Config
-from precast.compiler.export.quantized.stored import Scheme
+from precast.compiler.export.description import Description, read_activation
 from precast.compiler.export.rope import Rope, read_rope
 
-ACTIVATIONS = ("silu", "swish", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh")
+EMBEDDING = "model.embed_tokens.weight"
+LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+@dataclass(frozen=True)
+class Window:
+    """Attention that sees only the latest tokens."""
+
+    size: int  # the token itself counts
+    layers: frozenset[int]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoder:
+class Decoder(Description):
     """A stack of pre-norm attention and gated MLP layers, with transformers' names for its tensors."""
 
-    vocabulary: int
-    context: int
-    layers: int
-    width: int
-    mlp_width: int
-    heads: int
     kv_heads: int
     head_dim: int
     rope: Rope
-    epsilon: float
-    activation: str
-    tied_head: bool
-    attention_bias: bool = False
+    window: Window | None = None
+    window_rope: Rope | None = None  # if the window's layers have their own
+    attention_bias: bool = False  # on all four projections
+    qkv_bias: bool = False
     mlp_bias: bool = False
-    scheme: Scheme | None = None  # if the checkpoint is already quantized
+    fused: bool = False  # the checkpoint has qkv_proj and gate_up_proj
+    head_norms: bool = False  # of each query and key
+    output_norms: bool = False  # of what attention and the MLP add to the residual
+    norm_offset: float = 0.0  # added to the weights of every norm
+    attention_scale: float | None = None  # in place of head_dim ** -0.5
+    attention_cap: float | None = None  # a soft cap is cap * tanh(x / cap)
+    logit_cap: float | None = None
+    embedding_gain: float = 1.0
+    residual_gain: float = 1.0
+    logit_gain: float = 1.0
+    text_part: Mapping[str, str] | None = None  # of a model that also takes images: see `Checkpoint.keep_only`
 
     def export(self, checkpoint: Checkpoint) -> ir.Model:
-        """The canonical graph."""
+        if self.text_part:
+            checkpoint.keep_only(self.text_part)
+            checkpoint.note("Only the model's text part is compiled. The plan takes no images.")
         graph = GraphBuilder(checkpoint, self.context, self.scheme)
-        table = graph.matrix("model.embed_tokens.weight", (self.vocabulary, self.width))
-        x = graph.op("model.embed_tokens", "Gather", table, graph.tokens)
+        table = graph.matrix(EMBEDDING, (self.vocabulary, self.width))
+        x = graph.scale(graph.op("model.embed_tokens", "Gather", table, graph.tokens), self.embedding_gain)
         for layer in range(self.layers):
-            name = f"model.layers.{layer}"
-            normed = self._norm(graph, f"{name}.input_layernorm", x)
-            x = graph.op(f"{name}.attended", "Add", x, self._attention(graph, f"{name}.self_attn", layer, normed))
-            normed = self._norm(graph, f"{name}.post_attention_layernorm", x)
-            x = graph.op(f"{name}.output", "Add", x, self._mlp(graph, f"{name}.mlp", normed))
-        return graph.finish(self._head(graph, self._norm(graph, "model.norm", x), table), self.vocabulary)
+            x = self._layer(graph, f"model.layers.{layer}", layer, x)
+        logits = graph.scale(self.head(graph, self._norm(graph, "model.norm", x), EMBEDDING, table), self.logit_gain)
+        if cap := self.logit_cap:
+            logits = graph.scale(graph.op("lm_head.capped", "Tanh", graph.scale(logits, 1 / cap)), cap)
+        return graph.finish(logits, self.vocabulary)
 
-    def _norm(self, graph: GraphBuilder, name: str, x: ir.Value) -> ir.Value:
-        return graph.op(name, "RMSNormalization", x, graph.vector(f"{name}.weight", self.width), epsilon=self.epsilon)
+    def _layer(self, graph: GraphBuilder, name: str, layer: int, x: ir.Value) -> ir.Value:
+        before_mlp = "pre_feedforward" if self.output_norms else "post_attention"
+        for block, before, after, result in (
+            (self._attention, "input", "post_attention", "attended"),
+            (self._mlp, before_mlp, "post_feedforward", "output"),
+        ):
+            added = block(graph, name, layer, self._norm(graph, f"{name}.{before}_layernorm", x))
+            if self.output_norms:
+                added = self._norm(graph, f"{name}.{after}_layernorm", added)
+            x = graph.op(f"{name}.{result}", "Add", x, graph.scale(added, self.residual_gain))
+        return x
 
-    def _attention(self, graph: GraphBuilder, name: str, layer: int, x: ir.Value) -> ir.Value:
-        qkv = []
-        for part, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads)):
-            y = graph.linear(f"{name}.{part}_proj", x, self.width, heads * self.head_dim, bias=self.attention_bias)
-            qkv.append(y if part == "v" else graph.rotate(f"{name}.{part}_rope", y, self.rope, heads))
-        mixed = graph.attention(name, layer, qkv, self.head_dim, q_num_heads=self.heads, kv_num_heads=self.kv_heads)
-        return graph.linear(f"{name}.o_proj", mixed, self.heads * self.head_dim, self.width, bias=self.attention_bias)
+    def _norm(self, graph: GraphBuilder, name: str, x: ir.Value, size: int | None = None) -> ir.Value:
+        weight = graph.vector(f"{name}.weight", size or self.width, offset=self.norm_offset)
+        return graph.op(name, "RMSNormalization", x, weight, epsilon=self.epsilon)
 
-    def _mlp(self, graph: GraphBuilder, name: str, x: ir.Value) -> ir.Value:
-        gate = graph.linear(f"{name}.gate_proj", x, self.width, self.mlp_width, bias=self.mlp_bias)
-        up = graph.linear(f"{name}.up_proj", x, self.width, self.mlp_width, bias=self.mlp_bias)
-        gated = graph.op(f"{name}.gated", "Mul", activate(graph, f"{name}.act", self.activation, gate), up)
+    def _project(
+        self, graph: GraphBuilder, name: str, x: ir.Value, fused: str, sizes: dict[str, int], *, bias: bool
+    ) -> list[ir.Value]:
+        if self.fused:
+            return graph.fused_linear(f"{name}.{fused}_proj", x, self.width, sizes, bias=bias)
+        return [graph.linear(f"{name}.{part}_proj", x, self.width, size, bias=bias) for part, size in sizes.items()]
+
+    def _attention(self, graph: GraphBuilder, layer_name: str, layer: int, x: ir.Value) -> ir.Value:
+        name, heads = f"{layer_name}.self_attn", {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        sizes = {part: count * self.head_dim for part, count in heads.items()}
+        qkv = self._project(graph, name, x, "qkv", sizes, bias=self.attention_bias or self.qkv_bias)
+        window = self.window if self.window and layer in self.window.layers else None
+        rope = self.window_rope if window and self.window_rope else self.rope
+        for i, part in enumerate("qk"):
+            if self.head_norms:
+                by_head = graph.reshape(qkv[i], heads[part], self.head_dim)
+                qkv[i] = graph.reshape(self._norm(graph, f"{name}.{part}_norm", by_head, self.head_dim), sizes[part])
+            qkv[i] = graph.rotate(f"{name}.{part}_rope", qkv[i], rope, heads[part], self.head_dim)
+        mixed = graph.attention(
+            name,
+            layer,
+            qkv,
+            self.head_dim,
+            q_num_heads=self.heads,
+            kv_num_heads=self.kv_heads,
+            scale=self.attention_scale,
+            softcap=self.attention_cap,
+            left_window_size=window.size - 1 if window and window.size < self.context else None,
+        )
+        return graph.linear(f"{name}.o_proj", mixed, sizes["q"], self.width, bias=self.attention_bias)
+
+    def _mlp(self, graph: GraphBuilder, layer_name: str, layer: int, x: ir.Value) -> ir.Value:
+        name, sizes = f"{layer_name}.mlp", {"gate": self.mlp_width, "up": self.mlp_width}
+        gate, up = self._project(graph, name, x, "gate_up", sizes, bias=self.mlp_bias)
+        gated = graph.op(f"{name}.gated", "Mul", self.activate(graph, f"{name}.act", gate), up)
         return graph.linear(f"{name}.down_proj", gated, self.mlp_width, self.width, bias=self.mlp_bias)
 
-    def _head(self, graph: GraphBuilder, x: ir.Value, table: ir.Value) -> ir.Value:
-        if self.tied_head and not self._has_its_own_head(graph.checkpoint):
-            return graph.op("lm_head", "MatMul", x, graph.op("lm_head.weight", "Transpose", table, perm=[1, 0]))
-        return graph.linear("lm_head", x, self.width, self.vocabulary)
 
-    def _has_its_own_head(self, checkpoint: Checkpoint) -> bool:
-        """As in transformers, a stored head that differs from the embedding wins over the config."""
-        if self.scheme and self.scheme(checkpoint, "lm_head", self.vocabulary, self.width):
-            return True
-        if "lm_head.weight" not in checkpoint:
-            return False
-        shape = (self.vocabulary, self.width)
-        head, table = (checkpoint.take(name, shape).read() for name in ("lm_head.weight", "model.embed_tokens.weight"))
-        return not np.array_equal(head.view(np.uint8), table.view(np.uint8))
-
-
-def activate(graph: GraphBuilder, name: str, activation: str, x: ir.Value) -> ir.Value:
-    """One of `ACTIVATIONS`."""
-    if activation in ("silu", "swish"):
-        return graph.op(name, "Mul", x, graph.op(f"{name}.sigmoid", "Sigmoid", x))
-    if activation == "relu":
-        return graph.op(name, "Relu", x)
-    return graph.op(name, "Gelu", x, approximate="none" if activation == "gelu" else "tanh")
-
-
-def read_decoder(config: Config) -> Decoder:
-    """The fields that every Llama-like config shares, with Llama's defaults."""
+def read_decoder(config: Config, read_rope: Callable[[Config, int, int], Rope] = read_rope) -> Decoder:
+    """The fields that every Llama-like config shares. Those that the family has not assumed get Llama's defaults."""
     width, heads = config.require("hidden_size", int), config.require("num_attention_heads", int)
     head_dim, kv_heads = config.get("head_dim", width // heads), config.get("num_key_value_heads", heads)
     context = config.get("max_position_embeddings", 2048)
     if heads % kv_heads:
         raise config.unsupported("num_key_value_heads", f"it must divide the {heads} attention heads")
-    if (activation := config.get("hidden_act", "silu")) not in ACTIVATIONS:
-        raise config.unsupported("hidden_act", f"the activations implemented are {', '.join(ACTIVATIONS)}")
     return Decoder(
         vocabulary=config.require("vocab_size", int),
         context=context,
@@ -109,6 +133,18 @@ def read_decoder(config: Config) -> Decoder:
         head_dim=head_dim,
         rope=read_rope(config, head_dim, context),
         epsilon=config.get("rms_norm_eps", 1e-6),
-        activation=activation,
+        activation=read_activation(config, "hidden_act", "silu"),
         tied_head=config.get("tie_word_embeddings", False),
     )
+
+
+def read_window(config: Config, slides: Callable[[int], bool] | None = None) -> Window | None:
+    """`sliding_window` in every layer. Given `slides`, in those that `layer_types` lists, or else that it picks."""
+    size, layers = config.optional("sliding_window", int), range(config.require("num_hidden_layers", int))
+    if slides and (kinds := config.optional("layer_types", list)) is not None:
+        if len(kinds) != len(layers) or any(kind not in LAYER_TYPES for kind in kinds):
+            raise config.unsupported("layer_types", f"each of the {len(layers)} layers should be {FULL} or {SLIDING}")
+        if SLIDING in kinds and not size:
+            raise config.unsupported("layer_types", "sliding layers need a sliding_window")
+        slides = [kind == SLIDING for kind in kinds].__getitem__
+    return Window(size, frozenset(filter(slides, layers) if slides else layers)) if size else None

@@ -77,8 +77,8 @@ def absorb_norms(program: Ops) -> Ops:
 
     def absorb(norm: ops.Op, user: ops.Op) -> ops.Op | None:
         if isinstance(norm, ops.Normalize) and isinstance(user, ops.Linear) and user.input == norm.outputs[0]:
-            whole_row = norm.norm.scale.shape == (norm.input.width,)
-            return replace(user, input=norm.input, norm=norm.norm) if whole_row and user.norm is None else None
+            plain = norm.norm.scale.shape == (norm.input.width,) and not norm.centred
+            return replace(user, input=norm.input, norm=norm.norm) if plain and user.norm is None else None
         return None
 
     return _absorb_into_reader(program, absorb)

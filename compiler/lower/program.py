@@ -44,7 +44,8 @@ def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16") -
     program = _needed_for(logits.rows, context.ops)
     if graph.opset_imports.get("", 0) < OLDEST_OPSET or not any(isinstance(op, ops.Attend) for op in program):
         raise ModelError(f"The graph has no Attention node of opset {OLDEST_OPSET} or later. Use `precast export`.")
-    if short := [op for op in program if isinstance(op, ops.Embed) and op.table.outputs < logits.rows.width]:
+    embeddings = [op for op in program if isinstance(op, ops.Embed) and op.tokens == ops.TOKENS]
+    if short := [op for op in embeddings if op.table.outputs < logits.rows.width]:
         raise ModelError(
             f"The graph predicts {logits.rows.width} tokens but embeds only {short[0].table.outputs}. Make them equal."
         )

@@ -18,9 +18,12 @@ def _gather(node: Node) -> None:
     if node.is_activation(0):
         generic.lower(node)
         return
-    node.require(node.is_graph_input(1, "input_ids") and node.attribute("axis", 0) == 0, "it should embed input_ids")
+    by_position, context = node.is_graph_input(1, "position_ids"), node.context.max_context
+    embeds = (by_position or node.is_graph_input(1, "input_ids")) and node.attribute("axis", 0) == 0
+    node.require(embeds, "it should embed input_ids or position_ids")
     table = node.matrix(0, transposed=False)
-    node.emit([table.inputs], lambda outputs: ops.Embed(outputs, table))
+    node.require(not by_position or table.outputs >= context, f"its table should have {context} or more positions")
+    node.emit([table.inputs], lambda outputs: ops.Embed(outputs, table, ops.POSITIONS if by_position else ops.TOKENS))
 
 
 def _matmul(node: Node) -> None:
@@ -29,12 +32,22 @@ def _matmul(node: Node) -> None:
     node.emit([matrix.outputs], lambda outputs: ops.Linear(outputs, x, (matrix,)))
 
 
-def _rms_normalization(node: Node) -> None:
-    x = node.activation(0)
+def _normalization(node: Node) -> None:
+    x, centred = node.activation(0), node.onnx.op_type == "LayerNormalization"
     node.attribute("stash_type")  # sums are always float32
-    scale = node.broadcast(1, x.shape[node.feature_axis(node.attribute("axis", -1), len(x.shape)) :])
-    norm = ops.Norm(scale, node.attribute("epsilon", 1e-5))
-    node.emit(x.shape, lambda outputs: ops.Normalize(outputs, x.rows, norm))
+    shape = x.shape[node.feature_axis(node.attribute("axis", -1), len(x.shape)) :]
+    norm = ops.Norm(node.broadcast(1, shape), node.attribute("epsilon", 1e-5))
+    bias = None if node.input(2) is None else node.broadcast(2, shape)
+    node.emit(x.shape, lambda outputs: ops.Normalize(outputs, x.rows, norm, centred, bias))
+
+
+def _layer_normalization(node: Node) -> None:
+    """Its scale and bias may be computed, or vary along axes that it does not normalize."""
+    rank = len(node.activation(0).shape)
+    first = node.feature_axis(node.attribute("axis", -1), rank)
+    given = [i for i in (1, 2) if node.input(i) is not None]
+    usual = all(not node.is_activation(i) and math.prod(node.feature_shape(i, rank)[:first]) == 1 for i in given)
+    (_normalization if usual else generic.lower)(node)
 
 
 def _rotary_embedding(node: Node) -> None:
@@ -150,7 +163,8 @@ RULES: dict[str, Callable[[Node], None]] = {
     "Gelu": _gelu,
     "Gather": _gather,
     "MatMul": _matmul,
-    "RMSNormalization": _rms_normalization,
+    "RMSNormalization": _normalization,
+    "LayerNormalization": _layer_normalization,
     "RotaryEmbedding": _rotary_embedding,
     "Attention": _attention,
     "Reshape": _reshape,

@@ -11,7 +11,21 @@ from precast.targets.cpu.vector import across_lanes, fma, load_padded, parallel,
 from precast.targets.formulas import evaluate
 from precast.targets.layout import PANEL
 from precast.targets.panels import Panel, fp8_value
-from precast.targets.tir import Arguments, Buffer, Expr, Variable, cast, index, let, load, loop, splat, store, when
+from precast.targets.tir import (
+    Arguments,
+    Buffer,
+    Expr,
+    Variable,
+    cast,
+    index,
+    lanes_of,
+    let,
+    load,
+    loop,
+    splat,
+    store,
+    when,
+)
 
 
 def write_formula(
@@ -32,18 +46,27 @@ def write_formula(
     store_clipped(args[output], token, column, value=value, end=output.width)
 
 
-def inverse_rms(rows: Buffer, token: Expr, start: Expr, norm: ops.Norm, lanes: int) -> Expr:
-    """What `norm` multiplies the run of features from `start` by, before its scale."""
+def inverse_rms(rows: Buffer, token: Expr, start: Expr, norm: ops.Norm, lanes: int, mean: Expr = None) -> Expr:
+    """What `norm` multiplies the run of features from `start` by, once any `mean` is taken off and before its scale."""
     (size,) = norm.scale.shape
-    squares = Variable(splat(0.0, lanes))
+
+    def add_square(value: Expr, total: Expr) -> Expr:
+        value = let(value if mean is None else value - splat(mean, lanes_of(value)))
+        return fma(value, value, total)
+
+    squares = _add_up(rows, token, start, size, lanes, add_square)
+    return let(splat(1.0, 1) / tirx.sqrt(squares / splat(size, 1) + splat(norm.epsilon, 1)))
+
+
+def _add_up(rows: Buffer, token: Expr, start: Expr, size: int, lanes: int, add: Callable[[Expr, Expr], Expr]) -> Expr:
+    """`add(features, total)` is given vectors, and then the scalars left over."""
+    totals = Variable(splat(0.0, lanes))
     with loop(size // lanes) as v:
-        values = let(load(rows, token, start + v * lanes, lanes=lanes))
-        squares.set(fma(values, values, squares.get()))
-    total = across_lanes(tirx.Add, squares.get())
+        totals.set(add(load(rows, token, start + v * lanes, lanes=lanes), totals.get()))
+    total = across_lanes(tirx.Add, totals.get())
     for feature in range(size - size % lanes, size):
-        value = let(load(rows, token, start + feature))
-        total = fma(value, value, total)
-    return let(splat(1.0, 1) / tirx.sqrt(total / splat(size, 1) + splat(norm.epsilon, 1)))
+        total = add(load(rows, token, start + feature), total)
+    return total
 
 
 def read_head(
@@ -78,13 +101,20 @@ def map_rows(op: ops.Map, args: Arguments, lanes: int) -> None:
 
 
 def normalize(op: ops.Normalize, args: Arguments, lanes: int) -> None:
-    """RMS normalization."""
+    """RMS or layer normalization."""
     rows, (size,) = args[op.input], op.norm.scale.shape
     with parallel(args.tokens) as token, loop(op.input.width // size) as run:
-        factor = inverse_rms(rows, token, run * size, op.norm, lanes)
-        with loop(size) as i:
-            value = load(rows, token, run * size + i) * factor * load(args[op.norm.scale], i)
-            store(args[op.outputs[0]], token, run * size + i, value=value)
+        start = let(run * size)
+        mean = let(_add_up(rows, token, start, size, lanes, tirx.Add) / splat(size, 1)) if op.centred else None
+        factor = inverse_rms(rows, token, start, op.norm, lanes, mean)
+        for first, count, step in ((0, size // lanes, lanes), (size - size % lanes, size % lanes, 1)):
+            with loop(count) as turn:
+                i = first + turn * step
+                value = load(rows, token, start + i, lanes=step)
+                value = (value - splat(mean, step) if op.centred else value) * splat(factor, step)
+                scale = load(args[op.norm.scale], i, lanes=step)
+                value = fma(value, scale, load(args[op.bias], i, lanes=step)) if op.bias else value * scale
+                store(args[op.outputs[0]], token, start + i, value=value)
 
 
 def rotate(op: ops.Rotate, args: Arguments) -> None:

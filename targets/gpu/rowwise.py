@@ -84,16 +84,22 @@ def map_rows(op: ops.Map, args: Arguments, vendor: Vendor) -> None:
 
 
 def normalize(op: ops.Normalize, args: Arguments, vendor: Vendor) -> None:
-    """RMS normalization."""
+    """RMS or layer normalization."""
     rows, (size,) = args[op.input], op.norm.scale.shape
     with launch(vendor, [args.tokens, op.input.width // size], THREADS if size > THREADS else TEAM) as thread:
-        token, start, squares = thread.block[0], thread.block[1] * size, Variable(splat(0.0, 1))
+        token, start = thread.block[0], thread.block[1] * size
+
+        def add_up(term: Callable[[Expr], Expr]) -> Expr:
+            total = Variable(splat(0.0, 1))
+            with thread.share_of(size) as i:
+                total.set(total.get() + term(let(load(rows, token, start + i))))
+            return across_block(thread, tirx.Add, total.get())
+
+        mean = let(add_up(lambda x: x) / splat(size, 1)) if op.centred else splat(0.0, 1)
+        factor = inverse_rms(add_up(lambda x: (x - mean) * (x - mean)), op.norm)
         with thread.share_of(size) as i:
-            squares.set(squares.get() + load(rows, token, start + i) * load(rows, token, start + i))
-        factor = inverse_rms(across_block(thread, tirx.Add, squares.get()), op.norm)
-        with thread.share_of(size) as i:
-            value = load(rows, token, start + i) * factor * load(args[op.norm.scale], i)
-            store(args[op.outputs[0]], token, start + i, value=value)
+            value = (load(rows, token, start + i) - mean) * factor * load(args[op.norm.scale], i)
+            store(args[op.outputs[0]], token, start + i, value=value + load(args[op.bias], i) if op.bias else value)
 
 
 def rotate(op: ops.Rotate, args: Arguments, vendor: Vendor) -> None:

@@ -1,23 +1,30 @@
 """Save what transformers computes, for the tests to compare with.
 
 Run it in an environment of its own: pip install torch==2.13.0 transformers && python tests/references/make.py
+To save only some, name them: `llama`, a family of `tests/support/families.py`, or a model of `oracles.REAL`.
 """
 
+import json
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.numpy import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "support"))
 
+import families  # noqa: E402
 import tiny  # noqa: E402
-from oracles import SMOL  # noqa: E402
+from oracles import REAL, SMOL  # noqa: E402
 
 SMOL_POSITIONS = [0, 7, 100, 255, 256, 700, 1001, 1100, 1199]
+REAL_POSITIONS = [*range(0, 300, 13), 299]
+LIKELIEST = 64
+TEXT = (HERE.parents[1] / "benchmarks/data/opticks.txt").read_text()
 
 
 def logits(model, tokens):
@@ -31,7 +38,7 @@ def chat_ids(model):
     return tokenizer.apply_chat_template(tiny.CONVERSATION, add_generation_prompt=True)["input_ids"]
 
 
-def main():
+def save_llama():
     saved = {}
     for name, (changes, _) in tiny.VARIANTS.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -39,13 +46,45 @@ def main():
             saved["chat_ids"] = chat_ids(folder)
     np.savez_compressed(HERE / "tiny.npz", **saved)
 
-    text = (HERE.parents[1] / "benchmarks/data/opticks.txt").read_text()
-    tokens = AutoTokenizer.from_pretrained(SMOL)(text).input_ids[:1200]
+    tokens = AutoTokenizer.from_pretrained(SMOL)(TEXT).input_ids[:1200]
     rows = logits(SMOL, tokens)[SMOL_POSITIONS]
     rows = (rows - rows.max(axis=-1, keepdims=True)).astype(np.float16)  # finest where the probability is
     np.savez_compressed(
         HERE / "smol.npz", tokens=tokens, positions=SMOL_POSITIONS, logits=rows, chat_ids=chat_ids(SMOL)
     )
+
+
+def save_family(family):
+    """Also the names and shapes of its tensors, and its config in this version's spelling."""
+    with tempfile.TemporaryDirectory() as temporary:
+        blank, folder = Path(temporary) / "blank", Path(temporary) / "model"
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(**families.config(family))).save_pretrained(blank)
+        shapes = {name: tensor.shape for name, tensor in sorted(load_file(blank / "model.safetensors").items())}
+        families.write_checkpoint(folder, family, families.tensors(family, shapes))
+        (HERE / "families").mkdir(exist_ok=True)
+        np.savez_compressed(
+            HERE / f"families/{family}.npz",
+            shapes=json.dumps(shapes).encode(),
+            config=(blank / "config.json").read_bytes(),
+            logits=logits(folder, tiny.TOKENS)[families.POSITIONS].astype(np.float16),
+            short_logits=logits(folder, tiny.TOKENS[:40])[-1:].astype(np.float16),
+        )
+
+
+def save_real(name):
+    """The likeliest tokens at some positions of a text, with their log-probabilities."""
+    tokens = AutoTokenizer.from_pretrained(REAL[name])(TEXT[:3000]).input_ids[:300]
+    top = torch.from_numpy(logits(REAL[name], tokens)[REAL_POSITIONS]).log_softmax(-1).topk(LIKELIEST)
+    arrays = {"likeliest": top.indices.int().numpy(), "logprobs": top.values.numpy()}
+    np.savez_compressed(HERE / f"{name}.npz", tokens=tokens, positions=REAL_POSITIONS, **arrays)
+
+
+def main():
+    for name in sys.argv[1:] or ["llama", *families.FAMILIES, *REAL]:
+        if name == "llama":
+            save_llama()
+        else:
+            (save_real if name in REAL else save_family)(name)
 
 
 if __name__ == "__main__":

@@ -90,6 +90,7 @@ def add_every_untuned_operator(edit):
             op("Pow", positive, 0.3),
             op("Clip", x, "", 0.25),
             op("LayerNormalization", x, np.linspace(1, 2, 72), np.linspace(-1, 1, 72)),
+            op("LayerNormalization", x, positive),
             op("Concat", second, first, axis=2),
             op("Concat", op("Slice", x, [1], [1000], [-1], [2]), first, axis=-1),
             *(op(name, x, op("ReduceMean", x, [-1])) for name in ("Sub", "Mul", "Max", "Min")),

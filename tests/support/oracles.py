@@ -8,6 +8,7 @@ import numpy as np
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL = {"distilgpt2": "distilbert/distilgpt2", "granite-moe": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 
 
 def saved(name):

@@ -75,7 +75,8 @@ def shapes(config):
 def random_tensor(name, shape, seed=0):
     """Large enough that every part of the model shows in its logits."""
     values = np.random.RandomState(zlib.crc32(name.encode()) + seed).normal(size=shape)
-    return (1 + 0.3 * values if "norm" in name and "bias" not in name else 0.15 * values).astype(np.float32)
+    scales = ("norm" in name or "ln_" in name) and "bias" not in name
+    return (1 + 0.3 * values if scales else 0.15 * values).astype(np.float32)
 
 
 def tensors(config, seed=0):

@@ -2,25 +2,36 @@
 
 import importlib
 import pkgutil
+import re
 from dataclasses import replace
 
 from precast.compiler.export.config import Config
-from precast.compiler.export.decoder import Decoder
+from precast.compiler.export.description import Description
 from precast.compiler.export.quantized import read_scheme
 from precast.compiler.files import ModelFolder
+from precast.runtime.errors import ModelError
+
+ENCODERS = re.compile(r"\w*bert[\w-]*|xlm-roberta[\w-]*|electra|mpnet|longformer")
 
 
-def describe_checkpoint(folder: ModelFolder) -> tuple[Decoder, list[str]]:
+def describe_checkpoint(folder: ModelFolder) -> tuple[Description, list[str]]:
     """What `config.json` describes, and the fields in it that mean nothing to Precast."""
     config = Config(folder.read_json("config.json"))
     modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
     families = {model_type: module for module in modules for model_type in module.ARCHITECTURES}
     if (model_type := config.require("model_type", str)) not in families:
-        raise config.unsupported("model_type", f"the architectures implemented are {', '.join(sorted(families))}")
+        implemented = ", ".join(sorted(families))
+        if ENCODERS.fullmatch(model_type) or config.get("is_encoder_decoder", False):
+            kind = "an encoder, which generates no text" if ENCODERS.fullmatch(model_type) else "an encoder-decoder"
+            raise ModelError(
+                f"This {model_type} model is {kind}. Precast compiles decoders ({implemented}): "
+                "choose one of those, or run this model with ONNX Runtime or transformers."
+            )
+        raise config.unsupported("model_type", f"the architectures implemented are {implemented}")
     family = families[model_type]
     expected = family.ARCHITECTURES[model_type]
     if expected.lower() not in [str(name).lower() for name in config.get("architectures", [expected])]:
         raise config.unsupported("architectures", f"only {expected} generates text")
-    decoder: Decoder = replace(family.describe(config), scheme=read_scheme(config))
+    decoder: Description = replace(family.describe(config), scheme=read_scheme(config))
     config.refuse_unimplemented()
     return decoder, config.unread()

@@ -1,0 +1,113 @@
+"""A tiny model of each family, with its awkward options on. `tests/references/make.py` saves what they should give."""
+
+import json
+from dataclasses import dataclass
+
+import tiny
+from oracles import saved
+
+POSITIONS = [0, *range(9, 200, 10)]  # whose logits are saved: most are past the windows and original rope lengths
+SIZES = {name: value for name, value in tiny.LLAMA.items() if name not in ("architectures", "hidden_act")}
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A field's value, and a value that must give other logits."""
+
+    on: object
+    off: object
+
+
+WINDOW = Feature(24, 25)
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 4.0, 9.0]}
+GEMMA = {
+    **SIZES,
+    "head_dim": 16,
+    "tie_word_embeddings": True,
+    "sliding_window": WINDOW,
+    "query_pre_attn_scalar": Feature(100, 16),
+    "hidden_activation": Feature("gelu_pytorch_tanh", "silu"),
+}
+GEMMA3 = {
+    **GEMMA,
+    "model_type": "gemma3_text",
+    "sliding_window_pattern": Feature(2, 6),
+    "rope_local_base_freq": Feature(20.0, 500.0),
+    "rope_scaling": Feature({"rope_type": "linear", "factor": 8.0}, None),
+}
+GRANITE = {
+    **SIZES,
+    "embedding_multiplier": Feature(6.0, 1.0),
+    "attention_multiplier": Feature(0.15, 12**-0.5),
+    "residual_multiplier": Feature(0.6, 1.0),
+    "logits_scaling": Feature(0.8, 1.0),
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
+
+FAMILIES = {
+    "mistral": {**SIZES, "sliding_window": WINDOW},
+    "qwen2": {
+        **SIZES,
+        "use_sliding_window": Feature(True, False),
+        "sliding_window": WINDOW,
+        "max_window_layers": Feature(1, 0),
+        "rope_scaling": Feature({"type": "yarn", **tiny.YARN_ROPE}, None),
+    },
+    "qwen3": {
+        **SIZES,
+        "head_dim": 20,
+        "attention_bias": True,
+        "use_sliding_window": True,
+        "sliding_window": WINDOW,
+        "layer_types": Feature(["sliding_attention", "full_attention"], None),
+    },
+    "gemma2": {**GEMMA, "attn_logit_softcapping": Feature(2.0, None), "final_logit_softcapping": Feature(6.0, None)},
+    "gemma3_text": GEMMA3,
+    "gemma3": {
+        "text_config": {name: getattr(value, "on", value) for name, value in GEMMA3.items()},
+        "vision_config": VISION,
+        "mm_tokens_per_image": 4,
+    },
+    "phi3": {
+        **SIZES,
+        "pad_token_id": None,
+        "sliding_window": Feature(90, None),
+        "partial_rotary_factor": 0.5,
+        "original_max_position_embeddings": Feature(64, 8),
+        "rope_scaling": Feature(LONGROPE, {**LONGROPE, "long_factor": LONGROPE["short_factor"]}),
+    },
+    "granite": GRANITE,
+    "gpt2": {
+        **{name: SIZES[name] for name in ("vocab_size", "bos_token_id", "eos_token_id")},
+        **{"n_embd": 72, "n_inner": 172, "n_head": 6, "n_layer": 2, "n_positions": 300},
+        "layer_norm_epsilon": Feature(0.02, 1e-5),
+        "scale_attn_weights": Feature(True, False),
+        "scale_attn_by_inverse_layer_idx": Feature(True, False),
+    },
+}
+"""By `model_type`."""
+
+
+def config(family):
+    return {name: getattr(value, "on", value) for name, value in FAMILIES[family].items()} | {"model_type": family}
+
+
+def features(family):
+    """Each change that turns one of its features off."""
+    return [{name: value.off} for name, value in FAMILIES[family].items() if isinstance(value, Feature)]
+
+
+def reference(family):
+    return saved(f"families/{family}")
+
+
+def tensors(family, shapes=None):
+    """Under the names and shapes that transformers saves."""
+    shapes = shapes or json.loads(reference(family)["shapes"].item())
+    return {name: tiny.random_tensor(name, shape) for name, shape in shapes.items()}
+
+
+def write_checkpoint(folder, family, weights=None):
+    folder = tiny.write_checkpoint(folder, weights=weights or tensors(family))
+    (folder / "config.json").write_text(json.dumps(config(family)))
+    return folder
