@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from precast.compiler.lower.program import Program, read_program
+from precast.compiler.lower.regroup import regroup_weights
 from precast.compiler.model import Model
 from precast.compiler.options import KV_DTYPES
 from precast.compiler.plan_writer import PlanWriter
@@ -31,6 +32,7 @@ class Build:
     def write(self, folder: Path, formats: str | Mapping[str, str]) -> None:
         """All but the report. `formats` is a `--quant`, or a format for each initializer to quantize."""
         (graph, context), source = self.model.read(self.display), self.model.source
+        regroup_weights(graph)
         if isinstance(formats, str):
             chosen = default_formats(graph, formats)
         else:
@@ -52,3 +54,6 @@ def _note_formats(program: Program, display: Progress) -> None:
         display.note(f"Matrix sizes {', '.join(map(str, odd))} are padded with zeros to a multiple of {GROUP}.")
     if computed := sum(not origin.initializers for origin in matrices.values()):
         display.note(f"{computed} matrices are in a form that no kernel reads, so they are stored as float32.")
+    used = {op.routing for op in program.calls if isinstance(op, ops.Experts)}
+    if dense := sum(isinstance(op, ops.Route) and op.outputs[0] not in used for op in program.calls):
+        display.note(f"{dense} mixtures are in a form that no kernel reads, so they run every expert for every token.")

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from precast.compiler.lower.by_expert import rejoin
 from precast.compiler.lower.program import read_program
 from precast.compiler.normalize.context import limit_context
 from precast.compiler.onnx_file import lazy_tensor, tensor_of
@@ -69,20 +70,23 @@ def restore_graph(plan: Plan) -> ir.Model:
         raise PlanError(f"{plan.path} has its weights in a layout that this Precast does not know. Upgrade Precast.")
     layout, info = known[0]
     content = plan.map(info.file)
+    model = ir.from_proto(onnx.load_model_from_string(bytes(plan.map(GRAPH))))
 
     @functools.lru_cache(maxsize=1)
     def unpack(weight: StoredWeight) -> Weights:
         tensors = [np.ndarray(tensor.shape, tensor.dtype, content, tensor.offset) for tensor in weight.tensors]
-        return (
-            layout.unpack(Matrix("", weight.format, *weight.shape), tensors) if weight.packed else Weights(tensors[0])
-        )
+        if not weight.packed:
+            return Weights(tensors[0])
+        weights = layout.unpack(Matrix("", weight.format, *weight.shape), tensors)
+        shape = tensor_of(model.graph.initializers[weight.initializers[0]]).shape.numpy()
+        shape = shape[::-1] if weight.transposed else shape
+        return weights if shape == weight.shape else rejoin(weights, *shape)
 
     def read(weight: StoredWeight, part: str, dtype: ir.DataType) -> NDArray[Any]:
         array: NDArray[Any] = getattr(unpack(weight), part)
         array = array.view(ml_dtypes.uint4) if dtype == ir.DataType.UINT4 else array
         return array.T if weight.transposed else array
 
-    model = ir.from_proto(onnx.load_model_from_string(bytes(plan.map(GRAPH))))
     for weight in info.weights:
         for name, part in zip(weight.initializers, ("codes", "scales", "zeros"), strict=False):
             value = model.graph.initializers[name]

@@ -25,7 +25,7 @@ from precast.quantize.mix import Formats
 from precast.quantize.rounding import round_matrix
 from precast.quantize.sensitivity import measure_sensitivity, split_layers
 from precast.quantize.stages import StageError
-from precast.quantize.store import WeightStore
+from precast.quantize.store import WeightStore, decode_weights, encode_weights
 from precast.runtime import hardware
 from precast.runtime.errors import ModelError
 
@@ -79,11 +79,11 @@ def _calibrate(
     rounded_names, norms = msgspec.msgpack.decode(listed) if listed else ([], {})
     for name in rounded_names:
         if content := Entry("calibration", key, name).read():
-            store[weights[name]] = _decode(content)
+            store[weights[name]] = decode_weights(content)
     display.count("calibration", reused=(whole := listed is not None and len(store) == len(rounded_names)))
     if whole:
         for name, content in norms.items():
-            initializers[name].const_value = ir.Tensor(_decode(content).codes, name=name)
+            initializers[name].const_value = ir.Tensor(decode_weights(content).codes, name=name)
         return
     store.clear()
     before = {name: value.const_value for name, value in initializers.items()}
@@ -91,9 +91,9 @@ def _calibrate(
     with display.bar("Calibrating", len(calibrator.stages)) as bar:
         calibrator.run(calibration.sequences, bar.update)
     for weight, rounded in store.items():
-        Entry("calibration", key, weight.name).write(_encode(rounded))
+        Entry("calibration", key, weight.name).write(encode_weights(rounded))
     changed = {name: value for name, value in initializers.items() if value.const_value is not before[name]}
-    norms = {name: _encode(Weights(tensor_of(value).numpy())) for name, value in changed.items()}
+    norms = {name: encode_weights(Weights(tensor_of(value).numpy())) for name, value in changed.items()}
     Entry("calibration", key).write(msgspec.msgpack.encode(([weight.name for weight in store], norms)))
 
 
@@ -126,7 +126,9 @@ def _rounding(display: Progress) -> Iterator[Rounder]:
                 xxhash.xxh3_128_hexdigest(matrix.view(np.uint8).data),
             )
             try:
-                return _decode(entry.fetch(lambda: _encode(round_matrix(matrix, format, workers)), display))
+                return decode_weights(
+                    entry.fetch(lambda: encode_weights(round_matrix(matrix, format, workers)), display)
+                )
             except QuantizeError as error:
                 raise QuantizeError(f"{weight.name} {error}") from None
 
@@ -136,12 +138,3 @@ def _rounding(display: Progress) -> Iterator[Rounder]:
             raise ModelError(f"{error}. Use an undamaged copy of the model.") from error
         except StageError as error:
             raise ModelError(f"{error}. Compile without --calibrate and --quant auto.") from error
-
-
-def _encode(rounded: Weights) -> bytes:
-    arrays = [array for array in (rounded.codes, rounded.scales, rounded.zeros) if array is not None]
-    return msgspec.msgpack.encode([(array.dtype.name, array.shape, array.tobytes()) for array in arrays])
-
-
-def _decode(content: bytes) -> Weights:
-    return Weights(*(np.ndarray(shape, dtype, data) for dtype, shape, data in msgspec.msgpack.decode(content)))

@@ -64,7 +64,8 @@ class Calibrator:
 
     def _fit(self, stage: Stage, exact: list[State], drifted: list[State]) -> dict[Weight, Floats]:
         """Round the stage's matrices, and return what they then multiply the unbalanced input by."""
-        roots = {node: initializer_of(x) for node in stage.matmuls if (x := node.inputs[1]) is not None}
+        opening = [node for node in stage.matmuls if node.inputs[0] in stage.inputs]  # the states hold their input
+        roots = {node: initializer_of(x) for node in opening if (x := node.inputs[1]) is not None}
         members = {node: self._weights[root] for node, root in roots.items() if root in self._fitted}
         if not members:
             return {}

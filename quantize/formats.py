@@ -35,6 +35,11 @@ class Weights:
     scales: NDArray[np.float16] | None = None  # [outputs, groups]
     zeros: NDArray[np.uint8] | None = None  # [outputs, groups]
 
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        """Those that the format has, in order."""
+        return [array for array in (self.codes, self.scales, self.zeros) if array is not None]
+
     def dequantize(self) -> NDArray[np.float32]:
         """The matrix that these numbers stand for."""
         values = self.codes.astype(np.float32)

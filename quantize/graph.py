@@ -4,7 +4,7 @@ Weights are found by their wiring: the constant side of a `MatMul`, and the tabl
 lazy, so nothing is rounded until it is read and only one matrix is in memory at a time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,19 +57,29 @@ def _casts_to_float32(node: ir.Node) -> bool:
     return node.attributes.get_int("to") == ir.DataType.FLOAT
 
 
-def find_weights(graph: ir.Graph) -> list[Weight]:
-    """The float weights, in the order of their first use."""
-    weights: dict[ir.Value, Weight] = {}
-    last_matmul = next((node for node in reversed(graph) if node.op_type == "MatMul"), None)
+def matrix_uses(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value, bool]]:
+    """Each `MatMul` and `Gather`, what its matrix comes from, and whether that is [inputs, outputs]."""
     for node in graph:
         operand = {"MatMul": 1, "Gather": 0}.get(node.op_type)
-        if operand is None or (used := node.inputs[operand]) is None:
-            continue
-        root, transposed = trace(used)
-        if (tensor := root.const_value) is not None and tensor.dtype in FLOAT_TYPES and len(tensor.shape) == 2:
-            at_edge = node.op_type == "Gather" or node is last_matmul
-            weights.setdefault(root, Weight(root, transposed ^ (node.op_type == "MatMul"), at_edge))
+        if operand is not None and (used := node.inputs[operand]) is not None:
+            root, transposed = trace(used)
+            yield node, root, transposed ^ (node.op_type == "MatMul")
+
+
+def find_weights(graph: ir.Graph) -> list[Weight]:
+    """The float weights, in the order of their first use. A router's is left out: it is small, and picks experts."""
+    weights: dict[ir.Value, Weight] = {}
+    last_matmul = next((node for node in reversed(graph) if node.op_type == "MatMul"), None)
+    for node, root, transposed in matrix_uses(graph):
+        is_float = (tensor := root.const_value) is not None and tensor.dtype in FLOAT_TYPES and len(tensor.shape) == 2
+        if is_float and not _is_ranked(node.outputs[0]):
+            weights.setdefault(root, Weight(root, transposed, node.op_type == "Gather" or node is last_matmul))
     return list(weights.values())
+
+
+def _is_ranked(value: ir.Value) -> bool:
+    users = value.consumers()
+    return any(x.op_type == "TopK" or (x.op_type == "Softmax" and _is_ranked(x.outputs[0])) for x in users)
 
 
 def default_format(weight: Weight, quant: str) -> str:
@@ -82,43 +92,57 @@ class GraphQuantizer:
 
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
-        self._latest: dict[Weight, Weights] = {}
+        self._latest: dict[str, Weights] = {}
 
     def replace(self, weight: Weight, format: str, round_weight: Callable[[], Weights]) -> None:
         """Have `weight`'s users read `round_weight()`, dequantized."""
         graph, original = self._graph, weight.initializer
         assert original.const_value is not None
-        shape, axis = list(original.const_value.shape.numpy()), 0 if weight.transposed else 1
-        group_shape = [count_groups(extent) if i == axis else extent for i, extent in enumerate(shape)]
-
-        def add(part: str, dtype: ir.DataType, part_shape: list[int]) -> ir.Value:
-            def read() -> ir.Tensor[Any]:
-                array = getattr(self._rounded(weight, round_weight), part)
-                array = array.view(ml_dtypes.uint4) if dtype == ir.DataType.UINT4 else array
-                return ir.Tensor(array.T if weight.transposed else array, dtype)
-
-            name = f"{original.name}.{part}"
-            tensor = ir.LazyTensor(read, dtype, ir.Shape(part_shape), name=name)
-            graph.register_initializer(value := ir.val(name, dtype, part_shape, const_value=tensor))
-            return value
-
-        codes = add("codes", CODE_TYPES[format], shape)
-        widen = ir.node("Cast", [add("scales", ir.DataType.FLOAT16, group_shape)], {"to": ir.DataType.FLOAT})
-        zeros = [add("zeros", ir.DataType.UINT4, group_shape)] if format == "int4" else []
-        dequantize = ir.node("DequantizeLinear", [codes, widen.outputs[0], *zeros], {"axis": axis, "block_size": GROUP})
-        for node, role in ((widen, "wide_scales"), (dequantize, "dequantized")):
-            node.name = node.outputs[0].name = f"{original.name}.{role}"
-        users = set(original.consumers())
-        graph.insert_before(next(node for node in graph if node in users), [widen, dequantize])
-        original.replace_all_uses_with(dequantize.outputs[0])
+        shape, users = tuple(original.const_value.shape.numpy()), set(original.consumers())
+        first = next(node for node in graph if node in users)
+        dequantized = self.add(weight.name, shape, format, round_weight, before=first, transposed=weight.transposed)
+        original.replace_all_uses_with(dequantized)
         for user in users:
             if user.op_type == "Cast" and _casts_to_float32(user):
-                user.outputs[0].replace_all_uses_with(dequantize.outputs[0])
+                user.outputs[0].replace_all_uses_with(dequantized)
                 graph.remove(user, safe=True)
-        del graph.initializers[str(original.name)]
+        del graph.initializers[weight.name]
 
-    def _rounded(self, weight: Weight, round_weight: Callable[[], Weights]) -> Weights:
-        if weight not in self._latest:
+    def add(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        format: str,
+        make: Callable[[], Weights],
+        *,
+        before: ir.Node,
+        transposed: bool = False,
+    ) -> ir.Value:
+        """A value of this shape that is `make()`, dequantized."""
+        axis = 0 if transposed else 1
+        group_shape = tuple(count_groups(extent) if i == axis else extent for i, extent in enumerate(shape))
+
+        def initializer(part: str, dtype: ir.DataType, part_shape: tuple[int, ...]) -> ir.Value:
+            def read() -> ir.Tensor[Any]:
+                array = getattr(self._made(name, make), part)
+                array = array.view(ml_dtypes.uint4) if dtype == ir.DataType.UINT4 else array
+                return ir.Tensor(array.T if transposed else array, dtype)
+
+            tensor = ir.LazyTensor(read, dtype, ir.Shape(part_shape), name=f"{name}.{part}")
+            self._graph.register_initializer(value := ir.val(tensor.name, dtype, part_shape, const_value=tensor))
+            return value
+
+        codes = initializer("codes", CODE_TYPES[format], shape)
+        widen = ir.node("Cast", [initializer("scales", ir.DataType.FLOAT16, group_shape)], {"to": ir.DataType.FLOAT})
+        zeros = [initializer("zeros", ir.DataType.UINT4, group_shape)] if format == "int4" else []
+        dequantize = ir.node("DequantizeLinear", [codes, widen.outputs[0], *zeros], {"axis": axis, "block_size": GROUP})
+        for node, role in ((widen, "wide_scales"), (dequantize, "dequantized")):
+            node.name = node.outputs[0].name = f"{name}.{role}"
+        self._graph.insert_before(before, [widen, dequantize])
+        return dequantize.outputs[0]
+
+    def _made(self, name: str, make: Callable[[], Weights]) -> Weights:
+        if name not in self._latest:
             self._latest.clear()
-            self._latest[weight] = round_weight()
-        return self._latest[weight]
+            self._latest[name] = make()
+        return self._latest[name]

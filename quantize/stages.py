@@ -1,6 +1,7 @@
 """Run a graph in ONNX Runtime a few nodes at a time, so that memory holds one stage's weights and never the model's.
 
-A stage starts at a group of matmuls that share an input, and runs up to the next group.
+A stage starts at a group of matmuls that share an input, and runs up to the next group. A mixture of experts is one
+stage, since what passes between its matmuls is as wide as all its experts together.
 """
 
 import os
@@ -57,8 +58,12 @@ def split_stages(graph: ir.Graph) -> list[Stage]:
             nodes.append(node)
     groups: list[list[ir.Node]] = [[]]
     shared = None
+    routed: set[ir.Value] = set()  # a router's weights, and what they have weighted
     for node in reversed(nodes):
-        if node.op_type == "MatMul" and node.inputs[0] is not shared:
+        weighted = node.op_type == "ScatterElements" or bool(routed.intersection(_inputs(node)))
+        if node.op_type != "MatMul":
+            routed.update(node.outputs if weighted else ())
+        elif node.inputs[0] is not shared and not weighted:
             shared = node.inputs[0]
             groups.append([])
         groups[-1].append(node)

@@ -2,12 +2,22 @@
 
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import numpy as np
 
 from precast.quantize.formats import Weights
 from precast.quantize.graph import Weight
+
+
+def encode_weights(rounded: Weights) -> bytes:
+    """For a file or the build cache."""
+    return msgspec.msgpack.encode([(array.dtype.name, array.shape, array.tobytes()) for array in rounded.arrays])
+
+
+def decode_weights(content: bytes) -> Weights:
+    """The inverse. Its arrays are read-only."""
+    return Weights(*(np.ndarray(shape, dtype, data) for dtype, shape, data in msgspec.msgpack.decode(content)))
 
 
 class WeightStore(MutableMapping[Weight, Weights]):
@@ -15,31 +25,23 @@ class WeightStore(MutableMapping[Weight, Weights]):
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._written = folder, 0
-        self._parts: dict[Weight, list[tuple[Path, np.dtype[Any], tuple[int, ...]]]] = {}
+        self._paths: dict[Weight, Path] = {}
 
     def __setitem__(self, weight: Weight, rounded: Weights) -> None:
-        if weight in self._parts:
-            del self[weight]
-        self._parts[weight] = []
-        for array in (rounded.codes, rounded.scales, rounded.zeros):
-            if array is not None:
-                self._written += 1
-                (path := self._folder / str(self._written)).write_bytes(array.tobytes())
-                self._parts[weight].append((path, array.dtype, array.shape))
+        self._written += 1
+        self._paths.setdefault(weight, self._folder / str(self._written)).write_bytes(encode_weights(rounded))
 
     def __getitem__(self, weight: Weight) -> Weights:
-        parts = self._parts[weight]
-        return Weights(*(np.fromfile(path, np.uint8).view(dtype).reshape(shape) for path, dtype, shape in parts))
+        return decode_weights(self._paths[weight].read_bytes())
 
     def __delitem__(self, weight: Weight) -> None:
-        for path, _, _ in self._parts.pop(weight):
-            path.unlink()
+        self._paths.pop(weight).unlink()
 
     def __contains__(self, weight: object) -> bool:
-        return weight in self._parts
+        return weight in self._paths
 
     def __iter__(self) -> Iterator[Weight]:
-        return iter(self._parts)
+        return iter(self._paths)
 
     def __len__(self) -> int:
-        return len(self._parts)
+        return len(self._paths)

@@ -164,6 +164,27 @@ class Attend(Op):
 
 
 @dataclass(frozen=True)
+class Route(Op):
+    """Each expert's weight: the softmax of its score if it is among the best, and zero if and only if it is not."""
+
+    scores: Rows
+    chosen: int
+    normalized: bool  # the softmax is over the chosen alone
+
+
+@dataclass(frozen=True)
+class Experts(Op):
+    """Put each token through its chosen experts. In `formula`, `down` stands for the weighted sum of their results."""
+
+    input: Rows
+    routing: Rows  # from a `Route`
+    chosen: int
+    hidden: Formula  # of products of the input. Each expert has `down.inputs` of its features, which is whole groups
+    down: Matrix  # each expert's outputs in turn, padded to whole panels
+    formula: Formula
+
+
+@dataclass(frozen=True)
 class TakeWanted(Op):
     """Keep the rows whose logits are asked for."""
 

@@ -38,6 +38,12 @@ class GraphBuilder:
         self._graph.append(ir.node(op_type, inputs, attributes, outputs=[output := ir.val(name)], name=name))
         return output
 
+    def top(self, name: str, x: ir.Value, count: int) -> tuple[ir.Value, ir.Value]:
+        """Each token's largest features, and their places."""
+        inputs, outputs = [x, self.constant(f"{name}.count", np.array([count], np.int64))], [name, f"{name}.places"]
+        self._graph.append(node := ir.node("TopK", inputs, outputs=list(map(ir.val, outputs)), name=name))
+        return node.outputs[0], node.outputs[1]
+
     def constant(self, name: str, array: np.ndarray[Any, Any]) -> ir.Value:
         """Add a small initializer."""
         return self._initializer(ir.Tensor(array, name=name))

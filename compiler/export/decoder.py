@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import onnx_ir as ir
 
@@ -9,6 +10,7 @@ from precast.compiler.export.builder import GraphBuilder
 from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.config import Config
 from precast.compiler.export.description import Description, read_activation
+from precast.compiler.export.mixture import Mixture
 from precast.compiler.export.rope import Rope, read_rope
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -32,6 +34,7 @@ class Decoder(Description):
     rope: Rope
     window: Window | None = None
     window_rope: Rope | None = None  # if the window's layers have their own
+    mixture: Mixture | None = None
     attention_bias: bool = False  # on all four projections
     qkv_bias: bool = False
     mlp_bias: bool = False
@@ -109,6 +112,8 @@ class Decoder(Description):
         return graph.linear(f"{name}.o_proj", mixed, sizes["q"], self.width, bias=self.attention_bias)
 
     def _mlp(self, graph: GraphBuilder, layer_name: str, layer: int, x: ir.Value) -> ir.Value:
+        if self.mixture and layer not in self.mixture.dense_layers:
+            return self.mixture.export(graph, layer_name, x, self.width, partial(self.activate, graph))
         name, sizes = f"{layer_name}.mlp", {"gate": self.mlp_width, "up": self.mlp_width}
         gate, up = self._project(graph, name, x, "gate_up", sizes, bias=self.mlp_bias)
         gated = graph.op(f"{name}.gated", "Mul", self.activate(graph, f"{name}.act", gate), up)

@@ -54,7 +54,7 @@ class Constants:
         root, flipped = trace(value)
         transposed ^= flipped
         if (root, transposed) not in self._operands:
-            format, parts = _stored_form(root, transposed) or ("float32", ())
+            format, parts = stored_form(root, transposed) or ("float32", ())
             rows, columns = constant_shape(root)
             outputs, inputs = (columns, rows) if transposed else (rows, columns)
             operand = ops.Matrix(f"constant{len(self._operands)}", format, outputs, inputs)
@@ -82,7 +82,7 @@ def constant_shape(value: ir.Value) -> tuple[int, ...]:
     return shape
 
 
-def _stored_form(root: ir.Value, transposed: bool) -> tuple[str, tuple[ir.Value, ...]] | None:
+def stored_form(root: ir.Value, transposed: bool) -> tuple[str, tuple[ir.Value, ...]] | None:
     """The format that holds this matrix exactly, with its initializers, or None if it has to be computed."""
     node = root.producer()
     if node is None:

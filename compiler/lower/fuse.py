@@ -4,7 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
+from precast.compiler.lower.by_expert import split_matrix
+from precast.compiler.lower.generic import Generic
+from precast.quantize.formats import GROUP
 from precast.targets import ops
+from precast.targets.formulas import matrices
 
 Ops = list[ops.Op]
 
@@ -49,6 +53,32 @@ def absorb_products(program: Ops) -> Ops:
                 kept[i] = ops.Linear(op.outputs, own[0][1].input, (formula,))
                 for place, _ in own:
                     del kept[place]
+    return list(kept.values())
+
+
+def skip_unchosen_experts(program: Ops) -> Ops:
+    """Join two matmuls between which runs of features are weighted by a `Route`, and so are mostly zero."""
+    readers, kept = _readers(program), dict(enumerate(program))
+    made_at: dict[ops.Operand, int] = {op.outputs[0]: i for i, op in enumerate(program)}
+    for i, op in enumerate(program):
+        if not (isinstance(op, Generic) and op.operator == "Mul" and all(x in made_at for x in op.arguments)):
+            continue
+        (routing, by_expert), (features, shape) = sorted(zip(op.arguments, op.shapes, strict=True), key=lambda x: x[1])
+        route, first, users = program[made_at[routing]], program[made_at[features]], list(readers[op.outputs[0]])
+        if not (isinstance(route, ops.Route) and isinstance(first, ops.Linear) and readers[features] == {i}):
+            continue
+        experts, last = route.scores.width, program[users[0]] if len(users) == 1 else None
+        whole_groups = by_expert == (experts, 1) and shape[0] == experts and shape[1] % GROUP == 0
+        if whole_groups and isinstance(last, ops.Linear) and last.input == op.outputs[0] and len(matrices(last)) == 1:
+            (whole,) = matrices(last)
+            down = split_matrix(whole, experts)
+            formula = ops.substitute(last.formulas[0], {whole: down})
+            fused = ops.Experts(
+                last.outputs, first.input, route.outputs[0], route.chosen, first.formulas[0], down, formula
+            )
+            if last.input not in ops.inputs(fused) and kept[made_at[features]] is first:
+                kept[users[0]] = fused
+                del kept[i], kept[made_at[features]]
     return list(kept.values())
 
 
@@ -100,7 +130,15 @@ def absorb_rotations(program: Ops) -> Ops:
     return _absorb_into_reader(program, absorb)
 
 
-PASSES = (take_wanted_rows, inline_formulas, absorb_products, merge_siblings, absorb_norms, absorb_rotations)
+PASSES = (
+    take_wanted_rows,
+    inline_formulas,
+    absorb_products,
+    skip_unchosen_experts,
+    merge_siblings,
+    absorb_norms,
+    absorb_rotations,
+)
 
 
 def _absorb_into_reader(program: Ops, absorb: Callable[[ops.Op, ops.Op], ops.Op | None]) -> Ops:

@@ -24,10 +24,11 @@ Build = Callable[..., Any]
 class Generic(ops.Op):
     """Whatever `build` computes."""
 
+    operator: str
     arguments: tuple[ops.Rows | ops.Array, ...]
     shapes: tuple[Shape, ...]
     build: Build = field(repr=False)
-    recipe: str  # all that `build` depends on, so that the operation's `repr` identifies its kernels
+    recipe: str  # all else that `build` depends on, so that the operation's `repr` identifies its kernels
 
 
 def lower(node: Node) -> None:
@@ -60,8 +61,8 @@ def _emit(node: Node, numbers: Sequence[int], shape: Sequence[int], build: Build
     )
     attributes = {name: node.peek(name) for name in node.onnx.attributes}
     settings = {i: node.integers(i) for i in _given(node) if i not in numbers}
-    recipe = repr((node.onnx.op_type, attributes, list(numbers), settings, output))
-    node.emit(shape, lambda outputs: Generic(outputs, arguments, shapes, build, recipe), output)
+    recipe = repr((attributes, list(numbers), settings, output))
+    node.emit(shape, lambda outputs: Generic(outputs, node.onnx.op_type, arguments, shapes, build, recipe), output)
 
 
 def _each(build: Build, **defaults: float) -> Callable[[Node], None]:

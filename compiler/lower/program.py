@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from precast.compiler.lower import fuse
+from precast.compiler.lower.by_expert import split_origin
 from precast.compiler.lower.constants import Origin
 from precast.compiler.lower.context import Context, Node
 from precast.compiler.lower.generic import Generic
@@ -54,7 +55,10 @@ def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16") -
     for fusion in fuse.PASSES:
         program = fusion(program)
     constants = [x for x in ops.operands(tuple(program)) if isinstance(x, ops.Array | ops.Matrix)]
-    return Program(program, {x: context.constants.origins[x] for x in constants}, logits.rows.width)
+    origins, by_name = context.constants.origins, {x.name: x for x in context.constants.origins}
+    mixtures = [op for op in program if isinstance(op, ops.Experts)]
+    origins |= {op.down: split_origin(origins[by_name[op.down.name]], op.routing.width) for op in mixtures}
+    return Program(program, {x: origins[x] for x in constants}, logits.rows.width)
 
 
 def _needed_for(result: ops.Rows, program: list[ops.Op]) -> list[ops.Op]:

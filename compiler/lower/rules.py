@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from precast.compiler.lower import generic
+from precast.compiler.lower import generic, routing
 from precast.compiler.lower.constants import constant_shape
 from precast.compiler.lower.context import Activation, Node
 from precast.compiler.normalize.fold import evaluate
@@ -167,6 +167,9 @@ RULES: dict[str, Callable[[Node], None]] = {
     "LayerNormalization": _layer_normalization,
     "RotaryEmbedding": _rotary_embedding,
     "Attention": _attention,
+    "TopK": routing.top_k,
+    "Softmax": routing.softmax,
+    "ScatterElements": routing.scatter_elements,
     "Reshape": _reshape,
     "Identity": _identity,
     "Cast": _cast,

@@ -28,6 +28,23 @@ from precast.targets.tir import (
 )
 
 
+def formula_value(
+    formula: ops.Formula,
+    products: Mapping[ops.Matrix, Expr],
+    args: Arguments,
+    token: Expr,
+    column: Expr,
+    lanes: int,
+    width: int,
+) -> Expr:
+    """Evaluate `formula`, which is `width` features wide, for one vector of one token."""
+
+    def read(operand: ops.Operand, *row: Expr) -> Expr:
+        return load_padded(args[operand], *row, column, lanes=lanes, end=width)
+
+    return evaluate(formula, products, read, token, vector.sigmoid, vector.tanh, lanes=lanes)
+
+
 def write_formula(
     output: ops.Rows,
     formula: ops.Formula,
@@ -37,12 +54,8 @@ def write_formula(
     column: Expr,
     lanes: int,
 ) -> None:
-    """Evaluate `formula` for one vector of one token."""
-
-    def read(operand: ops.Operand, *row: Expr) -> Expr:
-        return load_padded(args[operand], *row, column, lanes=lanes, end=output.width)
-
-    value = evaluate(formula, products, read, token, vector.sigmoid, vector.tanh, lanes=lanes)
+    """Store that value."""
+    value = formula_value(formula, products, args, token, column, lanes, output.width)
     store_clipped(args[output], token, column, value=value, end=output.width)
 
 

@@ -11,7 +11,7 @@ from tvm import relax
 from precast.runtime.hardware import Needs
 from precast.runtime.manifest import TensorType
 from precast.targets import ops, toolchain
-from precast.targets.cpu import rowwise
+from precast.targets.cpu import experts, rowwise
 from precast.targets.cpu.attention import attend
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.linear import linear
@@ -53,6 +53,10 @@ class CpuTarget:
                     linear(op, args, self.isa, max_tokens)
                 case ops.Attend():
                     attend(op, args, self.isa)
+                case ops.Route():
+                    experts.route(op, args)
+                case ops.Experts():
+                    experts.mix(op, args, self.isa, max_tokens)
                 case ops.Embed():
                     rowwise.embed(op, args)
                 case ops.Map():

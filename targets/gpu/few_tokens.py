@@ -4,6 +4,7 @@ A block takes one panel: a lane is an output, and the teams share out the groups
 shared memory, where a whole team reads each value at once.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -16,8 +17,9 @@ from precast.targets.gpu.device import TEAM, Thread, Vendor, launch, load_four
 from precast.targets.gpu.rowwise import across_block, inverse_rms, write_formula
 from precast.targets.layout import PANEL, count_panels, round_up
 from precast.targets.panels import Panel
-from precast.targets.tir import Arguments, Expr, Variable, allocate, index, let, load, loop, splat, store, when
+from precast.targets.tir import Arguments, Buffer, Expr, Variable, allocate, index, let, load, loop, splat, store, when
 
+FEW_TOKENS = 8  # up to here, rereading weights from the GPU's cache should cost less than a mostly empty tile
 STAGED_FLOATS = 8192
 GROUPS_IN_FLIGHT = {"int4": 4, "int8": 2, "fp8": 2}  # 64 bytes a thread are asked for before any is used
 
@@ -26,29 +28,37 @@ def multiply_few(op: ops.Linear, args: Arguments, vendor: Vendor, tokens: int) -
     """Each block computes `tokens` rows."""
     blocks = [sum(count_panels(output.width) for output in op.outputs), tirx.ceildiv(args.tokens, tokens)]
     with launch(vendor, blocks, vendor.max_threads) as thread:
-        block = _Block(op, args, thread, tokens)
+        first = let(thread.block[1] * tokens)
+        block = Block(args, thread, args[op.input], op.input.width, op.norm, tokens, first, args.tokens)
         for output, formula, panel in branches(op, thread.block[0], PANEL):
-            block.write(output, formula, panel)
+            for products, token, column in block.multiply(matrices(formula), panel):
+                write_formula(output, formula, products, args, token, panel * PANEL + column)
 
 
 @dataclass
-class _Block:
-    op: ops.Linear
+class Block:
+    """Multiplies `tokens` of the `rows` from `first_token`, as far as they come before `end`."""
+
     args: Arguments
     thread: Thread
+    rows: Buffer
+    width: int
+    norm: ops.Norm | None
     tokens: int
+    first_token: Expr
+    end: Expr
 
     def __post_init__(self) -> None:
         self.teams = self.thread.count // TEAM
-        self.groups = count_groups(self.op.input.width)
+        self.groups = count_groups(self.width)
         self.chunk_groups = min(round_up(self.groups, self.teams), STAGED_FLOATS // GROUP // self.tokens)
         self.staged = allocate((self.tokens, self.chunk_groups * GROUP), "float32", "shared")
         self.partial = allocate((self.tokens, self.teams, PANEL), "float32", "shared")
-        self.first_token = let(self.thread.block[1] * self.tokens)
 
-    def write(self, output: ops.Rows, formula: ops.Formula, number: Expr) -> None:
-        thread, rows, norm = self.thread, range(self.tokens), self.op.norm
-        sums = {matrix: [Variable(splat(0.0, 1)) for _ in rows] for matrix in matrices(formula)}
+    def multiply(self, used: Sequence[ops.Matrix], number: Expr) -> Iterator[tuple[dict[ops.Matrix, Expr], Expr, Expr]]:
+        """By one panel of each matrix. The loop's body is given the products, their row and their column in it."""
+        thread, rows, norm = self.thread, range(self.tokens), self.norm
+        sums = {matrix: [Variable(splat(0.0, 1)) for _ in rows] for matrix in used}
         squares = [Variable(splat(0.0, 1)) for _ in rows]
         with loop(-(-self.groups // self.chunk_groups)) as chunk:
             self._stage(chunk * self.chunk_groups * GROUP, squares)
@@ -64,20 +74,19 @@ class _Block:
             with when(thread.team == row):
                 factor.set(inverse_rms(total, norm))
         products = {matrix: let(self._across_teams(own) * factor.get()) for matrix, own in sums.items()}
-        token, column = self.first_token + thread.team, number * PANEL + thread.lane
-        with when(tirx.all(thread.team < self.tokens, token < self.args.tokens, column < output.width)):
-            write_formula(output, formula, products, self.args, token, column)
+        token = self.first_token + thread.team
+        with when(tirx.all(thread.team < self.tokens, token < self.end)):
+            yield products, token, thread.lane
 
     def _stage(self, start: Expr, squares: list[Variable]) -> None:
         """Rows and inputs past the end are zeros."""
-        op, args = self.op, self.args
         with self.thread.share_of(self.chunk_groups * GROUP) as i:
             for row, square in enumerate(squares):
                 value = Variable(splat(0.0, 1))
-                with when(tirx.all(start + i < op.input.width, self.first_token + row < args.tokens)):
-                    x = let(load(args[op.input], self.first_token + row, start + i))
+                with when(tirx.all(start + i < self.width, self.first_token + row < self.end)):
+                    x = let(load(self.rows, self.first_token + row, start + i))
                     square.set(square.get() + x * x)
-                    value.set(x * load(args[op.norm.scale], start + i) if op.norm else x)
+                    value.set(x * load(self.args[self.norm.scale], start + i) if self.norm else x)
                 store(self.staged, row, i, value=value.get())
         self.thread.vendor.barrier()
 

@@ -4,6 +4,9 @@ Sums are float32. A first launch normalizes each row and scales it so that its l
 large the residual has grown; the epilogue undoes that scale.
 """
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
@@ -44,94 +47,109 @@ HALVES_PER_LOAD = 8
 SCALED_PEAK = 1024.0
 
 
-def scratch(op: ops.Linear, max_tokens: int) -> list[TensorType]:
-    """The scaled input, and what each row must be multiplied by."""
-    return [TensorType((max_tokens, round_up(op.input.width, TILE)), "float16"), TensorType((max_tokens,), "float32")]
-
-
 def multiply_many(op: ops.Linear, args: Arguments, vendor: Vendor) -> None:
     """Each block computes a tile of each product that an output's formula has."""
-    _scale_rows(op, args, vendor)
+    scaled = Scaled(*args.scratch)
+    with launch(vendor, [args.tokens], ROW_THREADS) as thread:
+        scaled.write(args, thread, args[op.input], thread.block[0], op.input.width, op.norm)
     blocks = [tirx.ceildiv(args.tokens, TILE), sum(-(-output.width // TILE) for output in op.outputs)]
     with launch(vendor, blocks, THREADS) as thread:
-        tile = _Tile(args, thread)
+        tile = Tile(args, thread, scaled, let(thread.block[0] * TILE), args.tokens)
         for output, formula, number in branches(op, thread.block[1], TILE):
-            tile.write(output, formula, number)
+            for products, token, column in tile.multiply(matrices(formula), number * (TILE // PANEL)):
+                write_formula(output, formula, products, args, token, number * TILE + column)
 
 
-def _scale_rows(op: ops.Linear, args: Arguments, vendor: Vendor) -> None:
-    (halves, factors), width, norm = args.scratch, op.input.width, op.norm
-    with launch(vendor, [args.tokens], ROW_THREADS) as thread:
-        token, squares, largest = thread.block[0], Variable(splat(0.0, 1)), Variable(splat(0, 1, "int32"))
+@dataclass(frozen=True)
+class Scaled:
+    """The input as float16, and what each row must be multiplied by."""
+
+    halves: Buffer
+    factors: Buffer
+
+    @staticmethod
+    def types(rows: int, width: int) -> list[TensorType]:
+        """Of the scratch that holds them."""
+        return [TensorType((rows, round_up(width, TILE)), "float16"), TensorType((rows,), "float32")]
+
+    def write(
+        self, args: Arguments, thread: Thread, rows: Buffer, token: Expr, width: int, norm: ops.Norm | None
+    ) -> None:
+        """Each block fills the row of its own number, from `rows[token]`."""
+        squares, largest = Variable(splat(0.0, 1)), Variable(splat(0, 1, "int32"))
 
         def weighted(i: Expr) -> Expr:
-            x = load(args[op.input], token, i)
+            x = load(rows, token, i)
             return let(x * load(args[norm.scale], i) if norm else x)
 
         with thread.share_of(width) as i:
-            squares.set(squares.get() + load(args[op.input], token, i) * load(args[op.input], token, i))
+            squares.set(squares.get() + load(rows, token, i) * load(rows, token, i))
             largest.set(tirx.max(largest.get(), magnitude_bits(weighted(i))))
         peak = bitcast("float32", across_block(thread, tirx.max, largest.get())) + splat(SMALLEST_PEAK, 1)
         unit = let(peak / splat(SCALED_PEAK, 1))
         factor = unit * inverse_rms(across_block(thread, tirx.Add, squares.get()), norm) if norm else unit
         with when(thread.number == 0):
-            store(factors, token, value=factor)
+            store(self.factors, thread.block[0], value=factor)
         with thread.share_of(round_up(width, TILE)) as i:
             value = Variable(splat(0.0, 1))
             with when(i < width):
                 value.set(weighted(i) / unit)
-            store(halves, token, i, value=cast("float16", value.get()))
+            store(self.halves, thread.block[0], i, value=cast("float16", value.get()))
 
 
-class _Tile:
-    def __init__(self, args: Arguments, thread: Thread) -> None:
-        self.args, self.thread, self.first_token = args, thread, let(thread.block[0] * TILE)
+class Tile:
+    """Multiplies a tile of the `scaled` rows from `first_token`, as far as they come before `end`."""
+
+    def __init__(self, args: Arguments, thread: Thread, scaled: Scaled, first_token: Expr, end: Expr) -> None:
+        self.args, self.thread, self.scaled, self.first_token, self.end = args, thread, scaled, first_token, end
         self.inputs = allocate((TILE, STRIDE), "float16", "shared")  # [token, input]
         self.weights = allocate((TILE, STRIDE), "float16", "shared")  # [output, input]
         self.products = allocate((TILE, TILE), "float32", "shared")  # [token, output]
 
-    def write(self, output: ops.Rows, formula: ops.Formula, number: Expr) -> None:
-        """A thread finishes one output for every other token."""
-        thread, args, rows = self.thread, self.args, TILE * TILE // THREADS
+    def multiply(self, used: Sequence[ops.Matrix], panel: Expr) -> Iterator[tuple[dict[ops.Matrix, Expr], Expr, Expr]]:
+        """By a tile of each matrix from that panel on. The loop's body is given the products, their row and their
+        column in the tile. A thread finishes one column for every other row.
+        """
+        thread, rows = self.thread, TILE * TILE // THREADS
         column, first_row = thread.number % TILE, thread.number // TILE
-        kept = {matrix: allocate((rows,), "float32") for matrix in matrices(formula)}
+        kept = {matrix: allocate((rows,), "float32") for matrix in used}
         for matrix, own in kept.items():
-            self._multiply(matrix, number)
+            self._multiply(matrix, panel)
             with T.unroll(rows) as i:
                 store(own, i, value=load(self.products, 2 * index(i) + first_row, column))
         with T.unroll(rows) as i:
             token = let(self.first_token + 2 * index(i) + first_row)
-            with when(tirx.all(token < args.tokens, number * TILE + column < output.width)):
-                products = {matrix: load(own, i) * load(args.scratch[1], token) for matrix, own in kept.items()}
-                write_formula(output, formula, products, args, token, number * TILE + column)
+            with when(token < self.end):
+                factor = load(self.scaled.factors, token)
+                yield {matrix: load(own, i) * factor for matrix, own in kept.items()}, token, column
 
-    def _multiply(self, matrix: ops.Matrix, number: Expr) -> None:
+    def _multiply(self, matrix: ops.Matrix, panel: Expr) -> None:
         vendor = self.thread.vendor
         sums = (_Fragments if vendor.tensor_cores else _Registers)(self.thread)
         with loop(round_up(matrix.inputs, TILE) // TILE) as step:
-            self._stage(matrix, number, step)
+            self._stage(matrix, panel, step)
             vendor.barrier()
             sums.add(self.inputs, self.weights)
             vendor.barrier()
         sums.write(self.products)
         vendor.barrier()
 
-    def _stage(self, matrix: ops.Matrix, number: Expr, step: Expr) -> None:
+    def _stage(self, matrix: ops.Matrix, first_panel: Expr, step: Expr) -> None:
         """Past the last token, panel or group, that one repeats: its products are dropped or meet zeros."""
         thread, args = self.thread, self.args
         row, half = thread.number % TILE, thread.number // TILE
-        panel = tirx.min(number * (TILE // PANEL) + row // PANEL, index(count_panels(matrix.outputs) - 1))
+        panel = tirx.min(first_panel + row // PANEL, index(count_panels(matrix.outputs) - 1))
         group = tirx.min(step * (TILE // GROUP) + half, index(count_groups(matrix.inputs) - 1))
         weights = load_group(Panel(matrix, args.packed(matrix), let(panel), lanes=1), let(group), row % PANEL)
         for turn in range(TILE * TILE // HALVES_PER_LOAD // THREADS):
             item = turn * THREADS + thread.number
             token, start = item // (TILE // HALVES_PER_LOAD), item % (TILE // HALVES_PER_LOAD) * HALVES_PER_LOAD
-            source = tirx.min(self.first_token + token, args.tokens - 1)
+            source = tirx.min(self.first_token + token, self.end - 1)
             store(
                 self.inputs,
                 token,
                 start,
-                value=load(args.scratch[0], source, step * TILE + start, lanes=HALVES_PER_LOAD),
+                value=load(self.scaled.halves, source, step * TILE + start, lanes=HALVES_PER_LOAD),
             )
         for i in range(GROUP):  # the backend merges these into 16-byte stores
             store(self.weights, row, half * GROUP + i, value=cast("float16", weights.code(i) * weights.scale))

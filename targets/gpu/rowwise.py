@@ -29,6 +29,13 @@ from precast.targets.tir import (
 THREADS = 256
 
 
+def formula_value(
+    formula: ops.Formula, products: Mapping[ops.Matrix, Expr], args: Arguments, token: Expr, column: Expr
+) -> Expr:
+    """Evaluate `formula` for one feature of one token."""
+    return evaluate(formula, products, lambda x, *row: load(args[x], *row, column), token, sigmoid, tanh, lanes=1)
+
+
 def write_formula(
     output: ops.Rows,
     formula: ops.Formula,
@@ -37,9 +44,9 @@ def write_formula(
     token: Expr,
     column: Expr,
 ) -> None:
-    """Evaluate `formula` for one feature of one token."""
-    value = evaluate(formula, products, lambda x, *row: load(args[x], *row, column), token, sigmoid, tanh, lanes=1)
-    store(args[output], token, column, value=value)
+    """Store that value, unless the column is past the output's last."""
+    with when(column < output.width):
+        store(args[output], token, column, value=formula_value(formula, products, args, token, column))
 
 
 def across_block(thread: Thread, combine: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:

@@ -14,16 +14,15 @@ from precast.runtime.hardware import Needs
 from precast.runtime.manifest import TensorType
 from precast.targets import ops
 from precast.targets.catalog import NEEDS
-from precast.targets.gpu import attention, many_tokens, rowwise
+from precast.targets.gpu import attention, experts, many_tokens, rowwise
 from precast.targets.gpu.device import Vendor
-from precast.targets.gpu.few_tokens import multiply_few
+from precast.targets.gpu.few_tokens import FEW_TOKENS, multiply_few
 from precast.targets.gpu.scratch import pass_in_scratch
 from precast.targets.interface import Layout
 from precast.targets.layout import PanelLayout
 from precast.targets.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
 from precast.targets.tir import Arguments, build_kernel, when
 
-FEW_TOKENS = 8  # up to here, rereading weights from the GPU's cache should cost less than a mostly empty tile
 TOKENS_PER_BLOCK = 4
 
 
@@ -47,7 +46,9 @@ class GpuTarget(ABC):
     def scratch(self, op: ops.Op, max_tokens: int) -> list[TensorType]:
         if isinstance(op, ops.Attend):
             return attention.scratch(op, max_tokens)
-        return many_tokens.scratch(op, max_tokens) if isinstance(op, ops.Linear) else []
+        if isinstance(op, ops.Experts):
+            return experts.scratch(op, max_tokens)
+        return many_tokens.Scaled.types(max_tokens, op.input.width) if isinstance(op, ops.Linear) else []
 
     def kernel(self, op: ops.Op, max_tokens: int) -> tirx.PrimFunc:
         def body(args: Arguments) -> None:
@@ -62,7 +63,7 @@ class GpuTarget(ABC):
                 case ops.Attend():
                     attention.attend(op, args, self.vendor, max_tokens)
                 case _:
-                    _ROWWISE[type(op)](op, args, self.vendor)
+                    _KERNELS[type(op)](op, args, self.vendor)
 
         return build_kernel(op, self.layout, body, self.scratch(op, max_tokens))
 
@@ -90,11 +91,13 @@ class GpuTarget(ABC):
         """Build, and write a library that has the GPU's machine code in it."""
 
 
-_ROWWISE: dict[type, Any] = {
+_KERNELS: dict[type, Any] = {
     ops.Embed: rowwise.embed,
     ops.Map: rowwise.map_rows,
     ops.Normalize: rowwise.normalize,
     ops.Rotate: rowwise.rotate,
+    ops.Route: experts.route,
+    ops.Experts: experts.mix,
     ops.TakeWanted: rowwise.take_wanted,
     ops.SelectBest: rowwise.select_best,
 }

@@ -1,6 +1,7 @@
 """The plan computes the graph that it was given, whatever has been done to that graph."""
 
 import edits
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -12,9 +13,12 @@ from oracles import divergence, onnx_logits, saved
 from precast.compiler import compile_model
 from precast.compiler.files import ModelFolder
 from precast.compiler.lower.program import read_program
-from precast.compiler.onnx_file import load_onnx
+from precast.compiler.lower.regroup import regroup_weights
+from precast.compiler.onnx_file import load_onnx, save_onnx
+from precast.compiler.progress import Progress
 from precast.runtime import ModelError
 from precast.runtime.summary import summarize
+from precast.targets import ops
 
 
 @pytest.mark.parametrize("change", edits.ALL)
@@ -30,13 +34,7 @@ def test_an_edit_changes_the_plan_as_it_changes_onnx_runtime(change, tiny_onnx, 
 
 def test_names_mean_nothing(tiny_onnx, tiny_plan, tmp_path):
     edit = Editor(tiny_onnx(), tmp_path / "onnx")
-    names = {x.name: x.name for x in (*edit.graph.input, *edit.graph.output)} | {"": ""}
-    for tensor in edit.graph.initializer:
-        tensor.name = names.setdefault(tensor.name, f"t{len(names)}")
-    for node in edit.graph.node:
-        node.name = ""
-        for values in (node.input, node.output):
-            values[:] = [names.setdefault(name, f"t{len(names)}") for name in values]
+    edit.forget_names()
     plan = compile_model(edit.save(), tmp_path / "plan", quant="int4", evaluate=False)
     assert np.array_equal(plan_logits(plan, tiny.TOKENS), plan_logits(tiny_plan("int4"), tiny.TOKENS))
 
@@ -58,6 +56,35 @@ def test_a_node_that_cannot_be_lowered_is_refused_by_name(make, message, tiny_on
     edit.rewire("model.norm", 0, make)
     with pytest.raises(ModelError, match=message):
         compile_model(edit.save(), tmp_path / "plan")
+
+
+def dequantized(edit, name, kind, grid, zero, *, scale_type=np.float16, **attributes):
+    """Give a node random codes for its matrix, with scales of the shape `grid`."""
+    random, node = np.random.default_rng(0), edit.node(name)
+    number = int(node.op_type == "MatMul")
+    shape = next(tuple(x.dims) for x in edit.graph.initializer if x.name == node.input[number])
+    codes = (random.integers(-7, 8, shape) + (zero or 0)).astype(kind)
+    scales = random.uniform(0.02, 0.04, grid).astype(scale_type).astype(np.float32)
+    zeros = [] if zero is None else [np.full(grid, zero).astype(kind)]
+    edit.rewire(name, number, lambda op, _: op("DequantizeLinear", codes, scales, *zeros, **attributes))
+
+
+def test_other_forms_of_quantized_weights_keep_their_values_and_their_width(tiny_onnx, tmp_path):
+    edit, layer = Editor(tiny_onnx(), tmp_path / "onnx"), "model.layers.0"
+    dequantized(edit, "model.embed_tokens", np.int8, (259,), None, axis=0)
+    dequantized(edit, f"{layer}.self_attn.q_proj", ml_dtypes.int4, (2, 72), None, axis=0, block_size=64)
+    dequantized(edit, f"{layer}.self_attn.k_proj", ml_dtypes.uint4, (3, 24), 7, axis=0, block_size=32)
+    dequantized(edit, f"{layer}.self_attn.v_proj", np.uint8, (), 128, scale_type=np.float32)
+    dequantized(edit, f"{layer}.self_attn.o_proj", np.uint8, (72,), 100)
+    dequantized(edit, f"{layer}.mlp.gate_proj", np.int8, (72,), None, axis=0)
+    dequantized(edit, f"{layer}.mlp.up_proj", np.int8, (3, 172), 0, scale_type=np.float32, axis=0, block_size=32)
+    dequantized(edit, "lm_head", np.int8, (259,), 0, scale_type=np.float32)
+    expected, model = onnx_logits(edit.save(), tiny.TOKENS), load_onnx(ModelFolder(edit.path.parent), "model.onnx")
+    regroup_weights(model)
+    formats = [x.format for x in read_program(model, 1024).constants if isinstance(x, ops.Matrix)]
+    assert formats == ["int8", "int4", "int4", "int8", *["float32"] * 11, "int8"]
+    save_onnx(model, tmp_path, Progress(visible=False))
+    assert divergence(expected, onnx_logits(tmp_path / "model.onnx", tiny.TOKENS)).max() < 1e-8
 
 
 def test_attention_that_is_not_causal_is_refused(tiny_onnx, tmp_path):

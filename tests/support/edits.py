@@ -39,6 +39,15 @@ class Editor:
         for new in reversed(added):
             self.graph.node.insert(before, new)
 
+    def forget_names(self):
+        names = {x.name: x.name for x in (*self.graph.input, *self.graph.output)} | {"": ""}
+        for tensor in self.graph.initializer:
+            tensor.name = names.setdefault(tensor.name, f"t{len(names)}")
+        for node in self.graph.node:
+            node.name = ""
+            for values in (node.input, node.output):
+                values[:] = [names.setdefault(name, f"t{len(names)}") for name in values]
+
     def _value(self, value):
         if isinstance(value, str):
             return value
@@ -66,6 +75,8 @@ def change_operators_and_wiring(edit):
     edit.rewire("model.layers.0.self_attn.v_proj", 1, lambda op, weight: op("Mul", weight, 1.5))
     edit.rewire("model.layers.1.self_attn", 0, lambda op, x: op("Neg", op("Relu", x)))
     edit.rewire("model.layers.1.self_attn.o_proj", 0, lambda op, x: op("Div", x, np.linspace(1, 2, 72)))
+    places = np.random.default_rng(0).normal(0, 0.1, (1024, 72))
+    edit.rewire("model.layers.0.attended", 0, lambda op, x: op("Add", x, op("Gather", places, "position_ids")))
 
 
 def normalize_each_head(edit):

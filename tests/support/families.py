@@ -42,6 +42,7 @@ GRANITE = {
     "residual_multiplier": Feature(0.6, 1.0),
     "logits_scaling": Feature(0.8, 1.0),
 }
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": Feature(2, 3)}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
 
 FAMILIES = {
@@ -77,6 +78,17 @@ FAMILIES = {
         "rope_scaling": Feature(LONGROPE, {**LONGROPE, "long_factor": LONGROPE["short_factor"]}),
     },
     "granite": GRANITE,
+    "granitemoe": {**GRANITE, **EXPERTS, "intermediate_size": 40, "tie_word_embeddings": True},
+    "mixtral": {**SIZES, **EXPERTS, "intermediate_size": 64, "sliding_window": WINDOW},
+    "qwen3_moe": {
+        **SIZES,
+        "head_dim": 20,
+        "num_experts": 5,
+        "num_experts_per_tok": Feature(3, 2),
+        "moe_intermediate_size": 72,
+        "norm_topk_prob": Feature(False, True),
+        "mlp_only_layers": [0],
+    },
     "gpt2": {
         **{name: SIZES[name] for name in ("vocab_size", "bos_token_id", "eos_token_id")},
         **{"n_embd": 72, "n_inner": 172, "n_head": 6, "n_layer": 2, "n_positions": 300},

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast.compiler.export.checkpoint import Checkpoint
-from precast.quantize.formats import GROUP
+from precast.quantize.formats import GROUP, Weights
 from precast.runtime.errors import ModelError
 
 
@@ -63,6 +63,9 @@ class Held:
     def zeros(self) -> NDArray[np.uint8]:
         assert self._stored.zeros is not None
         return self._stored.zeros()[:, self._groups]
+
+    def weights(self) -> Weights:
+        return Weights(self.codes(), self.scales(), self.zeros() if self._stored.zeros else None)
 
     def _wide_scales(self) -> NDArray[np.float32]:
         scales = self._stored.scales().astype(np.float32)

@@ -1,0 +1,58 @@
+"""Decode speed in bytes of weights a second, for a mixture of experts beside a dense model in the same format."""
+
+import argparse
+import statistics
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from precast.compiler.lower.emit import constant_tensors
+from precast.compiler.lower.program import read_program
+from precast.compiler.relower import restore_graph
+from precast.runtime import Engine, SamplingParams
+from precast.runtime.plan import Plan
+from precast.targets import ops
+from precast.targets.formulas import matrices
+from precast.targets.layout import PanelLayout
+
+PROMPT, NEW_TOKENS, ROUNDS = "The history of the printing press begins", 64, 5
+
+
+def active_bytes(plan: Plan) -> float:
+    """The matrices that one token is multiplied by."""
+    total = 0.0
+    for op in read_program(restore_graph(plan), plan.manifest.max_context).calls:
+        if isinstance(op, ops.Linear | ops.Experts):
+            size = sum(tensor.nbytes for matrix in matrices(op) for tensor in constant_tensors(matrix, PanelLayout()))
+            total += size * (op.chosen / op.routing.width if isinstance(op, ops.Experts) else 1)
+    return total
+
+
+def decode_rate(engine: Engine) -> float:
+    """Tokens a second, with the time to the first taken off."""
+    seconds = []
+    for count in (1, 1 + NEW_TOKENS):
+        start = time.perf_counter()
+        engine.generate([PROMPT], SamplingParams(max_tokens=count, temperature=0, ignore_eos=True))
+        seconds.append(time.perf_counter() - start)
+    return NEW_TOKENS / (seconds[1] - seconds[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mixture", type=Path, help="a plan")
+    parser.add_argument("dense", type=Path, help="a plan")
+    paths = list(vars(parser.parse_args()).values())
+    with ExitStack() as stack:
+        engines = [stack.enter_context(Engine(path, kv_cache_tokens=256, prefix_cache=False)) for path in paths]
+        rounds = [[decode_rate(engine) for engine in engines] for _ in range(ROUNDS)]  # by turns, to share any noise
+    speeds = []
+    for path, rates in zip(paths, zip(*rounds, strict=True), strict=True):
+        rate, size = statistics.median(rates), active_bytes(Plan(path))
+        speeds.append(rate * size)
+        print(f"{path}: {rate:.1f} tokens/s, {size / 2**20:.0f} MiB a token, {speeds[-1] / 1e9:.1f} GB/s")
+    print(f"The mixture reads {speeds[0] / speeds[1]:.2f} times the dense model's bytes a second.")
+
+
+if __name__ == "__main__":
+    main()
