@@ -107,7 +107,7 @@ class Op:
 
 @dataclass(frozen=True)
 class Embed(Op):
-    """Look up each token's row of a matrix."""
+    """Look up each token's row of a matrix, by its id or by its position."""
 
     table: Matrix
     tokens: Indices = TOKENS
@@ -131,10 +131,12 @@ class Map(Op):
 
 @dataclass(frozen=True)
 class Normalize(Op):
-    """A norm that no `Linear` took in."""
+    """A norm that no `Linear` took in. LayerNorm is the same norm of `centred` features, plus a `bias`."""
 
     input: Rows
     norm: Norm
+    centred: bool = False
+    bias: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,27 @@ class Attend(Op):
     query_rotary: Rotary | None = None
     key_rotary: Rotary | None = None
     paging: tuple[Indices, ...] = (POSITIONS, TABLE_STARTS, PAGE_TABLES)
+
+
+@dataclass(frozen=True)
+class Route(Op):
+    """Each expert's weight: the softmax of its score if it is among the best, and zero if and only if it is not."""
+
+    scores: Rows
+    chosen: int
+    normalized: bool  # the softmax is over the chosen alone
+
+
+@dataclass(frozen=True)
+class Experts(Op):
+    """Put each token through its chosen experts. In `formula`, `down` stands for the weighted sum of their results."""
+
+    input: Rows
+    routing: Rows  # from a `Route`
+    chosen: int
+    hidden: Formula  # of products of the input. Each expert has `down.inputs` of its features, which is whole groups
+    down: Matrix  # each expert's outputs in turn, padded to whole panels
+    formula: Formula
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from precast.compiler.lower import fuse
+from precast.compiler.lower.by_expert import split_origin
 from precast.compiler.lower.constants import Origin
 from precast.compiler.lower.context import Context, Node
 from precast.compiler.lower.generic import Generic
@@ -44,7 +45,8 @@ def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16") -
     program = _needed_for(logits.rows, context.ops)
     if graph.opset_imports.get("", 0) < OLDEST_OPSET or not any(isinstance(op, ops.Attend) for op in program):
         raise ModelError(f"The graph has no Attention node of opset {OLDEST_OPSET} or later. Use `precast export`.")
-    if short := [op for op in program if isinstance(op, ops.Embed) and op.table.outputs < logits.rows.width]:
+    embeddings = [op for op in program if isinstance(op, ops.Embed) and op.tokens == ops.TOKENS]
+    if short := [op for op in embeddings if op.table.outputs < logits.rows.width]:
         raise ModelError(
             f"The graph predicts {logits.rows.width} tokens but embeds only {short[0].table.outputs}. Make them equal."
         )
@@ -53,7 +55,10 @@ def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16") -
     for fusion in fuse.PASSES:
         program = fusion(program)
     constants = [x for x in ops.operands(tuple(program)) if isinstance(x, ops.Array | ops.Matrix)]
-    return Program(program, {x: context.constants.origins[x] for x in constants}, logits.rows.width)
+    origins, by_name = context.constants.origins, {x.name: x for x in context.constants.origins}
+    mixtures = [op for op in program if isinstance(op, ops.Experts)]
+    origins |= {op.down: split_origin(origins[by_name[op.down.name]], op.routing.width) for op in mixtures}
+    return Program(program, {x: origins[x] for x in constants}, logits.rows.width)
 
 
 def _needed_for(result: ops.Rows, program: list[ops.Op]) -> list[ops.Op]:
