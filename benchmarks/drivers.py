@@ -2,7 +2,8 @@
 
     python drivers.py ENGINE FOLDER THREADS
 
-Each line of standard input is a JSON `[prompts, new tokens]`, and is answered with the seconds that it took.
+A line of standard input is the number of prompts, their length, the tokens wanted of each, and then the prompts' ids.
+The answer is the seconds until every prompt had a first token, the seconds after that, and the tokens made in those.
 Every engine is greedy, ignores the end token, and has no prefix cache.
 """
 
@@ -11,18 +12,36 @@ import sys
 import time
 from collections.abc import Callable
 
-Generate = Callable[[list[list[int]], int], list[int]]
-"""Returns how many tokens each prompt got."""
+Mark = Callable[[int], None]
+"""Called once every prompt has a first token, with the number of tokens made so far."""
+
+Generate = Callable[[list[list[int]], int, Mark], int]
+"""Returns how many tokens were made in all."""
 
 
 def precast(folder: str, threads: int) -> Generate:
     from precast.runtime import Engine, SamplingParams
 
     engine = Engine(folder, threads=threads, prefix_cache=False)
+    executor = engine._core.loop.executor
+    step = executor.step
 
-    def generate(prompts: list[list[int]], count: int) -> list[int]:
+    def generate(prompts: list[list[int]], count: int, mark: Mark) -> int:
+        made, started = 0, set()
+
+        def watched_step(chunks: list) -> object:
+            nonlocal made
+            rows = step(chunks)
+            made += len(rows)
+            started.update(chunk.request for chunk in chunks if chunk.num_wanted)
+            if len(started) == len(prompts):
+                executor.step = step
+                mark(made)
+            return rows
+
+        executor.step = watched_step
         params = SamplingParams(max_tokens=count, temperature=0, ignore_eos=True)
-        return [len(done.token_ids) for done in engine.generate(prompts, params)]
+        return sum(len(done.token_ids) for done in engine.generate(prompts, params))
 
     return generate
 
@@ -36,10 +55,23 @@ def openvino(folder: str, threads: int) -> Generate:
     scheduler.enable_prefix_caching, scheduler.cache_size, scheduler.max_num_batched_tokens = False, 1, 512
     pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", {"INFERENCE_NUM_THREADS": threads})
 
-    def generate(prompts: list[list[int]], count: int) -> list[int]:
+    def generate(prompts: list[list[int]], count: int, mark: Mark) -> int:
         config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True, do_sample=False)
-        tensors = [ov.Tensor(np.array([prompt], np.int64)) for prompt in prompts]
-        return [len(done.m_generation_ids[0]) for done in pipeline.generate(tensors, [config] * len(prompts))]
+        handles = [pipeline.add_request(i, ov.Tensor(np.array([x], np.int64)), config) for i, x in enumerate(prompts)]
+
+        def count_new() -> int:
+            made = 0
+            for handle in handles:
+                while handle.can_read():
+                    made += sum(len(output.generated_ids) for output in handle.read().values())
+            return made
+
+        while not all(handle.can_read() for handle in handles):
+            pipeline.step()
+        mark(early := count_new())
+        while pipeline.has_non_finished_requests():
+            pipeline.step()
+        return early + count_new()
 
     return generate
 
@@ -53,30 +85,37 @@ def onnxruntime(folder: str, threads: int) -> Generate:
     model = genai.Model(config)
     genai.Tokenizer(model)  # part of a start, as it is for the others
 
-    def generate(prompts: list[list[int]], count: int) -> list[int]:
+    def generate(prompts: list[list[int]], count: int, mark: Mark) -> int:
         length = len(prompts[0]) + count
         params = genai.GeneratorParams(model)
         params.set_search_options(do_sample=False, min_length=length, max_length=length, batch_size=len(prompts))
         generator = genai.Generator(model, params)
         generator.append_tokens(np.array(prompts, np.int32))
-        for _ in range(count):
+        generator.generate_next_token()
+        mark(len(prompts))
+        for _ in range(count - 1):
             generator.generate_next_token()
-        return [len(generator.get_sequence(i)) - len(prompt) for i, prompt in enumerate(prompts)]
+        return sum(len(generator.get_sequence(i)) - len(prompt) for i, prompt in enumerate(prompts))
 
     return generate
+
+
+def answer(generate: Generate, line: str) -> str:
+    number, length, count, *ids = map(int, line.split())
+    prompts, marks = [ids[i * length : (i + 1) * length] for i in range(number)], []
+    start = time.perf_counter()
+    made = generate(prompts, count, lambda early: marks.append((time.perf_counter(), early)))
+    end, ((first, early),) = time.perf_counter(), marks
+    if made != number * count:
+        raise SystemExit(f"{made} tokens were made where {number * count} were asked for")
+    return f"{first - start} {end - first} {made - early}"
 
 
 def main() -> None:
     engine, folder, threads = sys.argv[1:]
     generate = {"precast": precast, "openvino": openvino, "onnxruntime": onnxruntime}[engine](folder, int(threads))
     for line in sys.stdin:
-        prompts, count = json.loads(line)
-        start = time.perf_counter()
-        counts = generate(prompts, count)
-        seconds = time.perf_counter() - start
-        if counts != [count] * len(prompts):
-            raise SystemExit(f"{engine} made {counts} tokens where {count} were asked for")
-        print(seconds, flush=True)
+        print(answer(generate, line), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Usage: prepare.sh FOLDER [MODEL]
+# Usage: prepare.sh FOLDER [MODEL [LLAMA_CPP]]
 # Give each peer an environment of its own in FOLDER, and convert MODEL there for every engine.
+# LLAMA_CPP is llama.cpp's source folder, with a -DGGML_NATIVE=ON build in its `build` folder.
 set -euo pipefail
 work=$1
 model=${2:-HuggingFaceTB/SmolLM2-360M-Instruct}
@@ -13,9 +14,8 @@ environment() {
 environment openvino openvino-genai optimum-intel nncf
 "$work/env-openvino/bin/pip" uninstall --quiet --yes torchvision
 "$work/env-openvino/bin/opt_in_out" --opt_out
-environment onnxruntime onnxruntime-genai onnx onnx-ir transformers
+environment onnxruntime onnxruntime-genai onnx onnx-ir transformers sentencepiece
 
-precast compile "$model" --quant none -o "$work/precast-none"
 for quant in int4 int8; do
   precast compile "$model" --quant $quant -o "$work/precast-$quant"
   groups=$([ $quant = int8 ] || echo --group-size 64)
@@ -24,3 +24,14 @@ for quant in int4 int8; do
   "$work/env-onnxruntime/bin/python" -m onnxruntime_genai.models.builder -m "$model" -o "$work/onnxruntime-$quant" \
     -c "$work/downloads" -p $quant -e cpu --extra_options accuracy_level=4 prune_lm_head=true hf_token=false
 done
+
+[ -n "${3:-}" ] || exit 0
+llama=$(realpath "$3")
+cc -O2 "$(dirname "$0")/llama_driver.c" -I"$llama/include" -I"$llama/ggml/include" -o "$work/llama-driver" \
+  -L"$llama/build/bin" -Wl,-rpath,"$llama/build/bin" -lllama
+checkpoint=$(python -c 'import sys, huggingface_hub as hub
+print(hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "model*.safetensors"]))' "$model")
+"$work/env-onnxruntime/bin/python" "$llama/convert_hf_to_gguf.py" "$checkpoint" --outtype f16 \
+  --outfile "$work/llama-f16.gguf"
+"$llama/build/bin/llama-quantize" "$work/llama-f16.gguf" "$work/llama-int4.gguf" Q4_0
+"$llama/build/bin/llama-quantize" "$work/llama-f16.gguf" "$work/llama-int8.gguf" Q8_0

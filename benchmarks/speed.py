@@ -1,4 +1,4 @@
-"""Precast beside OpenVINO GenAI and ONNX Runtime GenAI, taking turns. docs/performance.md gives the method."""
+"""Precast beside OpenVINO GenAI, ONNX Runtime GenAI and llama.cpp, taking turns. docs/performance.md has the method."""
 
 import argparse
 import json
@@ -8,32 +8,71 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from precast.cli.display import print_table
-from precast.runtime import hardware
+from precast.runtime import hardware, native
+from precast.runtime.bench import limit
+from precast.runtime.bench.report import number
+from precast.runtime.plan import Plan
 
-PEERS = ("openvino", "onnxruntime")
-SETTLE_SECONDS = 0.5  # lets the last engine's threads stop spinning
+PEERS = ("openvino", "onnxruntime", "llama")
+SETTLE_SECONDS = 0.3  # lets the last engine's threads stop spinning
+BANDWIDTH_RUNS = 15
+
+
+@dataclass(frozen=True)
+class Timing:
+    to_first: float  # seconds until every prompt had a token
+    after: float
+    tokens_after: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    length: int
+    new_tokens: int
+    rates: dict[str, Callable[[Timing], float]]
+    decode: str | None = None  # which of the rates is bound by memory
+
+
+WORKLOADS = {
+    "prefill": Workload(1, 512, 1, {"prefill": lambda t: 512 / t.to_first}),
+    "decode": Workload(1, 1, 128, {"decode": lambda t: 128 / (t.to_first + t.after)}, "decode"),
+    "batch": Workload(16, 128, 128, {"16 at once": lambda t: t.tokens_after / t.after}),
+    "long": Workload(
+        1,
+        4096,
+        128,
+        {"prefill 4,096": lambda t: 4096 / t.to_first, "decode 4,096": lambda t: t.tokens_after / t.after},
+        "decode 4,096",
+    ),
+}
 
 
 class Driver:
-    """A process of `drivers.py`."""
+    """A process of `drivers.py`, or of `llama_driver.c`."""
 
     def __init__(self, engine: str, quant: str, work: Path, threads: int) -> None:
         python = sys.executable if engine == "precast" else work / f"env-{engine}/bin/python"
-        command = [python, Path(__file__).with_name("drivers.py"), engine, work / f"{engine}-{quant}", str(threads)]
+        command = [python, Path(__file__).with_name("drivers.py"), engine, work / f"{engine}-{quant}"]
+        if engine == "llama":
+            command = [work / "llama-driver", work / f"llama-{quant}.gguf"]
         environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+            [*command, str(threads)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
         )
-        self._random = random.Random(0)
+        self._engine, self._random = engine, random.Random(0)
 
-    def seconds(self, prompts: int, length: int, new_tokens: int) -> float:
+    def time(self, prompts: int, length: int, new_tokens: int) -> Timing:
         assert self._process.stdin and self._process.stdout
-        tokens = [[self._random.randrange(100, 30000) for _ in range(length)] for _ in range(prompts)]
-        print(json.dumps([tokens, new_tokens]), file=self._process.stdin, flush=True)
-        return float(self._process.stdout.readline())
+        tokens = [self._random.randrange(100, 30000) for _ in range(prompts * length)]
+        print(prompts, length, new_tokens, *tokens, file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline().split()):
+            raise SystemExit(f"{self._engine} stopped: see its message above.")
+        return Timing(float(answer[0]), float(answer[1]), int(answer[2]))
 
     def close(self) -> None:
         self._process.communicate()
@@ -42,61 +81,77 @@ class Driver:
 def start_to_first_token(engine: str, quant: str, work: Path, threads: int) -> float:
     start = time.perf_counter()
     driver = Driver(engine, quant, work, threads)
-    driver.seconds(1, 16, 1)
+    driver.time(1, 16, 1)
     elapsed = time.perf_counter() - start
     driver.close()
     return elapsed
 
 
-def measure(engines: list[str], quant: str, work: Path, threads: int, rounds: int) -> dict[str, dict[str, float]]:
-    def best(timed: Callable[[str], float]) -> dict[str, float]:
-        times: dict[str, list[float]] = {engine: [] for engine in engines}
-        for _ in range(rounds):
-            for engine in engines:
-                time.sleep(SETTLE_SECONDS)
-                times[engine].append(timed(engine))
-        return {engine: min(own) for engine, own in times.items()}
+def rate_limit(plan: Plan, workload: Workload, threads: int) -> float:
+    """The tokens a second that the bandwidth allows just now, counting the weights and the mean step's KV."""
+    target = plan.choose_target()
+    bandwidth = limit.measure_bandwidth(native.load_target(plan, target), threads, BANDWIDTH_RUNS)
+    context = workload.length + workload.new_tokens / 2
+    return bandwidth / limit.step_bytes(plan.manifest.layouts[target.layout], plan.manifest.page_size, context)
 
-    starts = best(lambda engine: start_to_first_token(engine, quant, work, threads))
-    drivers = {engine: Driver(engine, quant, work, threads) for engine in engines}
+
+def measure(quant: str, args: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """Each engine's best of each measure, and the best that the bandwidth allowed after any of Precast's turns."""
+    engines, plan = ["precast", *args.peers], Plan(args.work / f"precast-{quant}")
+    results: dict[str, dict[str, float]] = {name: {} for name in (*engines, "limit")}
+
+    def record(name: str, key: str, value: float, better: Callable[[float, float], float] = max) -> None:
+        print(f"{quant} {key}: {name} {value:.2f}", file=sys.stderr)
+        results[name][key] = better(value, results[name].get(key, value))
+
+    drivers = {engine: Driver(engine, quant, args.work, args.threads) for engine in engines}
     for driver in drivers.values():
-        driver.seconds(1, 512, 8)
-    prefill = best(lambda engine: drivers[engine].seconds(1, 512, 1))
-    decode = best(lambda engine: drivers[engine].seconds(1, 1, 128))
-    prompts_alone = best(lambda engine: drivers[engine].seconds(16, 128, 1))
-    with_replies = best(lambda engine: drivers[engine].seconds(16, 128, 128))
+        driver.time(1, 128, 8)
+    for name in args.workloads:
+        workload = WORKLOADS[name]
+        for engine in engines * (args.rounds if name in ("prefill", "decode") else args.long_rounds):
+            time.sleep(SETTLE_SECONDS)
+            timing = drivers[engine].time(workload.prompts, workload.length, workload.new_tokens)
+            for key, rate_of in workload.rates.items():
+                record(engine, key, rate_of(timing))
+            if engine == "precast" and workload.decode:
+                record("limit", workload.decode, rate_limit(plan, workload, args.threads))
     for driver in drivers.values():
         driver.close()
-    return {
-        engine: {
-            "prefill": 512 / prefill[engine],
-            "decode": 128 / decode[engine],
-            "16 at once": 16 * 127 / (with_replies[engine] - prompts_alone[engine]),
-            "start": starts[engine],
-        }
-        for engine in engines
-    }
+    for engine in engines * args.rounds:
+        record(engine, "start", start_to_first_token(engine, quant, args.work, args.threads), min)
+    return results
+
+
+def table(quant: str, results: dict[str, dict[str, float]], peers: list[str]) -> list[list[str]]:
+    ours, limits = results["precast"], results["limit"]
+    rows = [[quant, *ours]] + [[engine, *map(number, results[engine].values())] for engine in ("precast", *peers)]
+    if peers:
+        ratios = [ours[key] / max(results[peer][key] for peer in peers) for key in ours if key != "start"]
+        rows.append(["to the fastest peer", *(f"{ratio:.2f}x" for ratio in ratios), ""])
+    return [*rows, ["of the bandwidth", *(f"{ours[key] / limits[key]:.0%}" if key in limits else "" for key in ours)]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="the folder that prepare.sh filled")
     parser.add_argument("--quant", nargs="+", default=["int4", "int8"])
-    parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: all that prepare.sh set up")
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--threads", type=int, default=hardware.usable_cpus())
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--long-rounds", type=int, default=2, help="for `batch` and `long`")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures, for speed_chart.py")
     args = parser.parse_args()
-    print(
-        f"{hardware.cpu_name()}, {args.threads} threads, best of {args.rounds}; tokens a second, and seconds to start"
-    )
+    if args.peers is None:
+        args.peers = [peer for peer in PEERS if any(args.work.glob(f"{peer}-*"))]
+    print(f"{hardware.cpu_name()}, {args.threads} threads; tokens a second, and seconds to start")
+    figures = {}
     for quant in args.quant:
-        results = measure(["precast", *args.peers], quant, args.work, args.threads, args.rounds)
-        ours = results["precast"]
-        rows = [[engine, *(f"{value:.2f}" for value in own.values())] for engine, own in results.items()]
-        if args.peers:
-            ratios = [ours[key] / max(results[peer][key] for peer in args.peers) for key in ours if key != "start"]
-            rows.append(["to the faster peer", *(f"{ratio:.2f}x" for ratio in ratios), ""])
-        print_table([[quant, *ours], *rows])
+        figures[quant] = measure(quant, args)
+        print_table(table(quant, figures[quant], args.peers))
+        if args.json:
+            args.json.write_text(json.dumps(figures, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from precast.cli import arguments, display
 
+URL_SCHEMES = ("http://", "https://")
+
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     def positive_number(text: str) -> float:
@@ -36,11 +38,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="for a URL (default: the first that it lists)")
     arguments.add_api_key(parser, "for a URL, send this key")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with charts")
+    parser.add_argument("--profile", action="store_true", help="time each kernel of a CPU plan, against its limit")
     arguments.add_json(parser)
     arguments.add_engine_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    return _profile(args) if args.profile else _apply_loads(args)
+
+
+def _profile(args: argparse.Namespace) -> int:
+    from precast.runtime.bench import report
+    from precast.runtime.bench.profile import profile_plan
+    from precast.runtime.errors import OptionError
+
+    if args.subject.startswith(URL_SCHEMES):
+        raise OptionError("--profile times the kernels of a plan. Give its folder rather than a URL.", field="profile")
+    for name in ("rate", "requests", "input", "html", "speculate", "draft"):
+        if getattr(args, name, None):
+            raise OptionError(f"--profile times single steps, so --{name} has no effect. Leave it out.", field=name)
+    found = profile_plan(args.subject, arguments.engine_options(args), args.prompt_tokens, args.concurrency)
+    if args.json:
+        display.print_json(found)
+        return 0
+    print(report.heading(found))
+    for step in found["steps"]:
+        print(f"\n{report.step_heading(step)}")
+        display.print_table(report.kernel_table(step))
+    return 0
+
+
+def _apply_loads(args: argparse.Namespace) -> int:
     from precast.runtime.bench import report, workload
     from precast.runtime.bench.clients import ServerClient
     from precast.runtime.bench.load import Load
@@ -58,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         queries = workload.made_up_queries(args.prompt_tokens, args.output_tokens, args.seed, raw=args.raw)
     options, amounts = arguments.engine_options(args), {"requests": args.requests, "warmup": args.warmup}
-    if args.subject.startswith(("http://", "https://")):
+    if args.subject.startswith(URL_SCHEMES):
         if options != EngineOptions():
             raise OptionError("The engine's options do not reach a server. Give them to `precast serve`.")
         found = run_benchmark(ServerClient(args.subject, args.model, args.api_key), queries, loads, **amounts)

@@ -57,6 +57,10 @@ class LayoutInfo(Struct, frozen=True):
     def page_bytes(self) -> int:
         return sum(page.nbytes for page in self.pages)
 
+    @property
+    def streamed_bytes(self) -> int:
+        return sum(tensor.nbytes for weight in self.weights if weight.streamed for tensor in weight.tensors)
+
 
 class TargetInfo(Struct, frozen=True):
     """One library of kernels."""

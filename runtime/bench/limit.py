@@ -1,6 +1,8 @@
-"""The decode rate that memory bandwidth allows: every step reads the weights and the running sequences' KV."""
+"""The machine's limits, and the decode rate that they allow: a step reads the weights and its sequences' KV."""
 
+import ctypes
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
@@ -10,22 +12,44 @@ import numpy as np
 from precast.runtime import hardware
 from precast.runtime.gpu.device import ON_DEVICE, Device
 from precast.runtime.manifest import LayoutInfo
+from precast.runtime.native import Library
 
 PROBE_BYTES = 1 << 30  # well past the caches
 PROBE_RUNS = 5
+PROBE_ROUNDS = 1 << 22  # of multiplications: about ten milliseconds
 
 
-def measure_bandwidth(threads: int) -> float:
-    """Bytes a second that this many threads can read, at best."""
-    size = min(PROBE_BYTES, hardware.available_memory() // 4)
-    shares = np.array_split(np.ones(size // 4, np.int32), threads)
-    times = []
-    with ThreadPoolExecutor(threads) as readers:
-        for _ in range(PROBE_RUNS):
-            start = time.perf_counter()
-            list(readers.map(np.max, shares))
-            times.append(time.perf_counter() - start)
-    return size / min(times)
+def measure_bandwidth(library: Library, threads: int, runs: int = PROBE_RUNS) -> float:
+    """Bytes a second that this many threads can go on reading."""
+
+    def read(share: Any) -> int:
+        if hasattr(library.symbols, "precast_read"):
+            library.symbols.precast_read(ctypes.c_void_p(share.ctypes.data), ctypes.c_size_t(share.size))
+        else:  # an older plan
+            share.max()
+        return int(share.size)
+
+    memory = np.ones(min(PROBE_BYTES, hardware.available_memory() // 4), np.uint8)
+    return _rate(read, np.array_split(memory, threads), runs)
+
+
+def measure_arithmetic(library: Library, target: str, format: str, threads: int) -> float | None:
+    """Products a second of `int4`, `int8` or `float` weights, if the target has instructions of its own."""
+    if probe := getattr(library.symbols, f"precast_multiply_{target.removeprefix('cpu-')}_{format}", None):
+        probe.restype = ctypes.c_int64
+        return _rate(probe, [ctypes.c_int64(PROBE_ROUNDS)] * threads, PROBE_RUNS)
+    return None
+
+
+def _rate(work: Callable[[Any], int], shares: Sequence[Any], runs: int) -> float:
+    """The sum of the rates of threads that each do one share, so that a slow core does not hide a fast one."""
+
+    def own_rate(share: Any) -> float:
+        start = time.perf_counter()
+        return work(share) / (time.perf_counter() - start)
+
+    with ThreadPoolExecutor(len(shares)) as threads:
+        return float(np.median([sum(threads.map(own_rate, shares)) for _ in range(runs)]))
 
 
 def measure_gpu_bandwidth(gpu: str) -> float:
@@ -48,7 +72,11 @@ def decode_rates(
     served, gap = result["requests"] - result["failed"], result["between_tokens_ms"]["p50"]
     if not gap:
         return None
-    weights = sum(tensor.nbytes for weight in layout.weights if weight.streamed for tensor in weight.tensors)
     context = (result["prompt_tokens"] + result["output_tokens"] / 2) / served
-    cached = max(result["mean_in_flight"], 1) * context * layout.page_bytes / page_size
-    return {"predicted": bandwidth / (weights + cached), "measured": 1000 / gap}
+    size = step_bytes(layout, page_size, max(result["mean_in_flight"], 1) * context)
+    return {"predicted": bandwidth / size, "measured": 1000 / gap}
+
+
+def step_bytes(layout: LayoutInfo, page_size: int, cached_tokens: float) -> float:
+    """What a step of decoding reads."""
+    return layout.streamed_bytes + cached_tokens * layout.page_bytes / page_size

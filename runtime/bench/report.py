@@ -55,6 +55,23 @@ def table(report: dict[str, Any]) -> list[list[str]]:
     return [[name, *(column[name] for column in columns)] for name in columns[0]]
 
 
+def step_heading(step: dict[str, Any]) -> str:
+    """What a profiled step computes, and how long it takes."""
+    return "{sequences} x {tokens} tokens, to a context of {context}: ".format(**step) + f"{number(step['ms'])} ms"
+
+
+def kernel_table(step: dict[str, Any]) -> list[list[str]]:
+    """A profiled step's kernels, slowest first."""
+    rows = [["Kernel", "Weights", "Calls", "ms", "Of step", "GB/s", "GMAC/s", "Of the limit"]]
+    for kernel in step["kernels"]:
+        rates = (number(kernel[key] / kernel["ms"] / 1e6 or None) for key in ("bytes", "products"))
+        limit = f"{kernel['share_of_limit']:.0%} of {kernel['limit']}" if kernel["limit"] else "-"
+        times = (str(kernel["calls"]), number(kernel["ms"]), f"{kernel['ms'] / step['ms']:.1%}")
+        rows.append([kernel["name"], kernel["weights"] or "-", *times, *rates, limit])
+    rest = step["ms"] - sum(kernel["ms"] for kernel in step["kernels"])
+    return [*rows, ["between kernels", "-", "-", number(rest), f"{rest / step['ms']:.1%}", "-", "-", "-"]]
+
+
 def html(report: dict[str, Any]) -> str:
     """A page that needs no script and no network."""
     results = sorted(report["results"], key=lambda result: result["load"])

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from precast.runtime import hardware
+from precast.runtime import hardware, native
 from precast.runtime.bench import limit
 from precast.runtime.bench.clients import Client, PlanClient, Trace
 from precast.runtime.bench.load import Load, apply_load, summarize_load
@@ -44,7 +44,10 @@ def benchmark_plan(
 ) -> dict[str, Any]:
     """The same, with what the machine's bandwidth predicts."""
     manifest, gpu = core.plan.manifest, core.target.needs.gpu
-    bandwidth = limit.measure_gpu_bandwidth(gpu) if gpu else limit.measure_bandwidth(core.threads)
+    if gpu:
+        bandwidth = limit.measure_gpu_bandwidth(gpu)
+    else:
+        bandwidth = limit.measure_bandwidth(native.load_target(core.plan, core.target), core.threads)
     report = run_benchmark(PlanClient(core), queries, loads, requests=requests, warmup=warmup)
     for result in report["results"]:
         result["decode"] = limit.decode_rates(

@@ -23,28 +23,28 @@ class CpuExecutor(Executor):
     ) -> None:
         manifest, layout = plan.manifest, plan.manifest.layouts[target.layout]
         stored = plan.map(layout.file)
-        self._library = native.load_target(plan, target)
-        self._machine = self._library.start_machine()
-        self._step = self._machine["step"]
+        self.library = native.load_target(plan, target)
+        self.machine = self.library.start_machine()
+        self._step = self.machine["step"]
 
         spare, enough = hardware.available_memory() - len(stored), max(DEFAULT_CACHE_TOKENS, manifest.max_context)
         self.num_pages = count_pages(manifest, layout, cache_tokens, spare // 2, enough)
         tensors = [tensor for weight in layout.weights for tensor in weight.tensors]
-        weights = [np.ndarray(tensor.shape, tensor.dtype, stored, tensor.offset) for tensor in tensors]
-        caches = [native.reserve(TensorType((self.num_pages, *page.shape), page.dtype)) for page in layout.pages]
-        self._state = [tvm_ffi.Array([native.share(array) for array in arrays]) for arrays in (caches, weights)]
+        self.weights = [np.ndarray(tensor.shape, tensor.dtype, stored, tensor.offset) for tensor in tensors]
+        self.caches = [native.reserve(TensorType((self.num_pages, *page.shape), page.dtype)) for page in layout.pages]
+        self._state = [tvm_ffi.Array(list(map(native.share, arrays))) for arrays in (self.caches, self.weights)]
         self._inputs = StepInputs(manifest)
         self._logits = native.reserve(TensorType((manifest.max_step_tokens, manifest.vocabulary), "float32"))
-        self.pool, self._owns_pool = pool or ThreadPool(self._library, threads), pool is None
+        self.pool, self._owns_pool = pool or ThreadPool(self.library, threads), pool is None
 
     def step(self, chunks: Sequence[Chunk]) -> Sequence[Row]:
         inputs = self._inputs.fill(chunks)
         logits = self._logits[: inputs[-1].size]
-        self.pool.attach(self._library)
+        self.pool.attach(self.library)
         self._step(*map(native.share, (*inputs, logits)), *self._state)
         return list(logits)
 
     def close(self) -> None:
         if self._owns_pool:
             self.pool.close()
-        del self._machine, self._step, self._state, self._logits
+        del self.machine, self._step, self._state, self._logits, self.weights, self.caches

@@ -1,6 +1,9 @@
 import json
+import math
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -10,6 +13,7 @@ from precast.cli.main import main
 from precast.runtime.bench.clients import Trace
 from precast.runtime.bench.load import Load, apply_load, summarize_load
 from precast.runtime.bench.workload import Query
+from precast.runtime.plan import Plan
 
 
 @pytest.fixture
@@ -89,3 +93,38 @@ def test_concurrency_is_held_and_a_rate_waits_for_no_reply(load, together):
 
     assert len(apply_load(client := Client(), [Query("a", 1, False)] * 12, load, lambda: None)) == 12
     assert client.most == together
+
+
+def test_a_profile_counts_each_kernels_work_and_holds_it_against_a_limit(bench, tiny_plan, capsys):
+    plan = tiny_plan("int8")
+    status, report = bench(plan, "--profile", "--prompt-tokens", 20, "--concurrency", 1, 3)
+    assert status == 0 and [(x["sequences"], x["tokens"]) for x in report["steps"]] == [(1, 20), (1, 1), (3, 1)]
+    manifest = Plan(plan).manifest
+    (layout,) = manifest.layouts.values()
+    weights = sum(math.prod(weight.shape) for weight in layout.weights if weight.packed and weight.streamed)
+    step = report["steps"][2]
+
+    def total(kind, key):
+        return sum(kernel[key] for kernel in step["kernels"] if kernel["name"].startswith(kind))
+
+    assert total("linear", "products") == 3 * weights and total("attend", "calls") == len(manifest.caches)
+    assert total("attend", "bytes") == 3 * 21 * layout.page_bytes // manifest.page_size
+    assert 0 < total("", "ms") < step["ms"] and all(kernel["ms"] > 0 for kernel in step["kernels"])
+    assert all(kernel["limit"] and kernel["share_of_limit"] > 0 for kernel in step["kernels"] if kernel["bytes"])
+    assert main(["bench", str(plan), "--profile", "--concurrency", "2"]) == 0
+    assert re.search(r"linear_\d+ +int8 \d+x\d+.*% of (bandwidth|arithmetic)\n", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("subject", "arguments", "remedy"),
+    [
+        ("http://127.0.0.1:1/v1", [], "rather than a URL"),
+        (None, ["--rate", "1"], "--rate has no effect"),
+        (None, ["--concurrency", "257"], "Lower --concurrency"),
+        (None, ["--prompt-tokens", "99999"], "Lower --concurrency or --prompt-tokens"),
+        (Path(__file__).parents[1] / "fixtures/plan-format-1", [], "precast compile"),
+    ],
+)
+def test_what_cannot_be_profiled_is_refused(subject, arguments, remedy, tiny_plan, capsys):
+    assert main(["bench", str(subject or tiny_plan()), "--profile", *arguments]) == 2
+    assert remedy in capsys.readouterr().err

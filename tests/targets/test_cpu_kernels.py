@@ -29,6 +29,7 @@ from precast.targets.cpu.target import CpuTarget
 from precast.targets.layout import PanelLayout
 
 MATRICES = {format: ops.Matrix("w", format, 100, 172) for format in FORMATS}
+WIDE = (ops.Matrix("a", "int4", 13 * 32 - 20, 40), ops.Matrix("b", "int8", 5 * 32, 40))
 HEAD_SHAPES = {
     "grouped": (6, 2, 64, None, None, "float16"),
     "odd": (2, 2, 20, 5.0, 270, "float16"),
@@ -47,6 +48,7 @@ def attend_op(heads, kv_heads, head_dim, softcap, window, dtype):
 OPS = {
     **{f"mul_{f}": ops.Linear((ops.Rows("y", 100),), ops.Rows("x", 172), (m,)) for f, m in MATRICES.items()},
     **{f"embed_{f}": ops.Embed((ops.Rows("y", 172),), m) for f, m in MATRICES.items()},
+    "wide": ops.Linear(tuple(ops.Rows(f"y{m.name}", m.outputs) for m in WIDE), ops.Rows("x", 40), WIDE),
     **{name: attend_op(*shape) for name, shape in HEAD_SHAPES.items()},
     **{f: ops.Map((ops.Rows("y", 100),), ops.Apply(f, (ops.Rows("x", 100),))) for f in ("Sigmoid", "Tanh")},
 }
@@ -130,7 +132,7 @@ def attend_in_steps(kernels, name, sequences, random):
     while step := [
         (number, position)
         for number, (own, (queries, _, _)) in enumerate(zip(results, sequences, strict=True))
-        for position in range(len(own), min(len(own) + random.choice([1, 5, 21]), len(queries)))
+        for position in range(len(own), min(len(own) + random.choice([1, 1, 5, 21, 70]), len(queries)))
     ]:
         numbers, positions = np.array(step, np.int32).T
         qkv = [np.stack([sequences[n][part][p].ravel() for n, p in step]) for part in range(3)]
@@ -155,6 +157,41 @@ def test_attention_matches_numpy_however_it_is_chunked(kernels, name, lengths, s
         assert np.array_equal(actual, again)
 
 
+@pytest.fixture(scope="module")
+def by_threads(once):
+    """The matmuls and attention of this CPU, in pools that each get the work cut another way."""
+    host = next(instructions for instructions in isa.INSTRUCTION_SETS if instructions.needs.unmet() is None)
+    library = once(f"{host.name}-on-{host.name}.so", lambda path: build_library(CpuTarget(host), OPS, path))
+    pools = [Kernels(library, threads) for threads in (1, 3, 64)]
+    yield pools
+    for pool in pools:
+        pool.close()
+
+
+@given(st.sampled_from([1, 2, 3, 4, 7, 12, 13, 64, 65, 129, 256]), seeds)
+def test_a_product_is_the_same_however_it_is_cut_into_tasks(by_threads, tokens, seed):
+    random = np.random.default_rng(seed)
+    rows, weights = random.normal(size=(tokens, 40)).astype("f4"), [random_weights(m, random) for m in WIDE]
+    packed = [tensor for m, w in zip(WIDE, weights, strict=True) for tensor in PanelLayout().pack(m, w)]
+    results = []
+    for kernels in by_threads:
+        first = aligned(np.full((tokens, WIDE[0].outputs), np.nan, "f4"))
+        results.append(np.hstack([first, kernels.call("wide", [rows, *packed, first], (tokens, WIDE[1].outputs))]))
+    expected = round_activations(rows) @ np.vstack([w.dequantize() for w in weights]).T
+    assert np.linalg.norm(results[0] - expected) < 1e-3 * np.linalg.norm(expected)
+    assert all(np.array_equal(results[0], other) for other in results[1:])
+
+
+@pytest.mark.parametrize("name", ["grouped", "bytes"])
+def test_attention_is_the_same_however_it_is_cut_into_tasks(by_threads, name):
+    random, (heads, kv_heads, head_dim, *_) = np.random.default_rng(0), HEAD_SHAPES[name]
+    sequences = [
+        [random.normal(size=(n, h, head_dim)).astype("f4") for h in (heads, kv_heads, kv_heads)] for n in (700, 300)
+    ]
+    whole, *others = (np.vstack(attend_in_steps(kernels, name, sequences, random)) for kernels in by_threads)
+    assert all(np.array_equal(whole, other) for other in others)
+
+
 @pytest.mark.parametrize(
     ("instructions", "encoding"),
     [(isa.AVX512_VNNI, rb"\x62[\x02\x12-\xf2].[\x40\x48\x50\x58]\x50"), (isa.AVX2, rb"\xc4[\x02-\xe2].\x04")],
@@ -164,4 +201,4 @@ def test_every_kernel_builds_with_the_real_dot_product_instruction(instructions,
     library = once(
         f"{instructions.name}-on-{instructions.name}.so", lambda path: build_library(CpuTarget(instructions), OPS, path)
     )
-    assert len(re.findall(encoding, library.read_bytes(), re.DOTALL)) >= 128
+    assert len(re.findall(encoding, library.read_bytes(), re.DOTALL)) >= 256

@@ -1,0 +1,69 @@
+"""What a kernel must read and multiply, worked out from the tensors that it is called with."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precast.runtime.cpu.executor import CpuExecutor
+from precast.runtime.manifest import CacheInfo, LayoutInfo, Manifest, StoredWeight
+from precast.runtime.scheduler import Chunk
+
+KINDS = ("int4", "int8", "float")  # of arithmetic
+
+
+@dataclass
+class Work:
+    """The weights and cached keys and values that are read, and the products made of them."""
+
+    weights: str = ""  # for display
+    bytes: float = 0
+    products: Counter[str] = field(default_factory=Counter)  # by kind
+
+
+class WorkCounter:
+    """Knows an executor's weights and caches by their addresses."""
+
+    def __init__(self, executor: CpuExecutor, manifest: Manifest, layout: LayoutInfo) -> None:
+        owners = [weight for weight in layout.weights for _ in weight.tensors]
+        self._weights = {x.ctypes.data: owner for x, owner in zip(executor.weights, owners, strict=True)}
+        self._caches = {
+            x.ctypes.data: (info, page.nbytes / manifest.page_size)
+            for x, info, page in zip(executor.caches, manifest.caches, layout.pages, strict=True)
+        }
+
+    def count(self, kernel: str, arguments: Sequence[NDArray[Any]], chunks: Sequence[Chunk]) -> Work:
+        """A kernel's first argument is its input, and a mixture's second is each token's weight for each expert."""
+        addresses, kind = [x.ctypes.data for x in arguments], kernel.partition("_")[0]
+        matrices = [x for x in dict.fromkeys(self._weights.get(address) for address in addresses) if x and x.packed]
+        if kind == "attend":
+            cache = next(self._caches[address] for address in addresses if address in self._caches)
+            return _attention_work(*cache, arguments[0].shape[1], chunks)
+        if kind == "linear" and len(arguments[0]):
+            return _matrix_work(matrices, 1, len(arguments[0]))
+        if kind == "experts":
+            chosen = arguments[1] != 0
+            return _matrix_work(matrices, chosen.any(axis=0).mean(), chosen.sum() / chosen.shape[1])
+        return Work()
+
+
+def _matrix_work(matrices: Sequence[StoredWeight], share_read: float, rows: float) -> Work:
+    work = Work(", ".join(f"{x.format} {x.shape[0]}x{x.shape[1]}" for x in matrices))
+    for matrix in matrices:
+        work.bytes += float(share_read) * sum(tensor.nbytes for tensor in matrix.tensors)
+        work.products[matrix.format if matrix.format in KINDS else "float"] += round(rows * math.prod(matrix.shape))
+    return work
+
+
+def _attention_work(cache: CacheInfo, token_bytes: float, query_width: int, chunks: Sequence[Chunk]) -> Work:
+    work = Work()
+    for chunk in chunks:
+        seen = np.arange(chunk.start, chunk.stop) + 1
+        seen = seen if cache.window is None else np.minimum(seen, cache.window + 1)
+        work.bytes += token_bytes * int(seen[0] + len(seen) - 1)
+        work.products["float"] += 2 * query_width * int(seen.sum())
+    return work
