@@ -4,13 +4,13 @@ import argparse
 import json
 import math
 from pathlib import Path
-from xml.sax.saxutils import escape
+
+from svg import OURS, THEIRS, document, text
 
 PEERS = Path(__file__).parent / "data/peer_quality.json"
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 760, 480, 70, 730, 50, 420
 SIZES = range(175, 426, 25)
 DIVERGENCES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4)
-OURS, THEIRS = "#c2410c", "#475569"
 
 
 def across(size: float) -> float:
@@ -21,13 +21,8 @@ def down(kld: float) -> float:
     return round(BOTTOM - (BOTTOM - TOP) * math.log(kld / DIVERGENCES[0], DIVERGENCES[-1] / DIVERGENCES[0]), 1)
 
 
-def text(x: float, y: float, words: object, anchor: str = "start", colour: str = "#111") -> str:
-    return f'<text x="{x:g}" y="{y:g}" text-anchor="{anchor}" fill="{colour}">{escape(str(words))}</text>'
-
-
 def draw(ours: list[dict], peers: list[dict]) -> str:
-    parts = ['<rect width="100%" height="100%" fill="#fff"/>']
-    parts.append(text(LEFT, 28, "SmolLM2-360M-Instruct: KL divergence from the unquantized model (lower is better)"))
+    parts = [text(LEFT, 28, "SmolLM2-360M-Instruct: KL divergence from the unquantized model (lower is better)")]
     parts.append(text((LEFT + RIGHT) / 2, BOTTOM + 44, "weights, MiB", "middle"))
     for size in SIZES:
         parts.append(f'<path d="M{across(size)} {TOP}V{BOTTOM}" stroke="#eee"/>')
@@ -42,8 +37,7 @@ def draw(ours: list[dict], peers: list[dict]) -> str:
         labelled = max(y + 4, labelled + 13)
         parts.append(f'<circle cx="{x}" cy="{y}" r="4" fill="{colour}"/>')
         parts.append(text(x + 9, labelled, prefix + row["name"], colour=colour))
-    size = f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="12"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
+    return document(WIDTH, HEIGHT, parts)
 
 
 def main() -> None:
