@@ -1,5 +1,6 @@
 """Read a model's files. A model is untrusted data: nothing is executed, and no path leads out of its folder."""
 
+import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,6 +11,15 @@ from precast.runtime.manifest import FileInfo
 from precast.runtime.text.tokenizer import parse_json
 
 LFS_POINTER = b"version https://git-lfs"
+GGUF_MAGIC = b"GGUF"
+GGUF_PART = re.compile(r"(.+)-\d{5}-of-(?!0{5})(\d{5})\.gguf")
+
+
+def split_parts(name: str) -> list[str]:
+    """All the files of a GGUF model, from the name of any one."""
+    if not (part := GGUF_PART.fullmatch(name)):
+        return [name]
+    return [f"{part[1]}-{i + 1:05}-of-{part[2]}.gguf" for i in range(int(part[2]))]
 
 
 def describe_file(path: Path) -> FileInfo:
@@ -24,8 +34,9 @@ def describe_file(path: Path) -> FileInfo:
 class ModelFolder:
     """The folder that a model's files are in. It remembers which of them a build has used."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, gguf_file: str | None = None) -> None:
         self.path = path
+        self.gguf_file = gguf_file  # if that one file stands for the config, the weights and the tokenizer
         self.used: dict[str, tuple[int, ...]] = {}  # each with its state when it was first used
         self._described: dict[str, FileInfo] = {}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from precast.compiler import hub
 from precast.compiler.files import describe_file
-from precast.compiler.source import local_source
+from precast.compiler.source import local_source, split_tag
 from precast.compiler.spec import Spec
 from precast.compiler.versions import toolchain
 from precast.runtime.errors import ModelError, PlanError
@@ -85,7 +85,10 @@ def spec_changes(plan: Plan, spec: Spec) -> list[Change]:
 def source_changes(plan: Plan, model: str, revision: str | None) -> list[Change]:
     """Raises if the source cannot be reached, since that is no proof that it is unchanged."""
     if (source := local_source(model, revision)) is None:
-        was, now = plan.report.get("revision"), hub.current_commit(model, revision)
+        (repository, tag), built_from = split_tag(model), str(plan.report.get("source"))
+        was, now = plan.report.get("revision"), hub.current_commit(repository, revision)
+        if was == now and tag != split_tag(built_from)[1]:
+            return [Change("weights", f"it was built from {built_from}, not {model}")]
         return (
             [] if was == now else [Change("hub revision", f"{model} is at {now}, and was built from {was or 'files'}")]
         )

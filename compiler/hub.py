@@ -19,6 +19,20 @@ def current_commit(name: str, revision: str | None) -> str:
         return str(model_info(name, revision=revision, timeout=TIMEOUT_SECONDS).sha)
 
 
+def list_files(name: str, snapshot: Path) -> list[str]:
+    """At the commit of a folder from `download`. With no network, only those cached in it."""
+    try:
+        with _reaching(name):
+            from huggingface_hub import model_info
+
+            listed = model_info(name, revision=snapshot.name, timeout=TIMEOUT_SECONDS).siblings
+            return [file.rfilename for file in listed or []]
+    except ModelError:
+        if not (cached := [str(path.relative_to(snapshot)) for path in snapshot.rglob("*")]):
+            raise
+        return cached
+
+
 def download(name: str, revision: str | None, patterns: list[str], *, progress: bool) -> Path:
     """The folder of the files that match. With no network, those cached here are used."""
     with _reaching(name):

@@ -13,7 +13,7 @@ from precast.compiler.freshness import TEXT_KINDS, Change, open_whole, source_ch
 from precast.compiler.options import Options
 from precast.compiler.outputs import foreign_to_plan, write_report
 from precast.compiler.progress import Progress
-from precast.compiler.source import checked_tokenizer_files, local_source
+from precast.compiler.source import checked_tokenizer_files, hub_model_name, local_source
 from precast.compiler.spec import Spec
 from precast.compiler.staging import check_output, staged
 from precast.runtime.errors import ModelError, PlanError, PrecastError
@@ -74,7 +74,7 @@ def ensure_plan(model: str) -> Path:
 
 def _output_of(spec: Spec) -> Path:
     source = local_source(spec.model, spec.revision)
-    return spec.output_for(source.name if source else Path(spec.model).name)
+    return spec.output_for(source.name if source else hub_model_name(spec.model))
 
 
 def _compare(spec: Spec, output: Path) -> tuple[Plan | None, list[Change]]:

@@ -1,25 +1,29 @@
 """Find the MODEL that a user named, on disk or on the Hugging Face hub."""
 
+import glob
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
 from precast.compiler import hub
-from precast.compiler.files import ModelFolder
+from precast.compiler.files import GGUF_MAGIC, GGUF_PART, ModelFolder, split_parts
 from precast.runtime.errors import ModelError, OptionError
 from precast.runtime.text import tokenizer
 
-HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
+HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*(:[\w./-]+)?)?")  # a tag after the colon picks a GGUF file
 HUB_SETTINGS = ["config.json", "chat_template.json", *tokenizer.FILES]
 HUB_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+OLD_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt")
 
 
 @dataclass(frozen=True)
 class Source:
-    """A checkpoint folder, or an ONNX file with its tokenizer beside it."""
+    """A checkpoint folder, a GGUF file, or an ONNX file with its tokenizer beside it."""
 
     name: str
     location: str  # an absolute path or a hub name
@@ -27,17 +31,44 @@ class Source:
     onnx_file: str | None = None
     revision: str | None = None  # the hub's commit
 
+    @property
+    def gguf_file(self) -> str | None:
+        """Of a split model, the first part."""
+        return self.folder.gguf_file
+
 
 def find_source(
     model: str | os.PathLike[str], revision: str | None, *, vet: Callable[[ModelFolder], object], progress: bool
 ) -> Source:
-    """`vet` sees a hub model's settings before its weights are downloaded, and raises if they are no use."""
+    """`vet` sees a hub checkpoint's settings before its weights are downloaded, and raises if they are no use."""
     if source := local_source(model, revision):
         return source
-    settings = hub.download(str(model), revision, HUB_SETTINGS, progress=False)
-    vet(ModelFolder(settings))
-    folder = hub.download(str(model), revision, [*HUB_SETTINGS, *HUB_WEIGHTS], progress=progress)
-    return _watched(Source(Path(model).name, str(model), ModelFolder(folder), revision=folder.name))
+    repository, tag = split_tag(str(model))
+    settings = hub.download(repository, revision, HUB_SETTINGS, progress=False)
+    files = hub.list_files(repository, settings)
+    has_checkpoint = any(fnmatch(name, pattern) for name in files for pattern in HUB_WEIGHTS)
+    if gguf_file := _choose_gguf(repository, tag, files) if tag or not has_checkpoint else None:
+        weights = [glob.escape(part) for part in split_parts(gguf_file)]
+    elif not has_checkpoint:
+        raise _no_weights(repository, files)
+    else:
+        vet(ModelFolder(settings))
+        if "tokenizer.json" not in files:
+            raise _no_tokenizer(repository, files)
+        weights = HUB_WEIGHTS
+    path = hub.download(repository, revision, [*HUB_SETTINGS, *weights], progress=progress)
+    return _watched(Source(hub_model_name(str(model)), str(model), ModelFolder(path, gguf_file), revision=path.name))
+
+
+def split_tag(model: str) -> tuple[str, str]:
+    """A hub name's repository, and its tag or else nothing."""
+    repository, _, tag = model.partition(":")
+    return repository, tag
+
+
+def hub_model_name(model: str) -> str:
+    """What plans of a hub model are named after."""
+    return "-".join(Path(part).name.removesuffix(".gguf") for part in split_tag(model) if part)
 
 
 def local_source(model: str | os.PathLike[str], revision: str | None) -> Source | None:
@@ -47,14 +78,17 @@ def local_source(model: str | os.PathLike[str], revision: str | None) -> Source 
         if revision:
             raise OptionError(f"--revision is for hub models, and {path} is on disk. Leave it out.", field="revision")
         return _watched(_local(path.absolute()))
-    if not HUB_NAME.fullmatch(str(model)) or path.suffix == ".onnx":
-        raise ModelError(f"{model} does not exist. Give a checkpoint folder, an .onnx file or a hub name (owner/name).")
+    if not HUB_NAME.fullmatch(str(model)) or split_tag(str(model))[0].endswith((".onnx", ".gguf")):
+        raise ModelError(
+            f"{model} does not exist. Give a checkpoint folder, an .onnx or .gguf file, or a hub name (owner/name)."
+        )
     return None
 
 
 def _watched(source: Source) -> Source:
     """Count as inputs the files whose mere presence can change a build, whether or not this build reads them."""
-    for name in (*HUB_SETTINGS, source.onnx_file or "model.safetensors"):
+    weights = source.onnx_file or "model.safetensors"
+    for name in (*tokenizer.FILES, source.gguf_file) if source.gguf_file else (*HUB_SETTINGS, weights):
         if source.folder.has(name):
             source.folder.file(name)
     return source
@@ -62,25 +96,87 @@ def _watched(source: Source) -> Source:
 
 def _local(path: Path) -> Source:
     if path.is_file():
-        if path.suffix != ".onnx":
-            raise ModelError(f"{path} is not an .onnx file. For a checkpoint, give its folder.")
-        name = path.parent.resolve().name if path.stem == "model" else path.stem
+        return _local_file(path)
+    name, files = path.resolve().name, sorted(file.name for file in path.glob("*"))
+    if any(file.endswith(".safetensors") for file in files):
+        return Source(name, str(path), ModelFolder(path))
+    graphs, ggufs = [file for file in files if file.endswith(".onnx")], _gguf_models(files)
+    if len(found := graphs or ggufs) > 1:
+        kind = "ONNX" if graphs else "GGUF"
+        raise ModelError(f"{path} holds several {kind} files ({', '.join(found)}). Name the one to compile.")
+    if graphs:
+        return Source(name, str(path), ModelFolder(path), onnx_file=graphs[0])
+    return Source(name, str(path), ModelFolder(path, next(iter(ggufs), None)))
+
+
+def _local_file(path: Path) -> Source:
+    stem = part[1] if (part := GGUF_PART.fullmatch(path.name)) else path.stem
+    name = path.parent.resolve().name if stem == "model" else stem
+    if path.suffix == ".onnx":
         return Source(name, str(path), ModelFolder(path.parent), onnx_file=path.name)
-    graphs = sorted(file.name for file in path.glob("*.onnx"))
-    if any(path.glob("*.safetensors")) or not graphs:
-        return Source(path.resolve().name, str(path), ModelFolder(path))
-    if len(graphs) > 1:
-        raise ModelError(f"{path} holds several ONNX files ({', '.join(graphs)}). Name the one to compile.")
-    return Source(path.resolve().name, str(path), ModelFolder(path), onnx_file=graphs[0])
+    with path.open("rb") as file:
+        if path.suffix == ".gguf" or file.read(len(GGUF_MAGIC)) == GGUF_MAGIC:  # Ollama's files have no suffix
+            return Source(name, str(path), ModelFolder(path.parent, split_parts(path.name)[0]))
+    raise ModelError(f"{path} is not an .onnx file or a .gguf file. For a checkpoint, give its folder.")
+
+
+def _gguf_models(files: Collection[str]) -> list[str]:
+    """The first file of each. Image encoders and importance matrices come in the same format, and are no models."""
+    models = (name for name in files if name.endswith(".gguf") and not re.search(r"mmproj|imatrix\.gguf|^\._", name))
+    return sorted({split_parts(name)[0] for name in models})
+
+
+def _choose_gguf(repository: str, tag: str, files: Collection[str]) -> str | None:
+    """A tag is a file's name, or how it ends."""
+    models = _gguf_models(files)
+    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
+    chosen = [name for name in models if name == tag] or [name for name in models if not tag or ending.search(name)]
+    if tag and not models:
+        raise ModelError(f"{repository} has no GGUF files for ':{tag}' to choose from. Leave it out.")
+    if models and len(chosen) != 1:
+        raise ModelError(
+            f"{repository} has these GGUF files: {', '.join(chosen or models)}. "
+            f"Choose one by its name or by how that ends, as in {repository}:{(chosen or models)[0]}."
+        )
+    return next(iter(chosen), None)
+
+
+def _no_weights(repository: str, files: Collection[str]) -> ModelError:
+    if any(name.endswith(".onnx") for name in files):
+        return ModelError(
+            f"{repository} has ONNX files and no model.safetensors. "
+            f"Fetch them with `hf download {repository} --local-dir FOLDER`, and name the .onnx file to compile."
+        )
+    if any(name.endswith(PICKLES) for name in files) and not any(name.endswith(".safetensors") for name in files):
+        return ModelError(
+            f"{repository} has only pickled weights, which can run code and which Precast never opens. If you trust "
+            f'them, write safetensors with transformers: AutoModelForCausalLM.from_pretrained("{repository}")'
+            ".save_pretrained(FOLDER), the same for AutoTokenizer, and compile FOLDER."
+        )
+    return ModelError(f"{repository} has no model.safetensors and no GGUF file. Name a repository with a whole model.")
+
+
+def _no_tokenizer(where: str | Path, files: Collection[str]) -> ModelError:
+    fetch = "" if isinstance(where, Path) else f"Fetch it with `hf download {where} --local-dir FOLDER`. "
+    if old := [name for name in OLD_TOKENIZERS if name in files]:
+        return ModelError(
+            f"{where} has no tokenizer.json, only {' and '.join(old)}. {fetch}"
+            "Convert the tokenizer with transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
+        )
+    return ModelError(
+        f"{where} has no tokenizer.json. {fetch}Copy the model's there, or write it with transformers: "
+        "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
+    )
 
 
 def read_tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
     """The files that `Tokenizer` reads, with what older models keep elsewhere folded in."""
+    if folder.gguf_file:
+        from precast.compiler.gguf.tokenizer import tokenizer_files  # too slow an import for a plan that is up to date
+
+        return tokenizer_files(folder)
     if not folder.has("tokenizer.json"):
-        raise ModelError(
-            f"{folder.path} has no tokenizer.json. Copy the model's there, or write it with transformers: "
-            "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
-        )
+        raise _no_tokenizer(folder.path, [name for name in OLD_TOKENIZERS if folder.has(name)])
     files = {name: folder.file(name).read_bytes() for name in tokenizer.FILES if folder.has(name)}
     if "chat_template.jinja" not in files and folder.has("chat_template.json"):
         files["chat_template.jinja"] = str(folder.read_json("chat_template.json").get("chat_template", "")).encode()

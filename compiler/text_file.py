@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from precast.runtime.errors import OptionError
+from precast.runtime.text.encoding import text_encoding
 from precast.runtime.text.tokenizer import Tokenizer
 
 MOST_BYTES = 1 << 22  # far more than is ever used; a whole corpus would take minutes and gigabytes to tokenize
@@ -17,7 +18,7 @@ def read_text(path: Path, field: str) -> str:
             content, whole = file.read(MOST_BYTES), not file.read(1)
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}. Check the path.", field=field) from error
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    encoding = text_encoding(content)
     if "\0" in content.decode(encoding, "replace"):
         raise OptionError(f"{path} is binary, not text. Give a text file saved as UTF-8.", field=field)
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import xxhash
 
-PACKAGES = ("precast", "apache-tvm", "apache-tvm-ffi", "ziglang", "numpy", "onnx", "onnx-ir", "onnxruntime")
+PACKAGES = ("precast", "apache-tvm", "apache-tvm-ffi", "ziglang", "numpy", "onnx", "onnx-ir", "onnxruntime", "gguf")
 CUDA_PACKAGES = ("nvidia-cuda-nvrtc",)
 SOURCE_FOLDERS = ("precast.compiler", "precast.quantize", "precast.targets")
 

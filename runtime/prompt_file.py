@@ -1,6 +1,5 @@
 """Read a file of prompts: one a line, as plain text or as JSON."""
 
-import codecs
 import dataclasses
 import json
 import sys
@@ -10,6 +9,7 @@ from typing import Any
 
 from precast.runtime.errors import OptionError
 from precast.runtime.params import SamplingParams
+from precast.runtime.text.encoding import text_encoding
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SAMPLING_FIELDS = {option.name for option in dataclasses.fields(SamplingParams)}
@@ -44,9 +44,8 @@ def read_jobs(name: str) -> list[Job]:
 
 
 def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    return content.decode("utf-8", "surrogateescape")
+    encoding = text_encoding(content)
+    return content.decode(encoding, "replace" if encoding == "utf-16" else "surrogateescape")
 
 
 def _job(number: int, line: str, is_json: bool) -> Job:

@@ -1,0 +1,124 @@
+"""Undo what llama.cpp's converter did to each architecture: its config, its tensors' names and their order."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from precast.compiler.export.config import Config
+from precast.compiler.gguf.header import Header
+from precast.compiler.gguf.tensor import GgufTensor
+from precast.runtime.errors import ModelError
+
+Fields = dict[str, Any]
+Tensors = dict[str, GgufTensor]
+
+EMBEDDING = "token_embd.weight"
+ROPE_DIVISORS = "rope_freqs.weight"  # one for each frequency, which is how Llama 3's scaling is kept
+HARMLESS = ("vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length")
+MODULES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "blk": "model.layers",
+    "attn_norm": "input_layernorm",
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
+    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in ("q", "k")},
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """`describe` gives the fields of config.json, and removes any tensors that it has turned into fields."""
+
+    describe: Callable[[Config, Tensors], Fields]
+    modules: Mapping[str, str] = field(default_factory=dict)  # where their names differ from `MODULES`
+    interleaved: bool = False  # q and k have each pair that rope turns side by side
+    norm_excess: float = 0
+
+
+def as_checkpoint(header: Header) -> tuple[Fields, Tensors]:
+    """The config and the tensors that transformers would have."""
+    name, tensors = header.metadata.get("general.architecture"), dict(header.tensors)
+    if (kind := header.metadata.get("general.type", "model")) != "model" or not tensors:
+        what = f"a GGUF file of the type '{kind}'" if tensors else "a GGUF file with no weights"
+        raise ModelError(f"{header.path} is {what}. Name the file that holds the whole language model.")
+    if (architecture := ARCHITECTURES.get(str(name))) is None:
+        raise ModelError(
+            f"{header.path} has the architecture '{name}'. Those read from GGUF are {', '.join(ARCHITECTURES)}."
+        )
+    if EMBEDDING not in tensors:
+        raise ModelError(f"{header.path} has no tensor {EMBEDDING}. Download it again.")
+    own = {key.removeprefix(f"{name}."): x for key, x in header.metadata.items() if key.startswith(f"{name}.")}
+    settings = Config({key: x for key, x in own.items() if x is False or x != 0}, str(header.path))  # 0 is "none"
+    config = {"vocab_size": tensors[EMBEDDING].shape[0], "tie_word_embeddings": "output.weight" not in tensors}
+    config |= architecture.describe(settings, tensors)
+    if not settings.get("attention.causal", True):
+        raise settings.unsupported("attention.causal", "only a causal model generates text")
+    for key in settings.unread():
+        if key not in HARMLESS:
+            raise settings.unsupported(key)
+    return config, {_rename(key, architecture): _restore(key, x, architecture, config) for key, x in tensors.items()}
+
+
+def _rename(name: str, architecture: Architecture) -> str:
+    modules = {**MODULES, **architecture.modules}
+    return ".".join(modules.get(part, part) for part in name.split("."))
+
+
+def _restore(name: str, tensor: GgufTensor, architecture: Architecture, config: Fields) -> GgufTensor:
+    if architecture.interleaved and re.search(r"\.attn_[qk]\.", name):
+        return replace(tensor, interleaved_head=config["head_dim"])
+    return replace(tensor, excess=architecture.norm_excess) if name.endswith("norm.weight") else tensor
+
+
+def _decoder(settings: Config, model_type: str, *, partial_rope: bool = False) -> Fields:
+    width, heads = settings.require("embedding_length", int), settings.require("attention.head_count", int)
+    head_dim = settings.get("attention.key_length", width // heads)
+    for key in ("attention.value_length", *(() if partial_rope else ("rope.dimension_count",))):
+        if settings.get(key, head_dim) != head_dim:
+            raise settings.unsupported(key, f"it must be the size of a head, {head_dim}")
+    return {
+        "model_type": model_type,
+        "hidden_size": width,
+        "intermediate_size": settings.require("feed_forward_length", int),
+        "num_hidden_layers": settings.require("block_count", int),
+        "num_attention_heads": heads,
+        "num_key_value_heads": settings.get("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "max_position_embeddings": settings.require("context_length", int),
+        "rms_norm_eps": settings.require("attention.layer_norm_rms_epsilon", float),
+        "rope_theta": settings.get("rope.freq_base", 10000.0),
+        "rope_scaling": _rope_scaling(settings),
+    }
+
+
+def _rope_scaling(settings: Config) -> Fields | None:
+    factor = settings.get("rope.scaling.factor", settings.get("rope.scale_linear", 1.0))  # the second is the old name
+    if (kind := settings.get("rope.scaling.type", "linear")) not in ("none", "linear", "yarn"):
+        raise settings.unsupported("rope.scaling.type")
+    if kind == "none" or factor == 1:
+        return None
+    yarn = {
+        "original_max_position_embeddings": settings.optional("rope.scaling.original_context_length", int),
+        "attention_factor": settings.optional("rope.scaling.yarn_attn_factor", float),
+        "beta_fast": settings.optional("rope.scaling.yarn_beta_fast", float),
+        "beta_slow": settings.optional("rope.scaling.yarn_beta_slow", float),
+    }
+    return {"rope_type": kind, "factor": factor, **(yarn if kind == "yarn" else {})}
+
+
+def _biases(tensors: Tensors) -> Fields:
+    return {"attention_bias": "blk.0.attn_q.bias" in tensors, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
+
+
+def _llama(settings: Config, tensors: Tensors) -> Fields:
+    return _decoder(settings, "llama") | _biases(tensors)
+
+
+ARCHITECTURES = {
+    "llama": Architecture(_llama, interleaved=True),
+}

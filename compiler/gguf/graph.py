@@ -1,0 +1,55 @@
+"""A GGUF file as a canonical graph, built by the family of its architecture."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from precast.compiler.export.decoder import Decoder
+from precast.compiler.export.families import describe_checkpoint
+from precast.compiler.gguf.architectures import ROPE_DIVISORS, Tensors, as_checkpoint
+from precast.compiler.gguf.checkpoint import GgufCheckpoint, GgufConfig, read_exact
+from precast.compiler.gguf.header import read_header
+from precast.compiler.gguf.tensor import EXACT_FORMATS, FLOAT_TYPES, GgufTensor
+from precast.compiler.progress import Progress
+from precast.compiler.source import Source
+from precast.quantize.graph import GraphQuantizer, find_weights
+from precast.runtime.errors import ModelError
+
+
+def read_gguf(source: Source, display: Progress) -> ir.Model:
+    """Matrices that a format of ours holds exactly come quantized. The rest are float, for `--quant` to round."""
+    header = read_header(source.folder)
+    config, tensors = as_checkpoint(header)
+    try:
+        decoder = replace(describe_checkpoint(GgufConfig(header.path, config))[0], scheme=read_exact)
+        if divisors := tensors.pop(ROPE_DIVISORS, None):
+            decoder = _slow_rope(decoder, divisors)
+        model = decoder.export(GgufCheckpoint(header.path, tensors, display.note))
+    except ModelError as error:  # the families' remedies are for a config.json, which a user could correct
+        cause = str(error).split(". ")[0].replace("config.json", "its metadata")
+        raise ModelError(
+            f"Cannot read {header.path}: {cause}. Download it again, or compile its checkpoint."
+        ) from error
+    _keep_tables(model, tensors)
+    if others := sorted({x.type.name for x in tensors.values()} - {x.name for x in FLOAT_TYPES | EXACT_FORMATS}):
+        display.note(
+            f"No format of ours holds {', '.join(others)} exactly, so those weights are unpacked and follow --quant: "
+            "in a plan they become int8 by default, and take more room than in the file."
+        )
+    return model
+
+
+def _slow_rope(decoder: Decoder, divisors: GgufTensor) -> Decoder:
+    if divisors.shape != (len(decoder.rope.frequencies),) or not (divisors.read() > 0).all():
+        raise ModelError(f"{ROPE_DIVISORS} is not one positive number for each of rope's frequencies")
+    frequencies = np.array(decoder.rope.frequencies) / divisors.read()
+    return replace(decoder, rope=replace(decoder.rope, frequencies=tuple(frequencies.tolist())))
+
+
+def _keep_tables(model: ir.Model, tensors: Tensors) -> None:
+    """A `Scheme` reaches only the matrices of linear layers, and GGUF quantizes the embedding too."""
+    quantizer = GraphQuantizer(model.graph)
+    for weight in find_weights(model.graph):
+        if (tensor := tensors.get(weight.name)) and (format := EXACT_FORMATS.get(tensor.type)):
+            quantizer.replace(weight, format, tensor.weights)
