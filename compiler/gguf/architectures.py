@@ -32,7 +32,7 @@ MODULES = {
 
 @dataclass(frozen=True)
 class Architecture:
-    """`describe` gives the fields of config.json, and removes any tensors that it has turned into fields."""
+    """`describe` gives the fields of config.json, and undoes in the tensors what only this architecture has."""
 
     describe: Callable[[Config, Tensors], Fields]
     modules: Mapping[str, str] = field(default_factory=dict)  # where their names differ from `MODULES`
@@ -119,6 +119,99 @@ def _llama(settings: Config, tensors: Tensors) -> Fields:
     return _decoder(settings, "llama") | _biases(tensors)
 
 
+def _granite(settings: Config, tensors: Tensors) -> Fields:
+    if not settings.get("rope.scaling.finetuned", True):
+        raise settings.unsupported("rope.scaling.finetuned", "a Granite without rope is not implemented")
+    fields = _llama(settings, tensors)
+    return fields | {
+        "model_type": "granite",
+        "attention_multiplier": settings.get("attention.scale", fields["head_dim"] ** -0.5),
+        "embedding_multiplier": settings.get("embedding_scale", 1.0),
+        "residual_multiplier": settings.get("residual_scale", 1.0),
+        "logits_scaling": settings.get("logit_scale", 1.0),
+    }
+
+
+def _qwen2(settings: Config, tensors: Tensors) -> Fields:
+    return _decoder(settings, "qwen2")
+
+
+def _qwen3(settings: Config, tensors: Tensors) -> Fields:
+    return _decoder(settings, "qwen3") | _biases(tensors)
+
+
+def _gemma(settings: Config, model_type: str, layers_of_27b: int) -> Fields:
+    """The scale of attention is not recorded. The 27B models have their own, and llama.cpp too knows them by depth."""
+    fields = _decoder(settings, model_type)
+    is_27b = fields["num_hidden_layers"] == layers_of_27b
+    scalar = fields["hidden_size"] // fields["num_attention_heads"] if is_27b else fields["head_dim"]
+    cap = settings.optional("final_logit_softcapping", float)
+    return fields | {"query_pre_attn_scalar": scalar, "final_logit_softcapping": cap}
+
+
+def _gemma2(settings: Config, tensors: Tensors) -> Fields:
+    return _gemma(settings, "gemma2", layers_of_27b=46) | {
+        "sliding_window": settings.get("attention.sliding_window", 4096),
+        "attn_logit_softcapping": settings.get("attn_logit_softcapping", 50.0),
+    }
+
+
+def _gemma3(settings: Config, tensors: Tensors) -> Fields:
+    return _gemma(settings, "gemma3_text", layers_of_27b=62) | {
+        "sliding_window": settings.optional("attention.sliding_window", int),
+        "rope_local_base_freq": settings.get("rope.freq_base_swa", 10000.0),
+    }
+
+
+def _phi3(settings: Config, tensors: Tensors) -> Fields:
+    fields = _decoder(settings, "phi3", partial_rope=True)
+    factors = {
+        f"{length}_factor": tensor.read().tolist()
+        for length in ("long", "short")
+        if (tensor := tensors.pop(f"rope_factors_{length}.weight", None))
+    }
+    if factors:
+        gain = settings.get("rope.scaling.attn_factor", 1.0)
+        fields["rope_scaling"] = {"rope_type": "longrope", "attention_factor": gain, **factors}
+    return fields | {
+        "partial_rotary_factor": settings.get("rope.dimension_count", fields["head_dim"]) / fields["head_dim"],
+        "original_max_position_embeddings": settings.optional("rope.scaling.original_context_length", int),
+        "sliding_window": settings.optional("attention.sliding_window", int),
+    }
+
+
+def _gpt2(settings: Config, tensors: Tensors) -> Fields:
+    for name, tensor in tensors.items():
+        if name.startswith("blk.") and len(tensor.shape) == 2:
+            tensors[name] = tensor.by_input()
+    return {
+        "model_type": "gpt2",
+        "n_embd": settings.require("embedding_length", int),
+        "n_inner": settings.require("feed_forward_length", int),
+        "n_layer": settings.require("block_count", int),
+        "n_head": settings.require("attention.head_count", int),
+        "n_positions": settings.require("context_length", int),
+        "layer_norm_epsilon": settings.require("attention.layer_norm_epsilon", float),
+    }
+
+
+_GEMMA_MODULES = {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_GPT2_MODULES = {
+    **{"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f", "blk": "h"},
+    **{"attn_norm": "ln_1", "attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj"},
+    **{"ffn_norm": "ln_2", "ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"},
+}
 ARCHITECTURES = {
     "llama": Architecture(_llama, interleaved=True),
+    "granite": Architecture(_granite, interleaved=True),
+    "qwen2": Architecture(_qwen2),
+    "qwen3": Architecture(_qwen3),
+    "gemma2": Architecture(_gemma2, _GEMMA_MODULES, norm_excess=1),
+    "gemma3": Architecture(_gemma3, _GEMMA_MODULES, norm_excess=1),
+    "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}),
+    "gpt2": Architecture(_gpt2, _GPT2_MODULES),
 }

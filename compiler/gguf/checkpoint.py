@@ -10,7 +10,7 @@ from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.quantized.stored import Stored
 from precast.compiler.files import ModelFolder
 from precast.compiler.gguf.architectures import Fields, Tensors
-from precast.compiler.gguf.tensor import EXACT_FORMATS, GgufTensor
+from precast.compiler.gguf.tensor import EXACT_FORMATS
 from precast.quantize.formats import GROUP
 
 
@@ -30,15 +30,13 @@ class GgufCheckpoint(Checkpoint):
 
     def __init__(self, path: Path, tensors: Tensors, note: Callable[[str], object]) -> None:
         self._folder, self.note, self._tensors, self._unused = ModelFolder(path), note, dict(tensors), set(tensors)
+        self._exact = {name: tensor for name, tensor in tensors.items() if tensor.type in EXACT_FORMATS}
 
-
-def read_exact(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> Stored | None:
-    """The `Scheme` of every GGUF file."""
-    if f"{module}.weight" not in checkpoint:
-        return None
-    tensor = checkpoint.take(f"{module}.weight", (outputs, inputs))
-    assert isinstance(tensor, GgufTensor)
-    if (format := EXACT_FORMATS.get(tensor.type)) is None:
-        return None
-    zeros = tensor.zeros if format == "int4" else None
-    return Stored(format, tensor.codes, tensor.scales, zeros, np.arange(inputs) // GROUP)
+    def read_exact(self, _: Checkpoint, module: str, outputs: int, inputs: int) -> Stored | None:
+        """Its `Scheme`."""
+        if (tensor := self._exact.get(f"{module}.weight")) is None:
+            return None
+        self.take(f"{module}.weight", (outputs, inputs))
+        format = EXACT_FORMATS[tensor.type]
+        zeros = tensor.zeros if format == "int4" else None
+        return Stored(format, tensor.codes, tensor.scales, zeros, np.arange(inputs) // GROUP)

@@ -6,9 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from precast.compiler.export.decoder import Decoder
+from precast.compiler.export.description import Description
 from precast.compiler.export.families import describe_checkpoint
 from precast.compiler.gguf.architectures import ROPE_DIVISORS, Tensors, as_checkpoint
-from precast.compiler.gguf.checkpoint import GgufCheckpoint, GgufConfig, read_exact
+from precast.compiler.gguf.checkpoint import GgufCheckpoint, GgufConfig
 from precast.compiler.gguf.header import read_header
 from precast.compiler.gguf.tensor import EXACT_FORMATS, FLOAT_TYPES, GgufTensor
 from precast.compiler.progress import Progress
@@ -21,11 +22,11 @@ def read_gguf(source: Source, display: Progress) -> ir.Model:
     """Matrices that a format of ours holds exactly come quantized. The rest are float, for `--quant` to round."""
     header = read_header(source.folder)
     config, tensors = as_checkpoint(header)
+    divisors = tensors.pop(ROPE_DIVISORS, None)
+    checkpoint = GgufCheckpoint(header.path, tensors, display.note)
     try:
-        decoder = replace(describe_checkpoint(GgufConfig(header.path, config))[0], scheme=read_exact)
-        if divisors := tensors.pop(ROPE_DIVISORS, None):
-            decoder = _slow_rope(decoder, divisors)
-        model = decoder.export(GgufCheckpoint(header.path, tensors, display.note))
+        described = replace(describe_checkpoint(GgufConfig(header.path, config))[0], scheme=checkpoint.read_exact)
+        model = (_slow_rope(described, divisors) if divisors else described).export(checkpoint)
     except ModelError as error:  # the families' remedies are for a config.json, which a user could correct
         cause = str(error).split(". ")[0].replace("config.json", "its metadata")
         raise ModelError(
@@ -40,9 +41,9 @@ def read_gguf(source: Source, display: Progress) -> ir.Model:
     return model
 
 
-def _slow_rope(decoder: Decoder, divisors: GgufTensor) -> Decoder:
-    if divisors.shape != (len(decoder.rope.frequencies),) or not (divisors.read() > 0).all():
-        raise ModelError(f"{ROPE_DIVISORS} is not one positive number for each of rope's frequencies")
+def _slow_rope(decoder: Description, divisors: GgufTensor) -> Decoder:
+    if not (isinstance(decoder, Decoder) and divisors.shape == (len(decoder.rope.frequencies),)):
+        raise ModelError(f"{ROPE_DIVISORS} does not have one number for each of rope's frequencies")
     frequencies = np.array(decoder.rope.frequencies) / divisors.read()
     return replace(decoder, rope=replace(decoder.rope, frequencies=tuple(frequencies.tolist())))
 

@@ -1,7 +1,7 @@
 """A tensor in one of ggml's types: its values, and those same values in a format of ours where one holds them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,14 +29,21 @@ class GgufTensor(FileTensor):
     type: Type
     interleaved_head: int | None = None  # the rows of each head of this size alternate between its two halves
     excess: float = 0  # what the converter added to each value
+    transposed: bool = False  # `shape` is the reverse of the file's
 
     @property
     def nbytes(self) -> int:
         weights_in_block, bytes_in_block = GGML_QUANT_SIZES[self.type]
         return math.prod(self.shape) // weights_in_block * bytes_in_block
 
+    def by_input(self) -> "GgufTensor":
+        """As GPT-2's checkpoints have a float matrix. A `Scheme` gives any model's as [outputs, inputs]."""
+        return self if self.type in EXACT_FORMATS else replace(self, shape=self.shape[::-1], transposed=True)
+
     def read(self) -> NDArray[Any]:
         """Its values as the checkpoint had them."""
+        if self.transposed:
+            return replace(self, shape=self.shape[::-1], transposed=False).read().T
         if self.type in FLOAT_TYPES:
             values = self._rows().view(self.dtype.numpy()).reshape(self.shape)
         else:

@@ -1,0 +1,178 @@
+"""Make the tiny GGUF files with llama.cpp's converter and quantizer, and save what they should give.
+
+    python tests/references/make_gguf.py LLAMA_CPP_SOURCE LLAMA_CPP_PROGRAMS
+
+It needs torch, transformers, accelerate, sentencepiece and gguf, and the programs llama-quantize and llama-tokenize.
+Logits are transformers': of the checkpoint that a file was converted from, or of the file itself if it is lossy.
+Token ids are llama.cpp's.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import sentencepiece
+import tokenizers
+import torch
+import transformers
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+import tiny
+from gguf_files import FOLDER, POSITIONS, TEMPLATE, TEXTS, TOKENS, rewrite
+
+VOCABULARY = 352
+SIZES = {
+    **{"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256, "rms_norm_eps": 0.01},
+    **{"rope_theta": 500.0, "tie_word_embeddings": True, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None},
+}
+GEMMA = {**SIZES, "head_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 1, "query_pre_attn_scalar": 16}
+GEMMA |= {"sliding_window": 24, "final_logit_softcapping": 6.0}
+GRANITE = {**SIZES, "embedding_multiplier": 3.0, "attention_multiplier": 0.6, "residual_multiplier": 0.6}
+GRANITE |= {"logits_scaling": 0.8}
+EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.2], "long_factor": [1.5, 9.0]}
+
+# Each file: its model type, its pre-tokenizer (None for SentencePiece), and its config.
+MODELS = {
+    "llama": (
+        "llama",
+        "llama-bpe",
+        {**SIZES, "rope_scaling": {"rope_type": "llama3", **tiny.LLAMA3_ROPE}, "attention_bias": True},
+    ),
+    "mistral": ("mistral", None, {**SIZES, "sliding_window": None, "head_dim": 16, "tie_word_embeddings": False}),
+    "qwen2": ("qwen2", "qwen2", {**SIZES, "rope_scaling": {"type": "yarn", **tiny.YARN_ROPE, "factor": 4.0}}),
+    "qwen3": ("qwen3", "qwen2", {**SIZES, "head_dim": 16}),
+    "gemma2": ("gemma2", None, {**GEMMA, "num_hidden_layers": 2, "attn_logit_softcapping": 2.0}),
+    "gemma3": (
+        "gemma3_text",
+        None,
+        {**GEMMA, "num_hidden_layers": 6, "rope_local_base_freq": 20.0}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "phi3": (
+        "phi3",
+        None,
+        {**SIZES, "sliding_window": 90, "partial_rotary_factor": 0.5}
+        | {"original_max_position_embeddings": 64, "rope_scaling": LONGROPE},
+    ),
+    "granite": ("granite", "refact", GRANITE),
+    "gpt2": (
+        "gpt2",
+        "gpt-2",
+        {"vocab_size": VOCABULARY, "n_embd": 32, "n_head": 4, "n_layer": 1, "n_positions": 128, "n_ctx": 128}
+        | {"bos_token_id": 1, "eos_token_id": 2},
+    ),
+    "mixtral": ("mixtral", None, {**SIZES, **EXPERTS}),
+    "qwen3moe": (
+        "qwen3_moe",
+        "qwen2",
+        {**SIZES, "intermediate_size": 48, "moe_intermediate_size": 32, "norm_topk_prob": True}
+        | {"num_experts": 3, "num_experts_per_tok": 2},
+    ),
+    "granitemoe": ("granitemoe", "refact", {**GRANITE, **EXPERTS}),
+}
+# The K-quants need rows of 256. Rows of 32 get the types that llama.cpp falls back to.
+WIDE = {**SIZES, "hidden_size": 256, "head_dim": 8}
+MIXED = {"attn_q": "q4_0", "attn_k": "q6_k", "attn_v": "q5_k", "attn_output": "q5_0"}
+MIXED |= {"ffn_gate": "q4_k", "ffn_up": "q2_k", "ffn_down": "iq4_nl"}
+PRE_TOKENIZERS = (
+    *("gpt-2", "smollm", "starcoder", "refact", "qwen2", "deepseek-r1-qwen", "dbrx", "smaug-bpe"),
+    *("llama-bpe", "llama3", "llama-v3", "tekken", "gpt-4o"),
+)
+SPECIALS = ["<unk>", "<s>", "</s>", "<|end|>"]
+
+
+def write_byte_level(folder):
+    """Its merges are learnt across the edges of words, so that cutting a text wrongly gives other tokens."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 4, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([TEXTS[0][i : i + 2] for i in range(len(TEXTS[0]) - 1)] + ["the turn"] * 9, trainer)
+    definition = json.loads(tokenizer.to_str())
+    definition["model"]["vocab"]["Ġhelicopter"] = tokenizer.get_vocab_size()  # no merge leads to it
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+
+
+def write_sentencepiece(folder):
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([TEXTS[0], "the turn of the end"] * 9),
+            model_writer=file,
+            **{"model_type": "bpe", "vocab_size": VOCABULARY - 4, "byte_fallback": True, "minloglevel": 2},
+            **{"normalization_rule_name": "identity", "remove_extra_whitespaces": False},
+            control_symbols=SPECIALS[3:],
+        )
+
+
+def random_weights(name, shape):
+    """Matrices lie on Q8_0's grid, so that converting them loses nothing."""
+    values = tiny.random_tensor(name.replace("ln_", "norm"), shape)
+    if len(shape) == 1:
+        return values
+    by_input = ".c_" in name  # GPT-2's
+    blocks = (values.T if by_input else values).reshape(-1, 32)
+    scales = (np.abs(blocks).max(axis=1, keepdims=True) / 127).astype(np.float16).astype(np.float32)
+    rounded = np.rint(blocks / scales) * scales
+    return rounded.reshape(shape[::-1]).T if by_input else rounded.reshape(shape)
+
+
+def logits_of(model):
+    with torch.no_grad():
+        return model.eval()(torch.tensor([TOKENS])).logits[0, POSITIONS].numpy()
+
+
+def convert(path, model_type, pre, fields, file_type):
+    """Returns the logits of the checkpoint."""
+    import conversion
+    import gguf
+
+    config = transformers.AutoConfig.for_model(model_type, **fields)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for name, parameter in model.named_parameters():
+        parameter.data = torch.tensor(random_weights(name, tuple(parameter.shape)).copy())
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save_pretrained(folder := Path(scratch))
+        (write_byte_level if pre else write_sentencepiece)(folder)
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        converter = conversion.get_model_class(type(model).__name__)
+        name = f"tiny {model_type}"  # llama.cpp knows Phi-3's tokenizer by this
+        converter = converter(folder, gguf.LlamaFileType[f"MOSTLY_{file_type}"], path, model_name=name)
+        converter.get_vocab_base_pre = lambda _: pre  # it knows only real vocabularies
+        converter.write()
+    return logits_of(model)
+
+
+def tokenize(programs, path):
+    command = [programs / "llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
+    return [json.loads(subprocess.check_output(command, input=text.encode())) for text in TEXTS]
+
+
+def main():
+    source, programs = map(Path, sys.argv[1:])
+    sys.path.insert(0, str(source))
+    FOLDER.mkdir(exist_ok=True)
+    logits = {name: convert(FOLDER / f"{name}.gguf", *model, "Q8_0") for name, model in MODELS.items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        convert(wide := Path(scratch) / "wide.gguf", "llama", "smollm", WIDE, "F16")
+        types = [word for name, kind in MIXED.items() for word in ("--tensor-type", f"{name}={kind}")]
+        options = ["--token-embedding-type", "q4_0", *types]
+        subprocess.run([programs / "llama-quantize", *options, wide, FOLDER / "mixed.gguf", "Q4_K_M"], check=True)
+        model = transformers.AutoModelForCausalLM.from_pretrained(FOLDER, gguf_file="mixed.gguf", dtype=torch.float32)
+        logits["mixed"] = logits_of(model)
+        ids = {name: tokenize(programs, FOLDER / f"{name}.gguf") for name in ("mistral", "gemma2", "phi3")}
+        for pre in PRE_TOKENIZERS:
+            ids[pre] = tokenize(programs, rewrite("llama", Path(scratch) / "pre.gguf", {"tokenizer.ggml.pre": pre}))
+    np.savez(FOLDER / "expected.npz", **logits, ids=json.dumps(ids))
+
+
+if __name__ == "__main__":
+    main()
