@@ -16,6 +16,7 @@ Tensors = dict[str, GgufTensor]
 EMBEDDING = "token_embd.weight"
 ROPE_DIVISORS = "rope_freqs.weight"  # one for each frequency, which is how Llama 3's scaling is kept
 HARMLESS = ("vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length")
+ROUTER, EXPERT_MATRICES = "ffn_gate_inp", ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 MODULES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -27,6 +28,8 @@ MODULES = {
     "attn_output": "self_attn.o_proj",
     "ffn_norm": "post_attention_layernorm",
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    "experts": "mlp.experts",
+    ROUTER: f"mlp.{ROUTER}",
 }
 
 
@@ -115,21 +118,37 @@ def _biases(tensors: Tensors) -> Fields:
     return {"attention_bias": "blk.0.attn_q.bias" in tensors, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
 
 
+def _experts(settings: Config, tensors: Tensors) -> Fields:
+    """A file stacks each matrix of all experts in one tensor."""
+    for name in [name for name in tensors if re.fullmatch(r"blk\.\d+\.\w+_exps\.weight", name)]:
+        layer, stack, _ = name.rsplit(".", 2)
+        tensors |= {f"{layer}.experts.{i}.{stack}.weight": x for i, x in enumerate(tensors.pop(name).unstack())}
+    return {
+        "num_local_experts": settings.require("expert_count", int),
+        "num_experts_per_tok": settings.require("expert_used_count", int),
+    }
+
+
 def _llama(settings: Config, tensors: Tensors) -> Fields:
+    if settings.optional("expert_count", int):
+        return _decoder(settings, "mixtral") | _experts(settings, tensors)
     return _decoder(settings, "llama") | _biases(tensors)
 
 
 def _granite(settings: Config, tensors: Tensors) -> Fields:
     if not settings.get("rope.scaling.finetuned", True):
         raise settings.unsupported("rope.scaling.finetuned", "a Granite without rope is not implemented")
-    fields = _llama(settings, tensors)
+    fields = _decoder(settings, "granite") | _biases(tensors)
     return fields | {
-        "model_type": "granite",
         "attention_multiplier": settings.get("attention.scale", fields["head_dim"] ** -0.5),
         "embedding_multiplier": settings.get("embedding_scale", 1.0),
         "residual_multiplier": settings.get("residual_scale", 1.0),
         "logits_scaling": settings.get("logit_scale", 1.0),
     }
+
+
+def _granite_moe(settings: Config, tensors: Tensors) -> Fields:
+    return _granite(settings, tensors) | _experts(settings, tensors) | {"model_type": "granitemoe"}
 
 
 def _qwen2(settings: Config, tensors: Tensors) -> Fields:
@@ -138,6 +157,11 @@ def _qwen2(settings: Config, tensors: Tensors) -> Fields:
 
 def _qwen3(settings: Config, tensors: Tensors) -> Fields:
     return _decoder(settings, "qwen3") | _biases(tensors)
+
+
+def _qwen3_moe(settings: Config, tensors: Tensors) -> Fields:
+    own = {"moe_intermediate_size": settings.require("expert_feed_forward_length", int), "norm_topk_prob": True}
+    return _decoder(settings, "qwen3_moe") | _biases(tensors) | _experts(settings, tensors) | own
 
 
 def _gemma(settings: Config, model_type: str, layers_of_27b: int) -> Fields:
@@ -208,8 +232,10 @@ _GPT2_MODULES = {
 ARCHITECTURES = {
     "llama": Architecture(_llama, interleaved=True),
     "granite": Architecture(_granite, interleaved=True),
+    "granitemoe": Architecture(_granite_moe, interleaved=True),
     "qwen2": Architecture(_qwen2),
     "qwen3": Architecture(_qwen3),
+    "qwen3moe": Architecture(_qwen3_moe),
     "gemma2": Architecture(_gemma2, _GEMMA_MODULES, norm_excess=1),
     "gemma3": Architecture(_gemma3, _GEMMA_MODULES, norm_excess=1),
     "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}),

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from precast.compiler.export.decoder import Decoder
 from precast.compiler.export.description import Description
 from precast.compiler.export.families import describe_checkpoint
-from precast.compiler.gguf.architectures import ROPE_DIVISORS, Tensors, as_checkpoint
+from precast.compiler.gguf.architectures import EXPERT_MATRICES, ROPE_DIVISORS, ROUTER, Tensors, as_checkpoint
 from precast.compiler.gguf.checkpoint import GgufCheckpoint, GgufConfig
 from precast.compiler.gguf.header import read_header
 from precast.compiler.gguf.tensor import EXACT_FORMATS, FLOAT_TYPES, GgufTensor
@@ -26,7 +26,12 @@ def read_gguf(source: Source, display: Progress) -> ir.Model:
     checkpoint = GgufCheckpoint(header.path, tensors, display.note)
     try:
         described = replace(describe_checkpoint(GgufConfig(header.path, config))[0], scheme=checkpoint.read_exact)
-        model = (_slow_rope(described, divisors) if divisors else described).export(checkpoint)
+        if divisors:
+            described = _slow_rope(described, divisors)
+        if isinstance(described, Decoder) and described.mixture:  # each family names its experts in its own way
+            mixture = replace(described.mixture, module="mlp", router=ROUTER, matrices=EXPERT_MATRICES, stacked=None)
+            described = replace(described, mixture=mixture)
+        model = described.export(checkpoint)
     except ModelError as error:  # the families' remedies are for a config.json, which a user could correct
         cause = str(error).split(". ")[0].replace("config.json", "its metadata")
         raise ModelError(

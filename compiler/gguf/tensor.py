@@ -36,6 +36,11 @@ class GgufTensor(FileTensor):
         weights_in_block, bytes_in_block = GGML_QUANT_SIZES[self.type]
         return math.prod(self.shape) // weights_in_block * bytes_in_block
 
+    def unstack(self) -> list["GgufTensor"]:
+        """The tensors along its first axis."""
+        step = self.nbytes // self.shape[0]
+        return [replace(self, offset=self.offset + i * step, shape=self.shape[1:]) for i in range(self.shape[0])]
+
     def by_input(self) -> "GgufTensor":
         """As GPT-2's checkpoints have a float matrix. A `Scheme` gives any model's as [outputs, inputs]."""
         return self if self.type in EXACT_FORMATS else replace(self, shape=self.shape[::-1], transposed=True)

@@ -43,7 +43,7 @@ def as_type(kind):
     return convert
 
 
-@pytest.mark.parametrize("name", [*ARCHITECTURES, "mistral", "mixed"])
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "mistral", "mixtral", "mixed"])
 def test_a_file_computes_what_transformers_does(name, tmp_path):
     assert divergence(EXPECTED[name], exported_logits(FOLDER / f"{name}.gguf", tmp_path / "out")).max() < 1e-8
 

@@ -1,8 +1,8 @@
 """Make the tiny GGUF files with llama.cpp's converter and quantizer, and save what they should give.
 
-    python tests/references/make_gguf.py LLAMA_CPP_SOURCE LLAMA_CPP_PROGRAMS
+    PYTHONPATH=llama.cpp:llama.cpp/gguf-py python tests/references/make_gguf.py llama.cpp/build/bin
 
-It needs torch, transformers, accelerate, sentencepiece and gguf, and the programs llama-quantize and llama-tokenize.
+It needs torch, transformers, accelerate and sentencepiece, and the programs llama-quantize and llama-tokenize.
 Logits are transformers': of the checkpoint that a file was converted from, or of the file itself if it is lossy.
 Token ids are llama.cpp's.
 """
@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import conversion
+import gguf
 import numpy as np
 import sentencepiece
 import tokenizers
@@ -46,7 +48,11 @@ MODELS = {
     "mistral": ("mistral", None, {**SIZES, "sliding_window": None, "head_dim": 16, "tie_word_embeddings": False}),
     "qwen2": ("qwen2", "qwen2", {**SIZES, "rope_scaling": {"type": "yarn", **tiny.YARN_ROPE, "factor": 4.0}}),
     "qwen3": ("qwen3", "qwen2", {**SIZES, "head_dim": 16}),
-    "gemma2": ("gemma2", None, {**GEMMA, "num_hidden_layers": 2, "attn_logit_softcapping": 2.0}),
+    "gemma2": (
+        "gemma2",
+        None,
+        {**GEMMA, "num_hidden_layers": 2, "attn_logit_softcapping": 2.0, "rope_theta": 10000.0},  # the converter drops it
+    ),
     "gemma3": (
         "gemma3_text",
         None,
@@ -131,9 +137,6 @@ def logits_of(model):
 
 def convert(path, model_type, pre, fields, file_type):
     """Returns the logits of the checkpoint."""
-    import conversion
-    import gguf
-
     config = transformers.AutoConfig.for_model(model_type, **fields)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for name, parameter in model.named_parameters():
@@ -157,8 +160,7 @@ def tokenize(programs, path):
 
 
 def main():
-    source, programs = map(Path, sys.argv[1:])
-    sys.path.insert(0, str(source))
+    programs = Path(sys.argv[1])
     FOLDER.mkdir(exist_ok=True)
     logits = {name: convert(FOLDER / f"{name}.gguf", *model, "Q8_0") for name, model in MODELS.items()}
     with tempfile.TemporaryDirectory() as scratch:
