@@ -1,6 +1,6 @@
 """A source as a canonical graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -8,6 +8,7 @@ from precast.compiler import onnx_file
 from precast.compiler.cache import digest
 from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.families import describe_checkpoint
+from precast.compiler.gguf import read_gguf
 from precast.compiler.normalize.context import limit_context
 from precast.compiler.normalize.fold import fold_constants
 from precast.compiler.progress import Progress
@@ -17,24 +18,33 @@ from precast.targets.catalog import resolve_targets
 
 @dataclass(frozen=True)
 class Model:
-    """Quantizing rewrites a graph, so each stage that needs the original reads its own. Weights are read lazily."""
+    """Its source is read once. Quantizing rewrites a graph, so each stage gets a copy, which shares the weights."""
 
     source: Source
     max_context: int | None
+    _read: list[tuple[ir.Model, int]] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def read(self, display: Progress | None = None) -> tuple[ir.Model, int]:
-        """The graph, and the positions that it is limited to."""
-        graph = read_graph(self.source, display or Progress(visible=False))
-        return graph, limit_context(graph, self.max_context)
+        """The graph, and the positions that it is limited to. Only the first call has anything to display."""
+        graph, context = self._original(display)
+        return graph.clone(), context
 
     def key(self) -> str:
         """For caching what is computed from the whole model, which is the same only on one kind of CPU."""
-        self.read()  # so that every file is counted
+        self._original()  # reading is what finds its files
         return digest(self.source.folder.describe(), self.max_context, resolve_targets(["cpu"]))
+
+    def _original(self, display: Progress | None = None) -> tuple[ir.Model, int]:
+        if not self._read:
+            graph = read_graph(self.source, display or Progress(visible=False))
+            self._read.append((graph, limit_context(graph, self.max_context)))
+        return self._read[0]
 
 
 def read_graph(source: Source, display: Progress) -> ir.Model:
-    """Export a checkpoint, or normalize an ONNX file."""
+    """Export a checkpoint or a GGUF file, or normalize an ONNX file."""
+    if source.gguf_file:
+        return read_gguf(source, display)
     if source.onnx_file:
         model = onnx_file.load_onnx(source.folder, source.onnx_file)
         fold_constants(model)

@@ -34,6 +34,7 @@ def build_plan(spec: Spec, output: Path, display: Progress) -> None:
     given = GivenText.read(spec.calibration_text) if spec.calibration_text else None
     source = find_source(spec.model, spec.revision, vet=describe_checkpoint, progress=display.visible)
     build = Build(Model(source, options.max_context), targets, spec.recorded_options(), display)
+    build.model.read(display)
     meter = Meter(build.model, Text.builtin(quick=options.max_kld is None), display)
     with staged(output, foreign_to_plan) as staging, workshop(staging) as folder:
         if options.calibrate:
