@@ -3,10 +3,9 @@ import shutil
 from collections import Counter
 
 import gguf
-import numpy as np
 import onnx_ir as ir
 import pytest
-from gguf_files import FOLDER, POSITIONS, TEXTS, TOKENS, rewrite
+from gguf_files import FOLDER, POSITIONS, TEXTS, TOKENS, read, rewrite
 from harness import plan_logits, snapshot
 from oracles import divergence, onnx_logits, saved
 
@@ -66,7 +65,7 @@ def test_types_that_our_formats_hold_keep_their_values_whatever_quant_is(tmp_pat
     graph = ir.load(export_model(FOLDER / "mixed.gguf", tmp_path / "out", quant="fp8"))
     constants = read_program(graph, 256).constants
     kept = [(x.format, constants[x].read()) for x in constants if isinstance(x, ops.Matrix) and x.format != "fp8"]
-    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(FOLDER / "mixed.gguf").tensors}
+    stored = {tensor.name: tensor for tensor in read("mixed")[0].tensors}
     wanted = {"token_embd": "Q4_0", "blk.0.attn_q": "Q4_0", "blk.0.attn_output": "Q5_0", "blk.0.ffn_down": "IQ4_NL"}
     for (name, kind), (format, weights) in zip(wanted.items(), kept, strict=True):
         tensor = stored[f"{name}.weight"]
@@ -133,8 +132,8 @@ def test_a_model_is_found_in_a_folder_in_parts_or_without_a_suffix(tmp_path):
 
 
 def test_the_header_is_read_as_the_gguf_package_reads_it():
-    header, reader = read_header(local_source(FOLDER / "phi3.gguf", None).folder), gguf.GGUFReader(FOLDER / "phi3.gguf")
-    assert header.metadata == {key: x.contents() for key, x in reader.fields.items() if not key.startswith("GGUF.")}
+    header, (reader, metadata) = read_header(local_source(FOLDER / "phi3.gguf", None).folder), read("phi3")
+    assert header.metadata == metadata
     places = {name: (tensor.offset, tensor.nbytes) for name, tensor in header.tensors.items()}
     assert places == {tensor.name: (tensor.data_offset, tensor.n_bytes) for tensor in reader.tensors}
 
@@ -142,7 +141,9 @@ def test_the_header_is_read_as_the_gguf_package_reads_it():
 @pytest.mark.parametrize("name", [*SPLITTINGS, "mistral", "gemma2", "phi3"])
 def test_text_is_cut_as_llama_cpp_cuts_it(name, tmp_path):
     changes = {"tokenizer.ggml.pre": name}
-    tokenizer = tokenizer_of(rewrite("llama", tmp_path / "a.gguf", changes) if name in SPLITTINGS else FOLDER / f"{name}.gguf")
+    tokenizer = tokenizer_of(
+        rewrite("llama", tmp_path / "a.gguf", changes) if name in SPLITTINGS else FOLDER / f"{name}.gguf"
+    )
     assert [tokenizer.encode(text) for text in TEXTS] == json.loads(EXPECTED["ids"].item())[name]
     assert all(tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text for text in TEXTS[:2])
 
@@ -153,7 +154,7 @@ def test_the_template_the_end_tokens_and_the_sampling_come_from_the_file(tmp_pat
     messages = [{"role": "user", "content": "Hi"}]
     assert tokenizer.chat_template.render(messages) == "<s>[user]Hi<|end|>"
     assert tokenizer.chat_template.render(messages, tools=[{}]) == "tools"
-    assert tokenizer.end_tokens == {tokenizer.token_id("</s>"), tokenizer.token_id("<|end|>")}
+    assert tokenizer.end_tokens == set(map(tokenizer.token_id, ["</s>", "<|end|>", "<|endoftext|>"]))
     assert tokenizer.defaults == {"temperature": 0.6, "top_k": 20}
 
 

@@ -25,7 +25,9 @@ def repository(checkpoint, tmp_path, monkeypatch):
             assert name == "owner/m"
             for file in (file for file in names if any(fnmatch(file, pattern) for pattern in patterns)):
                 (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(checkpoint / file if (checkpoint / file).exists() else FOLDER / "llama.gguf", snapshot / file)
+                shutil.copy(
+                    checkpoint / file if (checkpoint / file).exists() else FOLDER / "llama.gguf", snapshot / file
+                )
                 downloaded.add(file)
             return snapshot
 

@@ -51,7 +51,12 @@ MODELS = {
     "gemma2": (
         "gemma2",
         None,
-        {**GEMMA, "num_hidden_layers": 2, "attn_logit_softcapping": 2.0, "rope_theta": 10000.0},  # the converter drops it
+        {
+            **GEMMA,
+            "num_hidden_layers": 2,
+            "attn_logit_softcapping": 2.0,
+            "rope_theta": 10000.0,
+        },  # the converter drops it
     ),
     "gemma3": (
         "gemma3_text",
@@ -89,7 +94,7 @@ PRE_TOKENIZERS = (
     *("gpt-2", "smollm", "starcoder", "refact", "qwen2", "deepseek-r1-qwen", "dbrx", "smaug-bpe"),
     *("llama-bpe", "llama3", "llama-v3", "tekken", "gpt-4o"),
 )
-SPECIALS = ["<unk>", "<s>", "</s>", "<|end|>"]
+SPECIALS = ["<unk>", "<s>", "</s>", "<|end|>", "<|endoftext|>"]
 
 
 def write_byte_level(folder):

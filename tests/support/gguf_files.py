@@ -1,5 +1,6 @@
 """The tiny GGUF files that `tests/references/make_gguf.py` made with llama.cpp, and a way to edit them."""
 
+import functools
 from pathlib import Path
 
 import gguf
@@ -16,11 +17,17 @@ TEXTS = [
 TEMPLATE = "{{ bos_token }}{% for message in messages %}[{{ message.role }}]{{ message.content }}<|end|>{% endfor %}"
 
 
+@functools.cache
+def read(name):
+    """The package's reader, and the metadata that it finds."""
+    reader = gguf.GGUFReader(FOLDER / f"{name}.gguf")
+    return reader, {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+
+
 def rewrite(name, path, changes=(), *, tensors=None):
     """A copy with other metadata, where None removes a key. `tensors` edits {name: (bytes or floats, type)}."""
-    reader = gguf.GGUFReader(FOLDER / f"{name}.gguf")
-    fields = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-    fields |= dict(changes)
+    reader, fields = read(name)
+    fields = fields | dict(changes)
     writer = gguf.GGUFWriter(path, fields.pop("general.architecture"))
     for key, value in fields.items():
         if value is not None:
