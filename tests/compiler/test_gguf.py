@@ -96,7 +96,7 @@ def test_every_command_takes_a_file_and_follows_its_changes(mixed_plan, tmp_path
         return status, "".join(capsys.readouterr())
 
     monkeypatch.chdir(tmp_path)
-    model, plan = shutil.copy(FOLDER / "mixed.gguf", "m.gguf"), shutil.copytree(mixed_plan, "artifacts/m-int8")
+    model, plan = shutil.copy(FOLDER / "mixed.gguf", "mixed.gguf"), shutil.copytree(mixed_plan, "artifacts/mixed-int8")
     status, reply = precast("run", model, "-p", "Hi", "--max-tokens", 3, "--ignore-eos", "--json")
     assert status == 0 and len(json.loads(reply)["token_ids"]) == 3
     assert "up to date" in precast("compile", model)[1]
@@ -111,7 +111,7 @@ def test_every_command_takes_a_file_and_follows_its_changes(mixed_plan, tmp_path
     assert precast("check", plan)[0] == 0
     rewrite("mixed", tmp_path / model, {"llama.rope.freq_base": 100.0})
     status, said = precast("check", plan)
-    assert status == 1 and "m.gguf changed" in said
+    assert status == 1 and "mixed.gguf changed" in said
 
 
 def test_a_model_is_found_in_a_folder_in_parts_or_without_a_suffix(tmp_path):
