@@ -47,9 +47,10 @@ def read_gguf(source: Source, display: Progress) -> ir.Model:
 
 
 def _slow_rope(decoder: Description, divisors: GgufTensor) -> Decoder:
-    if not (isinstance(decoder, Decoder) and divisors.shape == (len(decoder.rope.frequencies),)):
-        raise ModelError(f"{ROPE_DIVISORS} does not have one number for each of rope's frequencies")
-    frequencies = np.array(decoder.rope.frequencies) / divisors.read()
+    values = divisors.read()
+    if not (isinstance(decoder, Decoder) and values.shape == (len(decoder.rope.frequencies),) and (values > 0).all()):
+        raise ModelError(f"{ROPE_DIVISORS} is not one positive number for each of rope's frequencies")
+    frequencies = np.array(decoder.rope.frequencies) / values
     return replace(decoder, rope=replace(decoder.rope, frequencies=tuple(frequencies.tolist())))
 
 
