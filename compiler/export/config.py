@@ -31,6 +31,7 @@ ARITHMETIC: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (False,),
     "sliding_window": (),
     "use_bidirectional_attention": (False,),
+    "use_mrope": (False,),
     "use_qk_norm": (False,),
     "use_sliding_window": (False,),
 }

@@ -74,6 +74,7 @@ class Mixture:
 
 def read_mixture(config: Config, width: int) -> Mixture:
     """The fields that every mixture's config shares."""
+    config.ignore("num_local_experts")  # transformers takes either name
     experts = config.optional("num_experts", int) or config.require("num_local_experts", int)
     if (chosen := config.get("num_experts_per_tok", 2)) > experts:
         raise config.unsupported("num_experts_per_tok", f"there are only {experts} experts")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import families
 import numpy as np
@@ -15,6 +16,9 @@ from oracles import REAL, divergence, log_softmax, onnx_logits, saved
 
 from precast.compiler import compile_model, export_model
 from precast.compiler.evaluate.reference import GraphLogits
+from precast.compiler.export.checkpoint import Checkpoint
+from precast.compiler.export.families import describe_checkpoint
+from precast.compiler.files import ModelFolder
 from precast.compiler.model import Model
 from precast.compiler.progress import Progress
 from precast.compiler.source import find_source
@@ -66,6 +70,23 @@ def test_gpt2_may_be_saved_without_its_prefix_and_with_its_masks(tmp_path):
 
 def staged_logits(model, tokens):
     return np.concatenate([rows for *_, rows in GraphLogits(model.graph, [tokens], "", QUIET).slabs()])
+
+
+@pytest.mark.parametrize(
+    ("family", "turned_off"),
+    [
+        ("qwen2", {"qkv_bias": False}),
+        ("qwen3", {"head_norms": False}),
+        ("gemma2", {"norm_offset": 0.0}),
+        ("gemma2", {"output_norms": False}),
+        ("gemma2", {"embedding_gain": 1.0}),
+    ],
+)
+def test_a_family_needs_the_features_that_its_config_does_not_mention(family, turned_off, tmp_path, monkeypatch):
+    monkeypatch.setattr(Checkpoint, "require_all_used", lambda _: None)
+    folder = ModelFolder(families.write_checkpoint(tmp_path, family))
+    model = replace(describe_checkpoint(folder)[0], **turned_off).export(Checkpoint(folder))
+    assert divergence(families.reference(family)["logits"], staged_logits(model, tiny.TOKENS)[POSITIONS]).max() > 1e-3
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_moe"])
