@@ -10,9 +10,9 @@ from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.families import describe_checkpoint
 from precast.compiler.gguf import read_gguf
 from precast.compiler.normalize.context import limit_context
-from precast.compiler.normalize.fold import fold_constants
+from precast.compiler.normalize.foreign import normalize
 from precast.compiler.progress import Progress
-from precast.compiler.source import Source
+from precast.compiler.source import Source, read_tokenizer_files
 from precast.targets.catalog import resolve_targets
 
 
@@ -36,19 +36,18 @@ class Model:
 
     def _original(self, display: Progress | None = None) -> tuple[ir.Model, int]:
         if not self._read:
-            graph = read_graph(self.source, display or Progress(visible=False))
+            graph = read_graph(self.source, display or Progress(visible=False), self.max_context)
             self._read.append((graph, limit_context(graph, self.max_context)))
         return self._read[0]
 
 
-def read_graph(source: Source, display: Progress) -> ir.Model:
+def read_graph(source: Source, display: Progress, max_context: int | None = None) -> ir.Model:
     """Export a checkpoint or a GGUF file, or normalize an ONNX file."""
     if source.gguf_file:
         return read_gguf(source, display)
     if source.onnx_file:
-        model = onnx_file.load_onnx(source.folder, source.onnx_file)
-        fold_constants(model)
-        return model
+        read_tokenizer_files(source.folder)  # a missing one is reported before the slow part
+        return normalize(onnx_file.load_onnx(source.folder, source.onnx_file), source.folder, max_context, display)
     decoder, unknown = describe_checkpoint(source.folder)
     if unknown:
         display.note(f"config.json has fields that are no part of this architecture: {', '.join(unknown)}.")

@@ -40,13 +40,26 @@ def load_onnx(folder: ModelFolder, name: str) -> ir.Model:
         model = ir.from_proto(onnx.load_model(path, format="protobuf", load_external_data=False))
     except (DecodeError, ir.serde.SerdeError) as error:
         raise ModelError(f"{path} is cut short or is not ONNX ({error}). Export or copy it again.") from error
-    if not len(model.graph):
+    if not (len(model.graph) and model.graph.outputs):
         raise ModelError(f"{path} holds no graph. Export or copy it again.")
-    for key, value in model.graph.initializers.items():
-        if isinstance(tensor := value.const_value, ir.ExternalTensor):
-            data = folder.file(str(tensor.location))
-            stored = FileTensor(data, tensor.offset or 0, tensor.dtype, tensor.shape.numpy())
-            value.const_value = lazy_tensor(key, stored.dtype, stored.shape, stored.read)
+
+    def checked(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        stored = FileTensor(folder.file(str(tensor.location)), tensor.offset or 0, tensor.dtype, tensor.shape.numpy())
+        return lazy_tensor(str(tensor.name), stored.dtype, stored.shape, stored.read)
+
+    graphs = [
+        *model.graphs(),
+        *(x for function in model.functions.values() for x in (function.graph, *function.subgraphs())),
+    ]
+    for graph in graphs:  # a tensor may also be an attribute, or inside a branch
+        for value in graph.initializers.values():
+            value.const_value = checked(tensor_of(value))
+        for node in graph:
+            for attribute in list(node.attributes.values()):
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    node.attributes.add(ir.AttrTensor(attribute.name, checked(attribute.as_tensor())))
     return model
 
 

@@ -34,9 +34,9 @@ def build_plan(spec: Spec, output: Path, display: Progress) -> None:
     given = GivenText.read(spec.calibration_text) if spec.calibration_text else None
     source = find_source(spec.model, spec.revision, vet=describe_checkpoint, progress=display.visible)
     build = Build(Model(source, options.max_context), targets, spec.recorded_options(), display)
-    build.model.read(display)
     meter = Meter(build.model, Text.builtin(quick=options.max_kld is None), display)
     with staged(output, foreign_to_plan) as staging, workshop(staging) as folder:
+        build.model.read(display)  # the one reading that has notes and progress to show
         if options.calibrate:
             build = replace(build, calibration=calibration_text_for(build, given, folder.parent))
         if options.quant == "auto" and options.max_kld is not None:
