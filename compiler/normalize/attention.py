@@ -26,7 +26,7 @@ class Scoring:
     softcap: float = 0.0
     masks: tuple[tuple[ir.Value, bool], ...] = ()  # a bias, or a condition and the value of it that lets a key through
     causal: bool = False
-    window: int = -1
+    window: int = -1  # earlier keys that a query sees, or all if negative, as in `left_window_size`
 
     def visible(self, match: Match, probe: Probe) -> NDArray[np.bool_]:
         """[..., queries, keys]."""
@@ -174,25 +174,23 @@ def _attend(graph: Rewriter, match: Match, inputs: list[View], scoring: Scoring,
         keys, values = (_append(graph, match.optional(i), x) for i, x in zip(past_at, (keys, values), strict=True))
     pasts, writer, probe = [x.past for x in (keys, values) if x.past], graph.writer, graph.probe
     match.require(len({*pasts} - writer.pasts.keys()) == 2, "its keys and values should each have a past of their own")
-    qkv = []
+    qkv, tokens = [], np.arange(probe.count)
     for x in (queries, keys, values):
-        tokens = np.arange(probe.count)
         match.require(x.labels.ndim == 4 and x.labels.shape[2] == len(tokens), "it should attend over every token")
         features = x.labels[0] - tokens[:, None] * x.source.width  # [heads, tokens, head size]
         if (features != features[:, :1]).any() or features.min() < 0 or features.max() >= x.source.width:
             raise MixedTokensError
         repeats = len(features) // len(np.unique(features[:, 0, 0]))
         distinct = features[::repeats, 0]
-        match.require(
-            np.array_equal(distinct.repeat(repeats, 0), features[:, 0]), "its heads should share keys in runs"
-        )
+        in_runs = np.array_equal(distinct.repeat(repeats, 0), features[:, 0])
+        match.require(in_runs, "heads that share keys should be next to each other")
         qkv.append(writer.select(x.source, distinct.ravel()))
     _, heads, _, head_dim = queries.labels.shape
+    match.require(values.labels.shape[-1] == head_dim, "its queries, keys and values should have one head size")
     usual = not scoring.scale or math.isclose(scoring.scale, head_dim**-0.5, rel_tol=1e-6)
     attributes = {} if usual else {"scale": float(scoring.scale)}
     attributes |= {"softcap": float(scoring.softcap)} if scoring.softcap else {}
     attributes |= {"left_window_size": scoring.window} if scoring.window >= 0 else {}
-    match.require(values.labels.shape[-1] == head_dim, "its queries, keys and values should have one head size")
     result = writer.attend(qkv, pasts, head_dim, **attributes)
     return View(result, np.arange(probe.count * result.width).reshape(1, probe.count, -1)).split_heads(heads)
 

@@ -45,7 +45,7 @@ def normalize(model: ir.Model, folder: ModelFolder, max_context: int | None, dis
     difference = json.loads(Entry("references", "normalized", folder.describe(), context).fetch(compare, display))
     if not difference <= (ROUNDED if rounded else EXACT):
         raise ModelError(
-            f"Precast misread the graph: in ONNX Runtime, the logits of its rewrite differ from the original's by "
+            "Precast misread the graph: in ONNX Runtime, the logits of its rewrite differ from the original's by "
             f"{difference:.1%}. Compile the model's checkpoint, or a file from an exporter that docs/onnx.md lists."
         )
     return canonical
@@ -54,13 +54,8 @@ def normalize(model: ir.Model, folder: ModelFolder, max_context: int | None, dis
 def is_canonical(graph: ir.Graph) -> bool:
     """Whether it attends as Precast's own export does. Whatever else is wrong with it is then for lowering to name."""
     attentions = [node for node in graph if (node.domain, node.op_type) == ("", "Attention")]
-    return (
-        bool(attentions)
-        and all(
-            "q_num_heads" in node.attributes and len(node.inputs) > 5 and node.inputs[3] is None for node in attentions
-        )
-        and not any(value.name == "attention_mask" for value in graph.inputs)
-    )
+    plain = ("q_num_heads" in x.attributes and len(x.inputs) > 5 and x.inputs[3] is None for x in attentions)
+    return bool(attentions) and all(plain) and all(value.name != "attention_mask" for value in graph.inputs)
 
 
 def _rewrite(graph: Rewriter) -> ir.Model:

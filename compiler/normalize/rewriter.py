@@ -93,13 +93,18 @@ class Rewriter:
         """[context, numbers] of a value that is computed from the positions."""
         near = self.probe.value(value)
         if (key := near.tobytes()) not in self._tables:
-            whole = self.whole_probe.value(value)
-            axes = [i for i, (own, other) in enumerate(zip(near.shape, whole.shape, strict=True)) if own != other]
-            match.require([whole.shape[i] for i in axes] == [self.context], f"{value.name} should go by position")
-            self._tables[key] = np.moveaxis(whole, axes[0], 0).reshape(self.context, -1).astype(np.float32)
-            first = np.moveaxis(near, axes[0], 0).reshape(COUNT, -1)
-            self.require_steady(match, first, self._tables[key][:COUNT])
+            axis = self._position_axis(match, value)
+            whole = np.moveaxis(self.whole_probe.value(value), axis, 0)
+            self._tables[key] = whole.reshape(self.context, -1).astype(np.float32)
+            self.require_steady(match, np.moveaxis(near, axis, 0).reshape(COUNT, -1), self._tables[key][:COUNT])
         return self._tables[key]
+
+    def looked_up(self, match: Match, value: ir.Value) -> View:
+        """Such a value, as an activation that is read from its table."""
+        table, axis, writer = self.by_position(match, value), self._position_axis(match, value), self.writer
+        shape = np.moveaxis(self.probe.value(value), axis, 0).shape
+        labels = np.moveaxis(np.arange(COUNT * table.shape[1]).reshape(shape), 0, axis)
+        return View(Features(writer.op("Gather", writer.table(table), writer.positions), table.shape[1]), labels)
 
     def require_steady(self, match: Match, short: NDArray[Any], long: NDArray[Any]) -> None:
         """A cached key is not rotated again, so a position's numbers must be the same however long the sequence is."""
@@ -108,6 +113,12 @@ class Rewriter:
             f"its angles change with the length of the sequence before {self.context:,} tokens, as longrope's do. "
             "Lower --max-context to the model's original length, or compile its checkpoint",
         )
+
+    def _position_axis(self, match: Match, value: ir.Value) -> int:
+        short, long = (probe.value(value).shape for probe in (self.probe, self.whole_probe))
+        axes = [axis for axis, sizes in enumerate(zip(short, long, strict=True)) if sizes[0] != sizes[1]]
+        match.require([long[axis] for axis in axes] == [self.context], f"{value.name} should go by position")
+        return axes[0]
 
     def _rewrite(self, node: ir.Node, value: ir.Value) -> View:
         for pattern, rule in self._rules[node.op_type] if node.domain in ("", "com.microsoft") else ():

@@ -107,10 +107,7 @@ def _combine(graph: Rewriter, match: Match, op_type: str, operands: Sequence[Ope
         else:
             value = match.optional(number)
             assert value is not None
-            table = graph.by_position(match, value)
-            own = table[order.tokens]
-            match.require(own.shape == rows.shape and np.allclose(own, rows, atol=1e-6), "it should go by position")
-            inputs.append(Features(writer.op("Gather", writer.table(table), writer.positions), order.runs))
+            inputs.append(graph.features(order, graph.looked_up(match, value)))
     return order.view(_apply(writer, op_type, inputs, order.runs, attributes))
 
 

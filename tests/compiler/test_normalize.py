@@ -1,5 +1,8 @@
 """Other exporters' graphs become canonical ones that compute the same, or are refused with a remedy."""
 
+from dataclasses import replace
+
+import edits
 import exported
 import numpy as np
 import onnx
@@ -11,7 +14,7 @@ from oracles import divergence, onnx_logits
 
 from precast.compiler import compile_model, export_model, model
 from precast.compiler.lower.program import read_program
-from precast.compiler.normalize import attention, foreign
+from precast.compiler.normalize import attention, foreign, rotary
 from precast.compiler.progress import Progress
 from precast.compiler.source import find_source
 from precast.runtime import ModelError, OptionError
@@ -74,6 +77,33 @@ def test_the_plan_matches_onnx_runtime_on_the_file(name, unpack, tmp_path):
     assert Plan(plan).manifest.max_context == exported.CONTEXT
 
 
+def test_operators_that_the_sample_files_lack_are_rewritten_too(tiny_onnx, tmp_path):
+    def rare(op, x):
+        ours = {"domain": "com.microsoft"}
+        first, second = op("Split", op("QuickGelu", x, alpha=1.3, **ours), axis=-1, num_outputs=2, outputs=2)
+        joined = op("Concat", op("Tanh", second), op("Sub", first, op("ReduceMax", x, [-1])), axis=2)
+        return op("SkipLayerNormalization", joined, x, *np.linspace(0.5, 2, 3 * 72).reshape(3, 72), **ours)
+
+    def neighbours(op, x):
+        """Rope of interleaved pairs, in primitive nodes."""
+        heads = op("Reshape", x, [0, 0, -1, 12])
+        even, odd = op("Split", op("Reshape", heads, [0, 0, -1, 6, 2]), axis=-1, num_outputs=2, outputs=2)
+        swapped = op("Reshape", op("Concat", op("Neg", odd), even, axis=-1), [0, 0, -1, 12])
+        angles = op("Mul", op("Cast", op("Unsqueeze", "position_ids", [2, 3]), to=1), np.linspace(0, 1, 6).repeat(2))
+        turned = op("Add", op("Mul", op("Sin", angles), swapped), op("Mul", heads, op("Cos", angles)))
+        return op("Reshape", op("Add", turned, op("Sin", angles)), [0, 0, -1])
+
+    edit = edits.Editor(tiny_onnx(), tmp_path / "onnx")
+    edits.change_attributes(edit)
+    edits.normalize_each_head(edit)
+    edit.rewire("model.layers.1.mlp.gate_proj", 0, rare)
+    edit.rewire("model.layers.1.self_attn", 0, neighbours)
+    edit.model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    edit.graph.input.append(helper.make_tensor_value_info("attention_mask", onnx.TensorProto.INT64, ["batch", "total"]))
+    assert rewritten_divergence(edit.save()) < 1e-9
+    assert len(nodes(onnx.load(tmp_path / "onnx/canonical/model.onnx").graph, "RotaryEmbedding")) == 5
+
+
 def test_a_tied_head_is_held_once_and_widened_weights_are_narrowed_again(unpack):
     programs = [read(unpack(f"{exporter}-llama")) for exporter in ("optimum", "dynamo", "torchscript", "genai")]
     assert [formats(program) for program in programs] == [["bfloat16"] * 15] * 4
@@ -133,9 +163,20 @@ def test_the_comparison_catches_a_long_window_that_is_off_by_one_or_missed(misre
 
     def read_wrongly(*arguments):
         scoring = read_masks(*arguments)
-        return attention.replace(scoring, window=misread if scoring.window > 0 else -1)
+        return replace(scoring, window=misread if scoring.window > 0 else -1)
 
     monkeypatch.setattr(attention, "_read_masks", read_wrongly)
+    monkeypatch.setenv("PRECAST_CACHE_DIR", str(path.parent / "cache"))
+    with pytest.raises(ModelError, match="misread"):
+        read(path)
+
+
+def test_the_comparison_catches_rope_that_is_wrong_only_far_along(unpack, monkeypatch):
+    def stop_turning(*arguments):
+        return cached_table(*arguments)[np.minimum(np.arange(exported.CONTEXT), 200)]
+
+    path, cached_table = unpack("genai-llama"), rotary.cached_table
+    monkeypatch.setattr(attention, "cached_table", stop_turning)
     monkeypatch.setenv("PRECAST_CACHE_DIR", str(path.parent / "cache"))
     with pytest.raises(ModelError, match="misread"):
         read(path)
