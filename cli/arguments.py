@@ -45,6 +45,8 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--max-context", type=int, metavar="N", help="the most tokens in a prompt and its reply")
     group.add_argument("--kv-cache-tokens", type=int, metavar="N", help="room for all running requests together")
     group.add_argument("--no-prefix-cache", action="store_true", help="never reuse work from earlier prompts")
+    group.add_argument("--speculate", choices=["ngram"], help="guess the next tokens from the text so far")
+    group.add_argument("--draft", metavar="PLAN", help="guess the next tokens with this smaller model")
 
 
 def engine_options(args: argparse.Namespace) -> "EngineOptions":
@@ -56,4 +58,6 @@ def engine_options(args: argparse.Namespace) -> "EngineOptions":
         max_context=args.max_context,
         kv_cache_tokens=args.kv_cache_tokens,
         prefix_cache=not args.no_prefix_cache,
+        speculate=args.speculate,
+        draft=args.draft,
     )

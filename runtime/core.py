@@ -4,6 +4,8 @@ import functools
 import os
 import queue
 from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -11,19 +13,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from precast.runtime import hardware
-from precast.runtime.cpu.executor import CpuExecutor
 from precast.runtime.errors import OptionError, PrecastError
-from precast.runtime.executor import Executor
 from precast.runtime.generation import Event, Generation, is_last
-from precast.runtime.loop import StepLoop
-from precast.runtime.pages import PagePool
 from precast.runtime.params import SamplingParams, check_number, has_format, with_defaults
 from precast.runtime.plan import Plan
 from precast.runtime.results import Completion, Piece, join_pieces
-from precast.runtime.scheduler import Scheduler
 from precast.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from precast.runtime.loading import Loadable
     from precast.runtime.text.grammar import GrammarCompiler
 
 Prompt = str | Sequence[int]
@@ -41,6 +39,8 @@ class EngineOptions:
     max_context: int | None = None
     kv_cache_tokens: int | None = None
     prefix_cache: bool = True
+    speculate: str | None = None
+    draft: str | os.PathLike[str] | None = None
 
 
 class Core:
@@ -53,20 +53,37 @@ class Core:
         for name, limit in limits.items():
             if (value := getattr(options, name)) is not None:
                 check_number(name, value, Integral, 1, limit)
+        if options.speculate not in (None, "ngram"):
+            raise OptionError(
+                f"speculate must be 'ngram', not {options.speculate!r}. For a draft model, give its plan as draft.",
+                field="speculate",
+            )
+        if not isinstance(options.draft, str | os.PathLike | None):
+            raise OptionError(f"draft must be the path of a plan, not {options.draft!r}.", field="draft")
         self.target = self.plan.choose_target(options.target)
         self.vocabulary = manifest.vocabulary
         self.max_context = options.max_context or manifest.max_context
-        self.tokenizer = Tokenizer(self.plan.tokenizer_files())
         self.threads = options.threads or hardware.usable_cpus()
-        executor = self._load(options.kv_cache_tokens)
-        self.cache_tokens = executor.num_pages * manifest.page_size
-        scheduler = Scheduler(
-            PagePool(executor.num_pages),
-            page_size=manifest.page_size,
-            max_step_tokens=manifest.max_step_tokens,
-            prefix_cache=options.prefix_cache,
-        )
-        self.loop = StepLoop(scheduler, executor)
+        # Reading the tokenizer is the longest part of a start, and lets go of the GIL: TVM is imported meanwhile.
+        with ThreadPoolExecutor(1, "precast-tokenizer") as background, ExitStack() as on_failure:
+            tokenizer = background.submit(Tokenizer, self.plan.tokenizer_files())
+            from precast.runtime.loading import start_loop
+
+            draft = (
+                None if options.draft is None else self._open_draft(options.draft, options.target, tokenizer.result())
+            )
+            self.loop = start_loop(
+                (self.plan, self.target),
+                draft,
+                threads=self.threads,
+                cache_tokens=options.kv_cache_tokens,
+                prefix_cache=options.prefix_cache,
+                ngram=options.speculate == "ngram",
+            )
+            on_failure.callback(self.loop.close)
+            self.tokenizer = tokenizer.result()
+            on_failure.pop_all()
+        self.cache_tokens = self.loop.executor.num_pages * manifest.page_size
 
     def prepare(
         self, prompt: Prompt, params: SamplingParams, *, tier: str = "default", default_max_tokens: int | None = None
@@ -143,12 +160,11 @@ class Core:
         """End the threads and give back the memory."""
         self.loop.close()
 
-    def _load(self, cache_tokens: int | None) -> Executor:
-        if self.target.needs.gpu:
-            from precast.runtime.gpu.executor import GpuExecutor
+    def _open_draft(self, path: str | os.PathLike[str], target: str | None, tokenizer: Tokenizer) -> "Loadable":
+        from precast.runtime.speculation.draft import require_same_tokens
 
-            return GpuExecutor(self.plan, self.target, cache_tokens=cache_tokens)
-        return CpuExecutor(self.plan, self.target, cache_tokens=cache_tokens, threads=self.threads)
+        require_same_tokens(draft := Plan(path), self.plan, tokenizer)
+        return draft, draft.choose_target(target)
 
     def _reply_limit(self, prompt_tokens: int, asked: int | None) -> int:
         room = self.max_context - prompt_tokens

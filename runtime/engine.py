@@ -27,6 +27,8 @@ class Engine:
         max_context: The most tokens in a prompt and its reply. By default, the plan's limit.
         kv_cache_tokens: Room for all running requests together. It takes memory only as it fills.
         prefix_cache: Whether to reuse the work on earlier prompts that begin the same way.
+        speculate: "ngram" guesses the next tokens from earlier text, which speeds up replies that repeat it.
+        draft: The plan of a smaller model with the same vocabulary, to guess the next tokens. No guess changes a reply.
     """
 
     def __init__(
@@ -38,6 +40,8 @@ class Engine:
         max_context: int | None = None,
         kv_cache_tokens: int | None = None,
         prefix_cache: bool = True,
+        speculate: str | None = None,
+        draft: str | os.PathLike[str] | None = None,
     ) -> None:
         options = EngineOptions(
             target=target,
@@ -45,6 +49,8 @@ class Engine:
             max_context=max_context,
             kv_cache_tokens=kv_cache_tokens,
             prefix_cache=prefix_cache,
+            speculate=speculate,
+            draft=draft,
         )
         self._core = Core(plan, options)
         self._close = weakref.finalize(self, self._core.close)

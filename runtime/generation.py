@@ -32,7 +32,7 @@ class Generation:
         self.request = Request(prompt, next_wanted=len(prompt) - 1, tier=tier)
         self.num_prompt_tokens = len(prompt)
         self._params, self._tokenizer, self._max_tokens = params, tokenizer, max_tokens
-        self._sampler = Sampler(params, prompt)
+        self.sampler = Sampler(params, prompt)
         self._text = TextStream(params.stop)
         self.constraint: Constraint | None = None
         self._watcher: Callable[[int, Logits], None] | None = None
@@ -42,10 +42,15 @@ class Generation:
         return self.request.num_cached_tokens or 0
 
     @property
+    def num_tokens_left(self) -> int:
+        """The most that the reply can still grow."""
+        return self.num_prompt_tokens + self._max_tokens - len(self.request.tokens)
+
+    @property
     def needs_logits(self) -> bool:
         """Whether the best token alone would not do."""
         return bool(
-            self._watcher or self.constraint or self._params.logprobs is not None or not self._sampler.is_plain_greedy
+            self._watcher or self.constraint or self._params.logprobs is not None or not self.sampler.is_plain_greedy
         )
 
     def watch_logits(self, watcher: Callable[[int, Logits], None], *, start: int = 0) -> None:
@@ -69,7 +74,7 @@ class Generation:
             ended = self.constraint.accept(token)
         else:
             ended = token in self._tokenizer.end_tokens and not params.ignore_eos
-        full = len(tokens) - self.num_prompt_tokens == self._max_tokens
+        full = self.num_tokens_left == 0
         content = b"" if self._tokenizer.is_silent(token) else self._tokenizer.token_bytes(token)
         text = self._text.push(content, last=ended or full)
         reason: FinishReason | None = "stop" if ended or self._text.stopped else "length" if full else None
@@ -78,6 +83,6 @@ class Generation:
     def _choose(self, logits: Logits | int) -> tuple[int, list[TokenLogprob] | None]:
         if isinstance(logits, int):
             return logits, None
-        token = self._sampler.sample(logits, self.constraint.allowed() if self.constraint else None)
+        token = self.sampler.sample(logits, self.constraint.allowed() if self.constraint else None)
         alternatives = self._params.logprobs
         return token, None if alternatives is None else [token_logprob(logits, token, alternatives)]

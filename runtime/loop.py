@@ -5,11 +5,15 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from precast.runtime.errors import EngineError, PrecastError
 from precast.runtime.executor import Executor, Row
 from precast.runtime.generation import Event, Generation, is_last
 from precast.runtime.scheduler import Chunk, Request, Scheduler
+
+if TYPE_CHECKING:
+    from precast.runtime.speculation.speculator import Speculator
 
 Listener = Callable[[Generation, Event], None]
 """Called on the engine's thread, so it must return at once."""
@@ -18,8 +22,8 @@ Listener = Callable[[Generation, Event], None]
 class StepLoop:
     """Owns the scheduler and the executor. Other threads only post commands, which run between steps."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
-        self.scheduler, self.executor = scheduler, executor
+    def __init__(self, scheduler: Scheduler, executor: Executor, speculator: "Speculator | None" = None) -> None:
+        self.scheduler, self.executor, self.speculator = scheduler, executor, speculator
         self.failure: EngineError | None = None  # why the loop has ended, once it has
         self._active: dict[Request, tuple[Generation, Listener]] = {}
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -62,16 +66,25 @@ class StepLoop:
             assert self.failure
             listener(generation, self.failure)
         self._active.clear()
+        if self.speculator and self.speculator.draft:
+            self.speculator.draft.executor.close()
         self.executor.close()
 
     def _step(self) -> None:
         chunks = self.scheduler.schedule()
-        logits = self.executor.step(chunks)
+        rows, guesses = (
+            self.speculator.step(self.executor, chunks) if self.speculator else (self.executor.step(chunks), {})
+        )
         self.scheduler.commit(chunks)
         row = 0
         for chunk in chunks:
-            self._deliver(chunk, logits[row : row + chunk.num_wanted])
+            self._deliver(chunk, rows[row : row + chunk.num_wanted])
             row += chunk.num_wanted
+            if own := guesses.get(chunk.request):
+                self._deliver_guessed(chunk.request, own, rows[row : row + len(own)])
+                row += len(own)
+        if self.speculator:
+            self.speculator.settle(chunks)
 
     def _deliver(self, chunk: Chunk, rows: Sequence[Row]) -> None:
         generation, listener = self._active[chunk.request]
@@ -86,17 +99,28 @@ class StepLoop:
                 self._drop([generation])
             listener(generation, event)
 
+    def _deliver_guessed(self, request: Request, guesses: list[int], rows: Sequence[Row]) -> None:
+        """Go on for as long as each token chosen is the one that was guessed."""
+        for guess, row in zip(guesses, rows, strict=True):
+            if request not in self._active or request.tokens[-1] != guess:
+                return
+            self._deliver(self.scheduler.confirm(request), [row])
+
     def _add(self, generations: Sequence[Generation], listener: Listener) -> None:
         for generation in generations:
             self._active[generation.request] = generation, listener
             generation.request.needs_logits = generation.needs_logits
             self.scheduler.add(generation.request)
+            if self.speculator:
+                self.speculator.add(generation)
 
     def _drop(self, generations: Sequence[Generation]) -> None:
         for generation in generations:
             if not self.failure and generation.request in self._active:
                 del self._active[generation.request]
                 self.scheduler.remove(generation.request)
+                if self.speculator:
+                    self.speculator.remove(generation.request)
 
     def _fail(self, failure: EngineError) -> None:
         with self._posting:

@@ -1,12 +1,13 @@
 """Choose a token from a row of logits."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from precast.runtime.errors import EngineError
+from precast.runtime.nucleus import draw_from_nucleus
 from precast.runtime.params import SamplingParams
 from precast.runtime.results import TokenLogprob
 
@@ -14,6 +15,8 @@ Logits = NDArray[np.float32]
 
 GREEDY_BELOW = 1e-5
 DRAW_BLOCK = 256
+TOP_K_GROUP = 32
+CONFIDENCE_RANGE = 8  # tokens further below the best, in units of the temperature, hardly add to the total
 
 
 class Sampler:
@@ -25,6 +28,7 @@ class Sampler:
         self._random: np.random.Generator | None = None
         if self._temperature >= GREEDY_BELOW:
             self._random = np.random.default_rng(None if params.seed is None else int(params.seed) % 2**64)
+        self._uniforms: deque[float] = deque()  # one for each of the next tokens, as far as a guess has looked
         self._seen = set(prompt) if params.repetition_penalty not in (None, 1) else None
         self._counts: Counter[int] | None = Counter() if params.presence_penalty or params.frequency_penalty else None
 
@@ -41,12 +45,30 @@ class Sampler:
         token = int(logits.argmax())  # a NaN counts as the largest
         require_finite(logits[token])
         if self._random is not None:
-            token = self._draw(np.exp((logits - logits[token]) / np.float32(self._temperature)), self._random.random())
+            uniform = self._uniforms.popleft() if self._uniforms else self._random.random()
+            token = self._draw(logits, logits[token], uniform)
         if self._seen is not None:
             self._seen.add(token)
         if self._counts is not None:
             self._counts[token] += 1
         return token
+
+    def guess(self, logits: Logits, *, ahead: int) -> tuple[int, float] | None:
+        """What another model's logits would give for the token `ahead` of the next, and how likely they make it.
+
+        It draws the random number that `sample` will use there, so the two agree as far as their logits do.
+        """
+        logits = self._adjust(logits)
+        token = int(logits.argmax())
+        if not np.isfinite(peak := logits[token]):
+            return None
+        temperature = 1.0
+        if self._random is not None:
+            while len(self._uniforms) <= ahead:
+                self._uniforms.append(self._random.random())
+            token, temperature = self._draw(logits, peak, self._uniforms[ahead]), self._temperature
+        total = _weigh(logits[logits >= peak - CONFIDENCE_RANGE * temperature], peak, temperature).sum()
+        return token, float(np.exp((logits[token] - peak) / temperature) / total)
 
     def _adjust(self, logits: Logits) -> Logits:
         params = self._params
@@ -63,7 +85,23 @@ class Sampler:
             logits[list(self._counts)] -= counts * (params.frequency_penalty or 0) + (params.presence_penalty or 0)
         return logits
 
-    def _draw(self, weights: Logits, uniform: float) -> int:
+    def _draw(self, logits: Logits, peak: np.float32, uniform: float) -> int:
+        """Weigh as few tokens as the filters allow."""
+        top_k, top_p, temperature = self._params.top_k, self._params.top_p, self._temperature
+        if top_k and top_k <= (groups := len(logits) // TOP_K_GROUP):
+            # The k-th largest of some groups' peaks is at most the k-th largest logit.
+            peaks = logits[: groups * TOP_K_GROUP].reshape(TOP_K_GROUP, groups).max(axis=0)
+            head = np.flatnonzero(logits >= np.partition(peaks, -top_k)[-top_k])
+            return int(head[self._draw_weighted(_weigh(logits[head], peak, temperature), uniform)])
+        only_top_p = top_p is not None and top_p < 1 and not top_k and not self._params.min_p
+        if (
+            only_top_p
+            and (token := draw_from_nucleus(logits, float(peak), temperature, top_p or 0, uniform)) is not None
+        ):
+            return token
+        return self._draw_weighted(_weigh(logits, peak, temperature), uniform)
+
+    def _draw_weighted(self, weights: Logits, uniform: float) -> int:
         """`weights` are relative to the best token's, which is 1. Each filter comes down to a least weight."""
         if floor := max(self._least_weight(weights), self._params.min_p or 0):
             kept = np.flatnonzero(weights >= floor)
@@ -82,6 +120,12 @@ class Sampler:
             last = np.searchsorted(descending.cumsum(dtype=np.float64), top_p * total)
             floor = float(descending[min(int(last), len(descending) - 1)])
         return floor
+
+
+def _weigh(logits: Logits, peak: np.float32, temperature: float) -> Logits:
+    weights: Logits = logits - peak
+    weights /= np.float32(temperature)
+    return np.exp(weights, out=weights)
 
 
 def _invert(weights: Logits, uniform: float) -> int:

@@ -2,12 +2,12 @@
 
 There are no phases. A request is a list of tokens and a count of those computed; a step has a budget of tokens.
 A long prompt is one that takes several steps, a prefix hit is a count that starts above zero, and preemption
-sets the count back.
+sets the count back. Guesses at the next tokens get only pages that are free, and only for one step.
 """
 
 import bisect
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from precast.runtime.pages import PagePool, page_key
 
@@ -26,12 +26,17 @@ class Request:
     rank: tuple[int, int] = (0, 0)  # lower runs first and is preempted last
     num_computed_tokens: int = 0
     num_cached_tokens: int | None = None  # found in the prefix cache when first admitted
+    num_draft_tokens: int = 0  # computed by a draft model, under the same page numbers
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
 
     @property
     def num_pending_tokens(self) -> int:
         return len(self.tokens) - self.num_computed_tokens
+
+    def followed_by(self, guesses: list[int]) -> "Request":
+        """What an executor is shown, so that no guess ever enters the request's own tokens."""
+        return replace(self, tokens=self.tokens + guesses) if guesses else self
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Scheduler:
         self.running: list[Request] = []
         self.num_steps = 0
         self.num_preemptions = 0
+        self.num_guesses = self.num_right_guesses = 0
         self._arrivals = itertools.count()
 
     def add(self, request: Request) -> None:
@@ -77,12 +83,40 @@ class Scheduler:
         """Record that a step has run."""
         self.num_steps += 1
         for chunk in chunks:
-            request = chunk.request
-            request.num_computed_tokens = chunk.stop
-            request.next_wanted += chunk.num_wanted
-            if self.prefix_cache:
-                for number in range(chunk.start // self.page_size, chunk.stop // self.page_size):
-                    self.pool.publish(request.pages[number], self._page_key(request, number))
+            self._record(chunk)
+
+    def reserve(self, request: Request, guesses: int) -> int:
+        """Take pages for guesses past a running request's end, until `trim`. Returns how many have a place."""
+        if (missing := self._pages_for(request, guesses) - len(request.pages)) > 0:
+            request.pages += self.pool.allocate(min(missing, self.pool.num_free))
+        return min(guesses, len(request.pages) * self.page_size - len(request.tokens))
+
+    def extend(self, chunk: Chunk, guesses: list[int]) -> Chunk:
+        """What to run in place of a request's last chunk, to check guesses that have a place."""
+        if not (count := len(guesses)):
+            return chunk
+        self.num_guesses += count
+        return Chunk(chunk.request.followed_by(guesses), chunk.start, chunk.stop + count, chunk.num_wanted + count)
+
+    def confirm(self, request: Request) -> Chunk:
+        """Record that the token just appended was the next guess, so the last step has computed it."""
+        self.num_right_guesses += 1
+        self._record(chunk := Chunk(request, len(request.tokens) - 1, len(request.tokens), 1))
+        return chunk
+
+    def trim(self, request: Request) -> None:
+        """Give back the pages that only wrong guesses were in."""
+        if len(request.pages) > (needed := self._pages_for(request)):
+            self.pool.release(request.pages[needed:])
+            del request.pages[needed:]
+
+    def _record(self, chunk: Chunk) -> None:
+        request = chunk.request
+        request.num_computed_tokens = chunk.stop
+        request.next_wanted += chunk.num_wanted
+        if self.prefix_cache:
+            for number in range(chunk.start // self.page_size, chunk.stop // self.page_size):
+                self.pool.publish(request.pages[number], self._page_key(request, number))
 
     def _grow_running(self) -> None:
         for request in list(self.running):
@@ -130,12 +164,12 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self.remove(request)
-        request.num_computed_tokens = 0
+        request.num_computed_tokens = request.num_draft_tokens = 0
         self.num_preemptions += 1
         _insert(self.waiting, request)
 
-    def _pages_for(self, request: Request) -> int:
-        return -(-len(request.tokens) // self.page_size)
+    def _pages_for(self, request: Request, guesses: int = 0) -> int:
+        return -(-(len(request.tokens) + guesses) // self.page_size)
 
     def _cached_pages(self, request: Request) -> list[int]:
         pages = []

@@ -12,7 +12,7 @@ from precast.runtime.executor import Executor, Row, StepInputs, count_pages
 from precast.runtime.gpu import hip
 from precast.runtime.gpu.device import Device
 from precast.runtime.gpu.probe import is_cuda
-from precast.runtime.manifest import TargetInfo, TensorType
+from precast.runtime.manifest import LayoutInfo, TargetInfo, TensorType
 from precast.runtime.plan import Plan
 from precast.runtime.scheduler import Chunk
 
@@ -22,9 +22,11 @@ CACHE_SHARE = 0.85  # of the memory left after the weights; the rest is for grap
 
 
 class GpuExecutor(Executor):
-    """See `Executor`."""
+    """See `Executor`. `draft` is the layout of a model that will be loaded beside it, with as many pages."""
 
-    def __init__(self, plan: Plan, target: TargetInfo, *, cache_tokens: int | None) -> None:
+    def __init__(
+        self, plan: Plan, target: TargetInfo, *, cache_tokens: int | None, draft: LayoutInfo | None = None
+    ) -> None:
         assert target.needs.gpu
         self._manifest, self._launcher = plan.manifest, None
         stored = plan.map(plan.manifest.layouts[target.layout].file)
@@ -38,13 +40,15 @@ class GpuExecutor(Executor):
                 library = native.load_target(plan, target, hip.capture_code_object)
                 self._launcher = hip.HipLauncher(self.device, library.device_code)
             self._machine = library.start_machine()
-            self._allocate(target, np.frombuffer(stored, np.uint8), cache_tokens)
+            self._allocate(target, np.frombuffer(stored, np.uint8), cache_tokens, draft)
         except BaseException:
             self.device.close()
             raise
         self.graphs: dict[int, Callable[[], None]] = {}
 
-    def _allocate(self, target: TargetInfo, stored: np.ndarray, cache_tokens: int | None) -> None:
+    def _allocate(
+        self, target: TargetInfo, stored: np.ndarray, cache_tokens: int | None, draft: LayoutInfo | None
+    ) -> None:
         manifest, device = self._manifest, self.device
         layout, tokens = manifest.layouts[target.layout], manifest.max_step_tokens
 
@@ -61,17 +65,22 @@ class GpuExecutor(Executor):
         self._logits = native.reserve(TensorType((tokens, manifest.vocabulary), "float32"))
         self._best = native.reserve(TensorType((tokens,), "int32"))
         self._logits_address, self._best_address = (device.allocate(x.nbytes) for x in (self._logits, self._best))
+        memory = device.free_memory()
+        if draft:
+            memory -= sum(tensor.nbytes for weight in draft.weights for tensor in weight.tensors)
+            memory = memory * layout.page_bytes // (layout.page_bytes + draft.page_bytes)
         self.num_pages = count_pages(
-            manifest, layout, cache_tokens, int(CACHE_SHARE * device.free_memory()), tokens * manifest.max_context
+            manifest, layout, cache_tokens, int(CACHE_SHARE * memory), tokens * manifest.max_context
         )
         caches = [allocate(TensorType((self.num_pages + 1, *page.shape), page.dtype)) for page in layout.pages]
         self._state = [tvm_ffi.Array(arrays) for arrays in (caches, weights, scratch)]
 
     def step(self, chunks: Sequence[Chunk]) -> Sequence[Row]:
-        device, decoding = self.device, all(chunk.stop - chunk.start == chunk.num_wanted == 1 for chunk in chunks)
-        bucket = next((size for size in BUCKETS if size >= len(chunks)), None) if decoding else None
+        device, decoding = self.device, all(chunk.stop - chunk.start == chunk.num_wanted for chunk in chunks)
+        rows = sum(chunk.num_wanted for chunk in chunks)
+        bucket = next((size for size in BUCKETS if size >= rows), None) if decoding else None
         # Padding runs on the spare page. A grid cannot be empty, so at least one row is always wanted.
-        filled = self._inputs.fill(chunks, padding=bucket - len(chunks) if bucket else 0, spare_page=self.num_pages)
+        filled = self._inputs.fill(chunks, padding=bucket - rows if bucket else 0, spare_page=self.num_pages)
         tokens, wanted = filled[0].size, max(filled[-1].size, 1)
         if not filled[-1].size:
             self._inputs.arrays[-1][0] = 0

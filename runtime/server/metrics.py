@@ -43,6 +43,10 @@ class Metrics:
             GaugeMetricFamily(f"{PREFIX}kv_cache_usage_perc", "Pages in use, 0 to 1.", pool.num_used / pool.num_pages),
             CounterMetricFamily(f"{PREFIX}num_preemptions", "Sequences sent back to wait.", scheduler.num_preemptions),
             CounterMetricFamily(f"{PREFIX}steps", "Steps of the engine.", scheduler.num_steps),
+            CounterMetricFamily(f"{PREFIX}spec_decode_num_draft_tokens", "Guesses checked.", scheduler.num_guesses),
+            CounterMetricFamily(
+                f"{PREFIX}spec_decode_num_accepted_tokens", "Guesses that were right.", scheduler.num_right_guesses
+            ),
         ]
 
     def render(self) -> bytes:

@@ -1,0 +1,78 @@
+"""The time that a CPU plan spends on the host between its calls of `step`, with top-p sampling on."""
+
+import argparse
+import statistics
+import time
+import tomllib
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from precast.runtime import SamplingParams
+from precast.runtime.core import Core, EngineOptions
+
+PROMPTS = tomllib.loads((Path(__file__).parent / "data/speculation.toml").read_text())
+SAMPLING = ((0.8, 0.9), (1.0, 0.95))  # temperature and top_p
+SEQUENCES, CONTEXTS = (1, 16, 64, 160), (512, 2048, 8000)
+
+
+def time_steps(
+    core: Core, call: Callable[..., None], prompts: Sequence[list[int]], params: Sequence[SamplingParams]
+) -> tuple[float, float]:
+    """Milliseconds inside `call`, and from one call to the next, over the steps in which all are decoding."""
+    marks: list[tuple[float, float, bool]] = []
+    executor: Any = core.loop.executor
+    running = core.loop.scheduler.running
+
+    def timed(tokens: Any, *arguments: Any) -> None:
+        start = time.perf_counter()
+        call(tokens, *arguments)
+        marks.append((start, time.perf_counter(), tokens.shape[0] == len(running) == len(prompts)))
+
+    executor._step = timed
+    list(core.complete([core.prepare(prompt, own) for prompt, own in zip(prompts, params, strict=True)]))
+    pairs = [(this, following) for this, following in pairwise(marks) if this[2] and following[2]]
+    inside = statistics.median(this[1] - this[0] for this, _ in pairs)
+    outside = statistics.mean(following[0] - this[1] for this, following in pairs)
+    return 1e3 * inside, 1e3 * outside
+
+
+def sampled(count: int, max_tokens: int, temperature: float, top_p: float) -> list[SamplingParams]:
+    options = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
+    return [SamplingParams(**options, seed=seed, ignore_eos=True) for seed in range(count)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("plan")
+    parser.add_argument("--tokens", type=int, default=64)
+    args = parser.parse_args()
+    with closing(Core(args.plan, EngineOptions(kv_cache_tokens=SEQUENCES[-1] * 2**13))) as core:
+        kernels = core.loop.executor._step
+        texts = PROMPTS["chat"] + PROMPTS["crowd"]
+        chats = [core.tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts]
+        for count in (1, 16):
+            for temperature, top_p in SAMPLING:
+                params = sampled(count, args.tokens, temperature, top_p)
+                inside, outside = time_steps(core, kernels, chats[:count], params)
+                print(
+                    f"{count:2} at once, temperature {temperature}, top_p {top_p}: {inside:.1f} ms in the kernels and "
+                    f"{outside:.2f} ms outside, {outside / (inside + outside):.1%}"
+                )
+
+        print("Host microseconds for each sequence, with the kernels skipped and one row of real logits for all:")
+        logits = core.loop.executor._logits
+        logits[1:] = logits[0]
+        for context in CONTEXTS:
+            costs = []
+            for count in SEQUENCES:
+                params = sampled(count, args.tokens, *SAMPLING[0])
+                _, outside = time_steps(core, lambda *_: None, [[1] * context] * count, params)
+                costs.append(f"{1e3 * outside / count:4.0f} at {count}")
+            print(f"context of {context:5,}: {', '.join(costs)}")
+
+
+if __name__ == "__main__":
+    main()

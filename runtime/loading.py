@@ -1,0 +1,69 @@
+"""Put a plan, and any draft, on their devices, under a loop that runs them."""
+
+from contextlib import ExitStack
+
+from precast.runtime.cpu.executor import CpuExecutor
+from precast.runtime.executor import Executor
+from precast.runtime.loop import StepLoop
+from precast.runtime.manifest import LayoutInfo, TargetInfo
+from precast.runtime.pages import PagePool
+from precast.runtime.plan import Plan
+from precast.runtime.scheduler import Scheduler
+
+Loadable = tuple[Plan, TargetInfo]
+
+
+def start_loop(
+    model: Loadable, draft: Loadable | None, *, threads: int, cache_tokens: int | None, prefix_cache: bool, ngram: bool
+) -> StepLoop:
+    """The loop owns all that is loaded."""
+    manifest = model[0].manifest
+    with ExitStack() as on_failure:
+        executor = _load(model, cache_tokens, threads, room_for=draft)
+        on_failure.callback(executor.close)
+        scheduler = Scheduler(
+            PagePool(executor.num_pages),
+            page_size=manifest.page_size,
+            max_step_tokens=manifest.max_step_tokens,
+            prefix_cache=prefix_cache,
+        )
+        speculator = None
+        if ngram or draft:
+            from precast.runtime.speculation.draft import Draft
+            from precast.runtime.speculation.speculator import Speculator
+
+            drafter = None
+            if draft:
+                smaller = _load(draft, executor.num_pages * manifest.page_size, threads, beside=executor)
+                same_device = bool(draft[1].needs.gpu) == bool(model[1].needs.gpu)
+                size = _streamed_bytes(draft) / _streamed_bytes(model) if same_device else 0
+                drafter = Draft(smaller, draft[0].manifest, vocabulary=manifest.vocabulary, relative_size=size)
+            speculator = Speculator(scheduler, ngram=ngram, draft=drafter)
+        on_failure.pop_all()
+    return StepLoop(scheduler, executor, speculator)
+
+
+def _load(
+    loadable: Loadable,
+    cache_tokens: int | None,
+    threads: int,
+    *,
+    room_for: Loadable | None = None,
+    beside: Executor | None = None,
+) -> Executor:
+    plan, target = loadable
+    if target.needs.gpu:
+        from precast.runtime.gpu.executor import GpuExecutor
+
+        draft = _layout(room_for) if room_for and room_for[1].needs.gpu else None
+        return GpuExecutor(plan, target, cache_tokens=cache_tokens, draft=draft)
+    return CpuExecutor(plan, target, cache_tokens=cache_tokens, threads=threads)
+
+
+def _layout(loadable: Loadable) -> LayoutInfo:
+    plan, target = loadable
+    return plan.manifest.layouts[target.layout]
+
+
+def _streamed_bytes(loadable: Loadable) -> int:
+    return sum(tensor.nbytes for weight in _layout(loadable).weights if weight.streamed for tensor in weight.tensors)

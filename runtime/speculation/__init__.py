@@ -1,0 +1,1 @@
+"""Guess the next tokens, so that one step can confirm several."""

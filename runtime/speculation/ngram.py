@@ -1,0 +1,33 @@
+"""Guess that a sequence goes on as it did where its last tokens occurred before."""
+
+import sys
+from collections.abc import Iterator
+from itertools import count
+
+from precast.runtime.speculation.odds import Kind
+
+LONGEST_MATCH = 16
+_LENGTHS = (1, 2, 3, 4, 6, 10, LONGEST_MATCH)  # matches from each of these to the next are of one kind
+_KINDS = {
+    length: Kind("ngram", max(low / (low + 3) for low in _LENGTHS if low <= length))
+    for length in range(1, LONGEST_MATCH + 1)
+}
+
+
+class NgramLookup:
+    """Follows one growing list of tokens. It spells each as a character, so that searching is `str.rfind`."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens, self._text = tokens, ""
+
+    def guesses(self) -> Iterator[tuple[int, Kind]]:
+        """What followed the latest of the longest matches: nothing if there is none, and otherwise without end."""
+        tokens = self._tokens
+        self._text += "".join([chr(token % sys.maxunicode) for token in tokens[len(self._text) :]])
+        text, length, end = self._text, 0, len(tokens) - 1
+        while length < LONGEST_MATCH and (start := text.rfind(text[-length - 1 :], 0, end)) >= 0:
+            length += 1
+            end = start + length
+        if length:
+            for ahead in count():  # a match that runs into the sequence's end is a cycle
+                yield tokens[end + ahead % (len(tokens) - end)], _KINDS[min(length + ahead, LONGEST_MATCH)]

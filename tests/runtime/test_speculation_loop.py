@@ -1,0 +1,252 @@
+"""The loop, the scheduler and the speculator against stand-in models, whose steps take made-up time."""
+
+import random
+import zlib
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from precast.runtime import SamplingParams
+from precast.runtime.generation import Generation
+from precast.runtime.loop import StepLoop
+from precast.runtime.pages import PagePool
+from precast.runtime.scheduler import TIER_DELAYS, Scheduler
+from precast.runtime.speculation.draft import Draft
+from precast.runtime.speculation.ngram import NgramLookup
+from precast.runtime.speculation.speculator import Speculator
+from precast.runtime.text.tokenizer import Tokenizer
+
+P, VOCABULARY = 4, 256
+TOKENIZER = Tokenizer(tiny.tokenizer_files())
+
+
+def chance(history, salt=0):
+    return random.Random(zlib.crc32(bytes(history), salt)).random()
+
+
+def two_tokens(history):
+    return int(chance(history) < 0.3)
+
+
+def unpredictable(history):
+    return int(chance(history) * VOCABULARY)
+
+
+def copying(history):
+    return history[-40]
+
+
+def erring(rule, share):
+    return lambda history: rule(history) ^ (chance(history, 1) < share)
+
+
+def roofline(tokens):
+    """Memory is the limit up to five tokens, and arithmetic from there."""
+    return max(1 + 0.02 * tokens, 0.2 * tokens)
+
+
+class Model:
+    """It sees a history only through its pages, as kernels do."""
+
+    def __init__(self, simulation, rule, cost, vocabulary=VOCABULARY, context=10**6):
+        self.simulation, self.rule, self.cost = simulation, rule, cost
+        self.vocabulary, self.context, self.slots, self.computed = vocabulary, context, {}, 0
+
+    def step(self, chunks):
+        rows, size = [], sum(chunk.stop - chunk.start for chunk in chunks)
+        assert 0 < size <= self.simulation.scheduler.max_step_tokens
+        self.simulation.now += self.cost(size)
+        self.computed += size
+        for chunk in chunks:
+            tokens, pages = chunk.request.tokens, chunk.request.pages
+            assert chunk.stop <= self.context and max(tokens[: chunk.stop]) < self.vocabulary
+            for i in range(chunk.start, chunk.stop):
+                self.slots[pages[i // P], i % P] = bytes(tokens[: i + 1])
+        for chunk in chunks:
+            tokens, pages = bytes(chunk.request.tokens), chunk.request.pages
+            for i in range(chunk.stop) if self.simulation.thorough else ():
+                assert self.slots[pages[i // P], i % P] == tokens[: i + 1]
+            for i in range(chunk.stop - chunk.num_wanted, chunk.stop):
+                rows.append(row := np.zeros(self.vocabulary, np.float32))
+                row[self.rule(self.slots[pages[i // P], i % P]) % self.vocabulary] = 20
+        return rows
+
+    def close(self):
+        pass
+
+
+class Simulation:
+    """The loop's own thread waits for a command throughout, while the test runs its steps."""
+
+    def __init__(self, rule, *, ngram=False, draft=None, cost=roofline, pages=4000, budget=256, **options):
+        self.now, self.thorough, self.rule, self.asked, self.replies = 0.0, pages < 100, rule, {}, {}
+        cache, size = options.pop("prefix_cache", True), options.pop("draft_size", 0.1)
+        self.scheduler = Scheduler(PagePool(pages), page_size=P, max_step_tokens=budget, prefix_cache=cache)
+        self.draft = draft and Model(self, draft, lambda tokens: size * cost(tokens), **options)
+        if draft:
+            manifest = SimpleNamespace(
+                page_size=P, max_step_tokens=budget, max_context=self.draft.context, vocabulary=self.draft.vocabulary
+            )
+            draft = Draft(self.draft, manifest, vocabulary=VOCABULARY, relative_size=size)
+        speculator = Speculator(self.scheduler, ngram=ngram, draft=draft, clock=lambda: self.now)
+        self.loop = StepLoop(self.scheduler, Model(self, rule, cost), speculator if ngram or draft else None)
+        self.close = self.loop.close
+
+    def add(self, prompt, new_tokens, tier="default"):
+        params = SamplingParams(temperature=0, ignore_eos=True)
+        generation = Generation(list(prompt), params, TOKENIZER, max_tokens=new_tokens, tier=tier)
+        self.asked[generation], self.replies[generation] = (prompt, new_tokens), []
+        self.loop._add([generation], lambda _, piece: self.replies[generation].extend(piece.token_ids))
+
+    def cancel(self, number):
+        for generation in list(self.asked)[number : number + 1]:
+            del self.asked[generation]
+            self.loop._drop([generation])
+
+    def step(self):
+        if self.loop._active:
+            self.loop._step()
+        running, pool = self.scheduler.running, self.scheduler.pool
+        assert all(len(request.pages) <= -(-len(request.tokens) // P) for request in running)
+        assert pool.num_used == len({page for r in running for page in r.pages}) == pool.num_pages - pool.num_free
+
+    def drain(self):
+        """Returns the time taken."""
+        start = self.now
+        while self.loop._active:
+            self.step()
+        for generation, (prompt, new_tokens) in self.asked.items():
+            history = list(prompt)
+            for _ in range(new_tokens):
+                history.append(self.rule(history))
+            assert self.replies[generation] == history[len(prompt) :]
+        self.asked.clear()
+        assert self.scheduler.pool.num_used == 0
+        return self.now - start
+
+
+prompts = st.tuples(st.integers(0, 3 * P), st.lists(st.integers(0, 2), min_size=1, max_size=P)).map(
+    lambda x: [0] * x[0] + x[1]
+)
+actions = st.one_of(
+    st.tuples(prompts, st.integers(1, 4 * P), st.sampled_from(list(TIER_DELAYS))), st.integers(0, 9), st.none()
+)
+drafts = st.sampled_from([{}, {"vocabulary": 2}, {"vocabulary": 300}, {"context": 3 * P}])
+
+
+def test_guesses_change_no_reply_and_no_history_whatever_happens_around_them():
+    seen = []
+
+    @settings(max_examples=200)
+    @given(
+        st.integers(8, 16),
+        st.integers(1, 16),
+        st.booleans(),
+        st.sampled_from([(True, False), (False, True), (True, True)]),
+        drafts,
+        st.lists(actions, min_size=10, max_size=50),
+    )
+    def check(pages, budget, prefix_cache, sources, draft_options, script):
+        options = {"pages": pages, "budget": budget, "prefix_cache": prefix_cache, "draft_size": 0.01, **draft_options}
+        draft = erring(two_tokens, 0.2) if sources[1] else None
+        with closing(Simulation(two_tokens, ngram=sources[0], draft=draft, cost=lambda _: 1, **options)) as simulation:
+            for action in script:
+                if isinstance(action, tuple):
+                    simulation.add(*action)
+                elif action is not None and action < len(simulation.asked):
+                    simulation.cancel(action)
+                else:
+                    simulation.step()
+            simulation.drain()
+            done = simulation.scheduler
+            seen.append(done.num_preemptions and 0 < done.num_right_guesses < done.num_guesses)
+
+    check()
+    assert sum(seen) > 20
+
+
+def speedup(rule, batches, *, cost=roofline, prompt_tokens=50, **options):
+    """Of batches of (requests, new tokens), one after another."""
+    seconds = []
+    for own in ({}, options):
+        rng = random.Random(0)
+        with closing(Simulation(rule, cost=cost, **own)) as simulation:
+            for requests, new_tokens in batches:
+                for _ in range(requests):
+                    simulation.add(rng.randbytes(prompt_tokens), new_tokens)
+                simulation.drain()
+            seconds.append(simulation.now)
+    return seconds[0] / seconds[1]
+
+
+def test_right_guesses_save_most_of_what_the_costs_allow():
+    assert speedup(copying, [(1, 300)], ngram=True) > 3.8  # of at most 4.5
+    assert speedup(unpredictable, [(1, 300)], draft=erring(unpredictable, 0.3)) > 1.6  # of at most 1.8
+
+
+@pytest.mark.parametrize(
+    ("rule", "batches", "options"),
+    [
+        (unpredictable, [(1, 64)] * 3, {"ngram": True}),
+        (unpredictable, [(1, 64)] * 3, {"draft": erring(unpredictable, 1)}),
+        (unpredictable, [(1, 200)], {"draft": unpredictable, "draft_size": 1.5}),
+        (unpredictable, [(1, 3)], {"draft": unpredictable, "prompt_tokens": 1000}),
+        (unpredictable, [(16, 64)], {"draft": erring(unpredictable, 0.4)}),
+        (two_tokens, [(16, 64)], {"ngram": True}),
+        (two_tokens, [(1, 200)], {"ngram": True, "cost": lambda tokens: tokens}),
+    ],
+    ids=["no repeats", "wrong draft", "slow draft", "short answer", "crowd, draft", "crowd, ngram", "no spare work"],
+)
+def test_it_backs_off_where_guessing_does_not_pay(rule, batches, options):
+    assert speedup(rule, batches, **options) > 0.96
+
+
+def test_it_starts_again_once_the_load_has_gone_or_the_guesses_improve():
+    wrong = [1]
+    with closing(Simulation(unpredictable, draft=lambda history: unpredictable(history) ^ wrong[0])) as simulation:
+        for requests in (16, 1):
+            for number in range(requests):
+                simulation.add([number] * 50, 150)
+            simulation.drain()
+        wrong[0] = 0
+        simulation.add([99] * 50, 300)
+        assert simulation.drain() < 300 / 2
+
+
+def test_a_machine_that_speeds_up_slows_down_and_stalls_does_not_mislead_it():
+    rng, steps = random.Random(1), iter(range(10**6))
+
+    def disturbed(tokens):
+        return roofline(tokens) * (3 if next(steps) // 40 % 2 else 1) * (4 if rng.random() < 0.1 else 1)
+
+    with closing(Simulation(unpredictable, draft=erring(unpredictable, 0.3), cost=disturbed)) as simulation:
+        simulation.add([1] * 50, 600)
+        simulation.drain()
+        assert simulation.scheduler.num_steps < 600 / 2
+
+
+def test_the_draft_skips_a_prefix_that_it_has_computed():
+    with closing(Simulation(unpredictable, draft=unpredictable, draft_size=0.01)) as simulation:
+        for ending in (1, 2):
+            before = simulation.draft.computed
+            simulation.add([7] * 200 + [ending], 30)
+            simulation.drain()
+        assert before > 200 and 10 < simulation.draft.computed - before < 40
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1, 2, 3], []),
+        ([1, 2, 3, 4, 9, 2, 5, 1, 2], [3, 4, 9, 2]),
+        ([1, 7, 1, 8, 0, 1], [8, 0, 1, 8]),
+        ([0xD800, 200_000, 0xD800], [200_000, 0xD800] * 2),
+    ],
+)
+def test_the_lookup_continues_the_latest_of_the_longest_matches(tokens, expected):
+    assert [token for _, (token, _) in zip(range(4), NgramLookup(tokens).guesses(), strict=False)] == expected
