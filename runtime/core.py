@@ -67,6 +67,7 @@ class Core:
         # Reading the tokenizer is the longest part of a start, and lets go of the GIL: TVM is imported meanwhile.
         with ThreadPoolExecutor(1, "precast-tokenizer") as background, ExitStack() as on_failure:
             tokenizer = background.submit(Tokenizer, self.plan.tokenizer_files())
+            from precast.runtime.draw import load_draw
             from precast.runtime.loading import start_loop
 
             draft = (
@@ -81,6 +82,7 @@ class Core:
                 ngram=options.speculate == "ngram",
             )
             on_failure.callback(self.loop.close)
+            self._draw = load_draw(self.plan, self.target)
             self.tokenizer = tokenizer.result()
             on_failure.pop_all()
         self.cache_tokens = self.loop.executor.num_pages * manifest.page_size
@@ -97,7 +99,7 @@ class Core:
         if params.max_tokens is None and default_max_tokens:
             max_tokens = min(max_tokens, default_max_tokens)
         params = with_defaults(params, self.tokenizer.defaults)
-        generation = Generation(tokens, params, self.tokenizer, max_tokens=max_tokens, tier=tier)
+        generation = Generation(tokens, params, self.tokenizer, max_tokens=max_tokens, tier=tier, draw=self._draw)
         if has_format(params):
             generation.constraint = self.grammars.compile_format(params)
         return generation

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from precast.runtime.errors import PrecastError
 from precast.runtime.params import SamplingParams
 from precast.runtime.results import FinishReason, Piece, TokenLogprob
-from precast.runtime.sampling import Logits, Sampler, token_logprob
+from precast.runtime.sampling import Draw, Logits, Sampler, token_logprob
 from precast.runtime.scheduler import Request
 from precast.runtime.text.stream import TextStream
 from precast.runtime.text.tokenizer import Tokenizer
@@ -27,12 +27,19 @@ class Generation:
     """Made and checked on the caller's thread; once submitted, only the engine's thread changes it."""
 
     def __init__(
-        self, prompt: list[int], params: SamplingParams, tokenizer: Tokenizer, *, max_tokens: int, tier: str
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        *,
+        max_tokens: int,
+        tier: str,
+        draw: Draw | None = None,
     ) -> None:
         self.request = Request(prompt, next_wanted=len(prompt) - 1, tier=tier)
         self.num_prompt_tokens = len(prompt)
         self._params, self._tokenizer, self._max_tokens = params, tokenizer, max_tokens
-        self.sampler = Sampler(params, prompt)
+        self.sampler = Sampler(params, prompt, draw)
         self._text = TextStream(params.stop)
         self.constraint: Constraint | None = None
         self._watcher: Callable[[int, Logits], None] | None = None

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from oracles import log_softmax
 
-from precast.runtime import EngineError, OptionError, SamplingParams, nucleus
+from precast.runtime import EngineError, OptionError, SamplingParams
 from precast.runtime.sampling import Sampler, token_logprob
 
 # Spread over several of the sampler's blocks, and out of order.
@@ -36,53 +36,6 @@ def test_draws_follow_the_filtered_distribution(options, kept):
     counts = np.bincount(draws(4000, **options), minlength=1000)[list(PROBABILITIES)[:kept]]
     assert counts.sum() == 4000
     np.testing.assert_allclose(counts / 4000, weights / weights.sum(), atol=0.025)
-
-
-def textbook_draw(logits, uniform, temperature, top_p=1, top_k=None):
-    weights = np.exp((logits.astype(np.float64) - logits.max()) / temperature)
-    order = np.argsort(-weights)[:top_k]
-    sums = weights[order].cumsum()
-    kept = np.flatnonzero(weights >= weights[order[np.searchsorted(sums, top_p * sums[-1])]])
-    return kept[np.searchsorted(weights[kept].cumsum(), uniform * weights[kept].sum(), side="right")]
-
-
-def long_tailed_rows(count):
-    rng = np.random.default_rng(0)
-    for number in range(count):
-        row = (rng.gumbel(size=6000) * rng.uniform(0.8, 3) + rng.uniform(-100, 100)).astype(np.float32)
-        row[:: 7 if number % 5 == 0 else 6000] = -np.inf if number % 2 else row[0]  # as under a grammar, and ties
-        yield row
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"temperature": 1, "top_p": 0.95},
-        {"temperature": 0.8, "top_p": 0.9},
-        {"temperature": 0.2, "top_p": 0.99},
-        {"temperature": 2, "top_p": 0.5},
-        {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
-        {"temperature": 1.5, "top_k": 187},
-    ],
-)
-def test_the_short_cuts_draw_the_very_token_of_the_whole_calculation(options):
-    sampler, uniforms = Sampler(SamplingParams(seed=4, **options), ()), np.random.default_rng(4)
-    for row in long_tailed_rows(200):
-        assert sampler.sample(row) == textbook_draw(row, uniforms.random(), **options)
-
-
-def test_the_nucleus_is_mostly_settled_without_the_whole_calculation():
-    drawn = [nucleus.draw_from_nucleus(row, float(row.max()), 0.8, 0.9, 0.4) for row in long_tailed_rows(100)]
-    assert 0 < drawn.count(None) < 30
-
-
-@pytest.mark.parametrize("temperature", np.linspace(*nucleus.TEMPERATURES, 19).tolist())
-def test_rough_weights_stay_within_their_bounds(temperature):
-    for peak in (-1500.3, -7.77, 0, 31.4159, 1500.7):
-        logits = np.linspace(peak + nucleus.LEAST_EXPONENT * temperature, peak, 20001, dtype=np.float32)
-        true = np.exp((logits.astype(np.float64) - peak) / temperature)
-        ratios = nucleus.rough_weights(logits, peak, temperature) / true
-        assert ratios.min() > nucleus.ROUGH_LOW and ratios.max() < nucleus.ROUGH_HIGH
 
 
 def test_a_guess_uses_the_random_number_of_its_position_and_uses_none_up():

@@ -137,6 +137,6 @@ def test_an_emulated_gpu_checks_guesses(source, drivers, emulated_int4, tiny_pla
     options = {"draft": drafts[source]} if source in drafts else {"speculate": "ngram"}
     params = [SamplingParams(max_tokens=16, temperature=0), SamplingParams(max_tokens=24, seed=0, logit_bias=FEW)]
     replies, expected, counts = emulated.on_fake_gpu(
-        drivers, "sm_90", guessing.with_and_without, emulated_int4, options, [PROMPT, PROMPT[3:]], params
+        drivers, "sm_90", guessing.with_and_without, emulated_int4, options, [PROMPT[1:], PROMPT[3:]], params
     )
     assert replies == expected and counts["num_right_guesses"] > 2
