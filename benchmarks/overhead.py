@@ -19,24 +19,34 @@ SEQUENCES, CONTEXTS = (1, 16, 64, 160), (512, 2048, 8000)
 
 
 def time_steps(
-    core: Core, call: Callable[..., None], prompts: Sequence[list[int]], params: Sequence[SamplingParams]
-) -> tuple[float, float]:
-    """Milliseconds inside `call`, and from one call to the next, over the steps in which all are decoding."""
-    marks: list[tuple[float, float, bool]] = []
+    core: Core, step: Callable[..., None], prompts: Sequence[list[int]], params: Sequence[SamplingParams]
+) -> list[float]:
+    """Mean milliseconds in `step`, in `draw` and in neither, over the steps in which all are decoding."""
+    marks: list[tuple[float, float, float, bool]] = []
     executor: Any = core.loop.executor
-    running = core.loop.scheduler.running
+    running, draw, drawing = core.loop.scheduler.running, core._draw, 0.0
 
-    def timed(tokens: Any, *arguments: Any) -> None:
+    def timed_step(tokens: Any, *arguments: Any) -> None:
         start = time.perf_counter()
-        call(tokens, *arguments)
-        marks.append((start, time.perf_counter(), tokens.shape[0] == len(running) == len(prompts)))
+        step(tokens, *arguments)
+        marks.append((start, time.perf_counter(), drawing, tokens.shape[0] == len(running) == len(prompts)))
 
-    executor._step = timed
+    def timed_draw(*arguments: Any) -> int:
+        nonlocal drawing
+        start = time.perf_counter()
+        token = draw(*arguments)
+        drawing += time.perf_counter() - start
+        return token
+
+    executor._step, core._draw = timed_step, draw and timed_draw
     list(core.complete([core.prepare(prompt, own) for prompt, own in zip(prompts, params, strict=True)]))
-    pairs = [(this, following) for this, following in pairwise(marks) if this[2] and following[2]]
-    inside = statistics.median(this[1] - this[0] for this, _ in pairs)
-    outside = statistics.mean(following[0] - this[1] for this, following in pairs)
-    return 1e3 * inside, 1e3 * outside
+    core._draw = draw
+    parts = [
+        (end - start, drawn - before, following - end - (drawn - before))
+        for (start, end, before, full), (following, _, drawn, still_full) in pairwise(marks)
+        if full and still_full
+    ]
+    return [1e3 * statistics.mean(part) for part in zip(*parts, strict=True)]
 
 
 def sampled(count: int, max_tokens: int, temperature: float, top_p: float) -> list[SamplingParams]:
@@ -56,21 +66,22 @@ def main() -> None:
         for count in (1, 16):
             for temperature, top_p in SAMPLING:
                 params = sampled(count, args.tokens, temperature, top_p)
-                inside, outside = time_steps(core, kernels, chats[:count], params)
+                step, draw, host = time_steps(core, kernels, chats[:count], params)
                 print(
-                    f"{count:2} at once, temperature {temperature}, top_p {top_p}: {inside:.1f} ms in the kernels and "
-                    f"{outside:.2f} ms outside, {outside / (inside + outside):.1%}"
+                    f"{count:2} at once, temperature {temperature}, top_p {top_p}: step {step:.1f} ms, "
+                    f"draw {draw:.2f} ms, host {host:.2f} ms. Outside the kernels {host / (step + draw + host):.1%}, "
+                    f"outside step {(draw + host) / (step + draw + host):.1%}"
                 )
 
-        print("Host microseconds for each sequence, with the kernels skipped and one row of real logits for all:")
+        print("Host microseconds for each sequence, with `step` skipped and one row of real logits for all:")
         logits = core.loop.executor._logits
         logits[1:] = logits[0]
         for context in CONTEXTS:
             costs = []
             for count in SEQUENCES:
                 params = sampled(count, args.tokens, *SAMPLING[0])
-                _, outside = time_steps(core, lambda *_: None, [[1] * context] * count, params)
-                costs.append(f"{1e3 * outside / count:4.0f} at {count}")
+                *_, host = time_steps(core, lambda *_: None, [[1] * context] * count, params)
+                costs.append(f"{1e3 * host / count:4.0f} at {count}")
             print(f"context of {context:5,}: {', '.join(costs)}")
 
 

@@ -38,7 +38,8 @@ def start_loop(
                 same_device = bool(draft[1].needs.gpu) == bool(model[1].needs.gpu)
                 size = _streamed_bytes(draft) / _streamed_bytes(model) if same_device else 0
                 drafter = Draft(smaller, draft[0].manifest, vocabulary=manifest.vocabulary, relative_size=size)
-            speculator = Speculator(scheduler, ngram=ngram, draft=drafter)
+            warm_up = 1 if model[1].needs.gpu else 0  # a GPU's first step also loads its kernels
+            speculator = Speculator(scheduler, ngram=ngram, draft=drafter, warm_up_steps=warm_up)
         on_failure.pop_all()
     return StepLoop(scheduler, executor, speculator)
 
@@ -57,7 +58,8 @@ def _load(
 
         draft = _layout(room_for) if room_for and room_for[1].needs.gpu else None
         return GpuExecutor(plan, target, cache_tokens=cache_tokens, draft=draft)
-    return CpuExecutor(plan, target, cache_tokens=cache_tokens, threads=threads)
+    pool = beside.pool if isinstance(beside, CpuExecutor) else None
+    return CpuExecutor(plan, target, cache_tokens=cache_tokens, threads=threads, pool=pool)
 
 
 def _layout(loadable: Loadable) -> LayoutInfo:

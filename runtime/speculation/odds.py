@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-PRIOR_TRIALS = 3  # what the expectation for a kind is worth, in guesses
+PRIOR_TRIALS = 2  # what the expectation for a kind is worth, in guesses
 
 
 class Kind(NamedTuple):

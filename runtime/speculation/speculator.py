@@ -20,6 +20,7 @@ from precast.runtime.speculation.odds import Kind, Odds
 MAX_GUESSES = 15
 LEAST_CHANCE = 0.1
 LEAST_GAIN = 1.03  # over a plain step; less than this is within the error of the costs
+FREE_GUESS_SHARE = 0.7  # a lookup with this much of the draft's chance is preferred, since it costs nothing
 REQUEST_MEMORY, ENGINE_MEMORY = 64, 512  # in steps
 ANY_DRAFT = Kind("draft, before its confidence is known", 0.6)
 DRAFT_KINDS = [Kind("draft", confidence) for confidence in (0.2, 0.35, 0.5, 0.65, 0.8, 0.95)]
@@ -69,9 +70,16 @@ class Speculator:
     """Runs the engine's steps with guesses added, and learns from how they went."""
 
     def __init__(
-        self, scheduler: Scheduler, *, ngram: bool, draft: Draft | None, clock: Callable[[], float] = time.perf_counter
+        self,
+        scheduler: Scheduler,
+        *,
+        ngram: bool,
+        draft: Draft | None,
+        warm_up_steps: int = 0,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._scheduler, self._ngram, self.draft, self._clock = scheduler, ngram, draft, clock
+        self._warm_up_steps = warm_up_steps
         self._sequences: dict[Request, _Sequence] = {}
         self._odds = Odds(ENGINE_MEMORY)
         self._costs = StepCosts(scheduler.max_step_tokens)
@@ -94,7 +102,8 @@ class Speculator:
         longer = [self._scheduler.extend(chunk, guesses.get(chunk.request, [])) for chunk in chunks]
         started = self._clock()
         rows = executor.step(longer)
-        self._pace.record(sum(chunk.stop - chunk.start for chunk in longer), self._clock() - started)
+        if self._scheduler.num_steps >= self._warm_up_steps:
+            self._pace.record(sum(chunk.stop - chunk.start for chunk in longer), self._clock() - started)
         return rows, guesses
 
     def settle(self, chunks: list[Chunk]) -> None:
@@ -151,7 +160,11 @@ class Speculator:
 
     def _run_draft(self, draft: Draft, sequences: list[_Sequence]) -> float:
         """Add a guess to some sequences at a time, for as long as that pays. Returns what it cost."""
-        looked_up = {s: s.guesses for s in sequences if s.guesses and s.guesses[0].chance < s.odds.chance(ANY_DRAFT)}
+        looked_up = {
+            s: s.guesses
+            for s in sequences
+            if s.guesses and s.guesses[0].chance < FREE_GUESS_SHARE * s.odds.chance(ANY_DRAFT)
+        }
         for sequence in looked_up:
             sequence.guesses = []
         spent = 0.0
