@@ -35,8 +35,7 @@ def start_loop(
             drafter = None
             if draft:
                 smaller = _load(draft, executor.num_pages * manifest.page_size, threads, beside=executor)
-                same_device = bool(draft[1].needs.gpu) == bool(model[1].needs.gpu)
-                size = _streamed_bytes(draft) / _streamed_bytes(model) if same_device else 0
+                size = _streamed_bytes(draft) / _streamed_bytes(model)
                 drafter = Draft(smaller, draft[0].manifest, vocabulary=manifest.vocabulary, relative_size=size)
             warm_up = 1 if model[1].needs.gpu else 0  # a GPU's first step also loads its kernels
             speculator = Speculator(scheduler, ngram=ngram, draft=drafter, warm_up_steps=warm_up)

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-PRIOR_TRIALS = 2  # what the expectation for a kind is worth, in guesses
-
 
 class Kind(NamedTuple):
     """Guesses that look alike, and the share of them that is expected to be right before any has been checked."""
@@ -15,18 +13,18 @@ class Kind(NamedTuple):
 class Odds:
     """Counts that halve every `memory` steps, so a source that was given up on is tried again.
 
-    A request's own odds start from those of all requests, which are `wider`.
+    A request's own odds start from those of all requests, which are `wider`. That start counts as `trust` guesses.
     """
 
-    def __init__(self, memory: int, wider: "Odds | None" = None) -> None:
-        self._memory, self._wider, self._steps = memory, wider, 0
+    def __init__(self, memory: int, trust: int, wider: "Odds | None" = None) -> None:
+        self._memory, self._trust, self._wider, self._steps = memory, trust, wider, 0
         self._counts: dict[Kind, tuple[float, float]] = {}  # right, and in all
 
     def chance(self, kind: Kind) -> float:
         """That such a guess is right, if those before it are."""
         right, trials = self._counts.get(kind, (0, 0))
         expected = self._wider.chance(kind) if self._wider else kind.expected
-        return (right + PRIOR_TRIALS * expected) / (trials + PRIOR_TRIALS)
+        return (right + self._trust * expected) / (trials + self._trust)
 
     def record(self, kind: Kind, was_right: bool) -> None:
         """Count a guess, in the wider odds too."""

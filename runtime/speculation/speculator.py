@@ -12,16 +12,18 @@ from typing import NamedTuple
 from precast.runtime.executor import Executor, Row
 from precast.runtime.generation import Generation
 from precast.runtime.scheduler import Chunk, Request, Scheduler
-from precast.runtime.speculation.costs import Pace, StepCosts
+from precast.runtime.speculation.costs import DRAFT, StepCosts
 from precast.runtime.speculation.draft import Draft
 from precast.runtime.speculation.ngram import NgramLookup
 from precast.runtime.speculation.odds import Kind, Odds
 
 MAX_GUESSES = 15
+DEPTHS = (1, 3)  # how many more guesses are weighed at once, to see past a size that costs more than the next
 LEAST_CHANCE = 0.1
 LEAST_GAIN = 1.03  # over a plain step; less than this is within the error of the costs
 FREE_GUESS_SHARE = 0.7  # a lookup with this much of the draft's chance is preferred, since it costs nothing
-REQUEST_MEMORY, ENGINE_MEMORY = 64, 512  # in steps
+REQUEST_MEMORY, ENGINE_MEMORY = 64, 256  # in steps
+REQUEST_TRUST, ENGINE_TRUST = 3, 12  # in guesses
 ANY_DRAFT = Kind("draft, before its confidence is known", 0.6)
 DRAFT_KINDS = [Kind("draft", confidence) for confidence in (0.2, 0.35, 0.5, 0.65, 0.8, 0.95)]
 
@@ -81,15 +83,14 @@ class Speculator:
         self._scheduler, self._ngram, self.draft, self._clock = scheduler, ngram, draft, clock
         self._warm_up_steps = warm_up_steps
         self._sequences: dict[Request, _Sequence] = {}
-        self._odds = Odds(ENGINE_MEMORY)
-        self._costs = StepCosts(scheduler.max_step_tokens)
-        self._draft_costs = StepCosts(draft.max_step_tokens if draft else 1)
-        self._pace = Pace(self._costs)
+        self._odds = Odds(ENGINE_MEMORY, ENGINE_TRUST)
+        self._costs = StepCosts(scheduler.max_step_tokens, draft.relative_size if draft else 1)
 
     def add(self, generation: Generation) -> None:
         """Start following a request."""
         lookup = NgramLookup(generation.request.tokens) if self._ngram else None
-        self._sequences[generation.request] = _Sequence(generation, Odds(REQUEST_MEMORY, self._odds), lookup)
+        odds = Odds(REQUEST_MEMORY, REQUEST_TRUST, self._odds)
+        self._sequences[generation.request] = _Sequence(generation, odds, lookup)
 
     def remove(self, request: Request) -> None:
         """Forget a request that has finished or was cancelled."""
@@ -98,18 +99,17 @@ class Speculator:
     def step(self, executor: Executor, chunks: list[Chunk]) -> tuple[Sequence[Row], dict[Request, list[int]]]:
         """Each chunk's rows, followed by one for each of its guesses; and those guesses."""
         decoding = all(chunk.request.num_pending_tokens == chunk.num_wanted == 1 for chunk in chunks)
-        guesses = self._guess([self._sequences[c.request] for c in chunks]) if decoding and self._costs(1) else {}
+        guesses = self._guess([self._sequences[c.request] for c in chunks]) if decoding else {}
         longer = [self._scheduler.extend(chunk, guesses.get(chunk.request, [])) for chunk in chunks]
         started = self._clock()
         rows = executor.step(longer)
         if self._scheduler.num_steps >= self._warm_up_steps:
-            self._pace.record(sum(chunk.stop - chunk.start for chunk in longer), self._clock() - started)
+            self._costs.record(sum(chunk.stop - chunk.start for chunk in longer), self._clock() - started)
         return rows, guesses
 
     def settle(self, chunks: list[Chunk]) -> None:
         """Once the step's tokens are chosen, score the guesses, and give back the pages of the wrong ones."""
-        for learner in (self._odds, self._costs, self._draft_costs):
-            learner.age()
+        self._odds.age()
         for chunk in chunks:
             if sequence := self._sequences.get(chunk.request):
                 for guess, token in zip(sequence.guesses, chunk.request.tokens[chunk.stop :], strict=False):
@@ -171,7 +171,7 @@ class Speculator:
         candidates, saving = self._worth_drafting([s for s in sequences if not s.guesses], sequences, spent)
         candidates = [s for s in candidates if self._worth_catching_up(draft, s, saving)]
         while candidates := self._worth_drafting(candidates, sequences, spent)[0]:
-            spent += self._draft_cost(len(candidates))
+            spent += self._costs(len(candidates), DRAFT)
             candidates = self._draft_once(draft, candidates)
         for sequence, guesses in looked_up.items():
             sequence.guesses = sequence.guesses or guesses
@@ -185,23 +185,21 @@ class Speculator:
         if not hopes:
             return [], 0.0
         chosen, rate = self._choose(sequences, spent)
-        size, expected, best_count, best_saving, each = len(sequences) + len(chosen), 0.0, 0, 0.0, 0.0
-        for count, (chance, _) in enumerate(hopes[: self._scheduler.max_step_tokens - size], 1):
-            expected += chance
-            added = self._draft_cost(count) + self._costs(size + count) - self._costs(size)
-            if (saving := expected / rate - LEAST_GAIN * added) > best_saving:
-                best_count, best_saving, each = count, saving, saving / (count + expected)
+        size, best_count, best_saving, each = len(sequences) + len(chosen), 0, 0.0, 0.0
+        for depth in DEPTHS:
+            expected = 0.0
+            for count, (chance, sequence) in enumerate(hopes[: (self._scheduler.max_step_tokens - size) // depth], 1):
+                expected += chance * sum(sequence.odds.chance(ANY_DRAFT) ** later for later in range(depth))
+                added = depth * self._costs(count, DRAFT) + self._costs(size + depth * count) - self._costs(size)
+                if (saving := expected / rate - LEAST_GAIN * added) > best_saving:
+                    best_count, best_saving, each = count, saving, saving / (count + expected)
         return [sequence for _, sequence in hopes[:best_count]], each
 
     def _worth_catching_up(self, draft: Draft, sequence: _Sequence, saving: float) -> bool:
         """A reply is taken to last as long again, so a short answer to a long prompt never pays for the draft."""
         generation, backlog = sequence.generation, draft.backlog(sequence.request)
         ahead = min(len(sequence.request.tokens) - generation.num_prompt_tokens, generation.num_tokens_left)
-        return backlog <= 2 or self._draft_cost(backlog) - self._draft_cost(1) <= ahead * saving
-
-    def _draft_cost(self, tokens: int) -> float:
-        assert self.draft
-        return max(self._draft_costs(tokens), self.draft.relative_size * self._costs(tokens))
+        return backlog <= 2 or self._costs(backlog, DRAFT) - self._costs(1, DRAFT) <= ahead * saving
 
     def _draft_once(self, draft: Draft, sequences: list[_Sequence]) -> list[_Sequence]:
         """Returns those that got a guess."""
@@ -210,5 +208,5 @@ class Speculator:
         rows, tokens = draft.step({s.request: [guess.token for guess in s.guesses] for s in roomy})
         guessed = [s for s in roomy if s.request in rows and s.guess_from(rows[s.request])]
         if tokens:
-            self._draft_costs.record(tokens, self._pace.cost_of(self._clock() - started))
+            self._costs.record(tokens, self._clock() - started, DRAFT)
         return guessed

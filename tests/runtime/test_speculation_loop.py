@@ -1,6 +1,7 @@
 """The loop, the scheduler and the speculator against stand-in models, whose steps take made-up time."""
 
 import random
+import threading
 import zlib
 from contextlib import closing
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from precast.runtime import SamplingParams
+from precast.runtime import EngineError, Piece, SamplingParams
 from precast.runtime.generation import Generation
 from precast.runtime.loop import StepLoop
 from precast.runtime.pages import PagePool
@@ -81,7 +82,7 @@ class Model:
 
 
 class Simulation:
-    """The loop's own thread waits for a command throughout, while the test runs its steps."""
+    """The loop's own thread is parked throughout, while the test runs its steps."""
 
     def __init__(self, rule, *, ngram=False, draft=None, cost=roofline, pages=4000, budget=256, **options):
         self.now, self.thorough, self.rule, self.asked, self.replies = 0.0, pages < 100, rule, {}, {}
@@ -92,16 +93,25 @@ class Simulation:
             manifest = SimpleNamespace(
                 page_size=P, max_step_tokens=budget, max_context=self.draft.context, vocabulary=self.draft.vocabulary
             )
-            draft = Draft(self.draft, manifest, vocabulary=VOCABULARY, relative_size=size)
+            draft = Draft(self.draft, manifest, vocabulary=VOCABULARY, relative_size=min(size, 0.5))
         speculator = Speculator(self.scheduler, ngram=ngram, draft=draft, clock=lambda: self.now)
         self.loop = StepLoop(self.scheduler, Model(self, rule, cost), speculator if ngram or draft else None)
-        self.close = self.loop.close
+        parked, self._resume = threading.Event(), threading.Event()
+        self.loop._commands.put(lambda: parked.set() or self._resume.wait())
+        parked.wait()
+
+    def close(self):
+        self.loop._fail(EngineError("closed"))
+        self._resume.set()
 
     def add(self, prompt, new_tokens, tier="default"):
         params = SamplingParams(temperature=0, ignore_eos=True)
         generation = Generation(list(prompt), params, TOKENIZER, max_tokens=new_tokens, tier=tier)
         self.asked[generation], self.replies[generation] = (prompt, new_tokens), []
-        self.loop._add([generation], lambda _, piece: self.replies[generation].extend(piece.token_ids))
+        self.loop._add(
+            [generation],
+            lambda _, event: self.replies[generation].extend(event.token_ids) if isinstance(event, Piece) else None,
+        )
 
     def cancel(self, number):
         for generation in list(self.asked)[number : number + 1]:

@@ -1,15 +1,24 @@
 """Engines that speculate whatever it costs, so that a test does not depend on this machine's timing."""
 
-import itertools
 from contextlib import closing
 
 from precast.runtime import Engine
+from precast.runtime.speculation.costs import MODEL
+
+
+class FlatCosts:
+    """Every step of the model costs the same, and the draft is free."""
+
+    def __call__(self, tokens, runner=MODEL):
+        return float(runner == MODEL)
+
+    def record(self, *_):
+        pass
 
 
 def eager_engine(plan, **options):
     engine = Engine(plan, **options)
-    speculator = engine._core.loop.speculator
-    speculator._clock, speculator._draft_cost = itertools.count().__next__, lambda tokens: 0
+    engine._core.loop.speculator._costs = FlatCosts()
     return engine
 
 
