@@ -12,11 +12,11 @@ import numpy as np
 KNOTS = np.array([*range(1, 9), 12, 16, 24, 32, 64, 128, 256])  # the curves are straight between these, in logarithms
 KNEE = 5  # before any timing, this many tokens are thought to cost as much as reading the weights
 # Standard deviations, of logarithms:
-CURVE_DOUBT = 0.22  # of that first curve, for each doubling of the tokens
-DRAFT_DOUBT = 0.5  # of the draft's level
+CURVE_DOUBT = 0.2  # of that first curve, for each doubling of the tokens
+DRAFT_DOUBT = 0.3  # of the draft's level
 TIMING_NOISE = 0.15
 PACE_DRIFT = 0.02  # in a step
-FORGETTING = 1 / 2000  # how far the curves fall back to the first in a step, so that no size is shunned for ever
+FORGETTING = 1 / 150  # how far the curves fall back to the first in a step, so that no size is shunned for ever
 SURPRISE = 2.5  # in standard deviations
 STEADY_STEPS = 8  # of a run of one size, only one step in this many is looked at
 

@@ -26,12 +26,12 @@ class Odds:
         expected = self._wider.chance(kind) if self._wider else kind.expected
         return (right + self._trust * expected) / (trials + self._trust)
 
-    def record(self, kind: Kind, was_right: bool) -> None:
+    def record(self, kind: Kind, share_right: float) -> None:
         """Count a guess, in the wider odds too."""
         right, trials = self._counts.get(kind, (0, 0))
-        self._counts[kind] = right + was_right, trials + 1
+        self._counts[kind] = right + share_right, trials + 1
         if self._wider:
-            self._wider.record(kind, was_right)
+            self._wider.record(kind, share_right)
 
     def age(self) -> None:
         """Count one of the engine's steps."""

@@ -25,12 +25,12 @@ FREE_GUESS_SHARE = 0.7  # a lookup with this much of the draft's chance is prefe
 REQUEST_MEMORY, ENGINE_MEMORY = 64, 256  # in steps
 REQUEST_TRUST, ENGINE_TRUST = 3, 12  # in guesses
 ANY_DRAFT = Kind("draft, before its confidence is known", 0.6)
-DRAFT_KINDS = [Kind("draft", confidence) for confidence in (0.2, 0.35, 0.5, 0.65, 0.8, 0.95)]
+DRAFT_KINDS = [Kind("draft", confidence) for confidence in (0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95)]
 
 
 class _Guess(NamedTuple):
     token: int
-    kinds: tuple[Kind, ...]
+    kind: Kind
     chance: float  # that it is right, and all before it too
 
 
@@ -56,16 +56,24 @@ class _Sequence:
 
     def guess_from(self, row: Row) -> bool:
         """Add the draft's choice, unless its logits are not numbers."""
-        kinds: tuple[Kind, ...] = (ANY_DRAFT,)
         if isinstance(row, int):
-            token = row
+            token, kind = row, ANY_DRAFT
         elif found := self.generation.sampler.guess(row, ahead=len(self.guesses)):
             token, confidence = found
-            kinds = (min(DRAFT_KINDS, key=lambda kind: abs(kind.expected - confidence)), ANY_DRAFT)
+            kind = min(DRAFT_KINDS, key=lambda other: abs(other.expected - confidence))
         else:
             return False
-        self.guesses.append(_Guess(token, kinds, self.chance_of(kinds[0])))
+        self.guesses.append(_Guess(token, kind, self.chance_of(kind)))
         return True
+
+    def score(self, tokens: list[int]) -> None:
+        """Learn from the tokens that a step chose."""
+        for guess, token in zip(self.guesses, tokens, strict=False):
+            self.odds.record(guess.kind, guess.token == token)
+            if guess.kind in DRAFT_KINDS:  # steadier than hits and misses, a few of which would end the drafting
+                self.odds.record(ANY_DRAFT, self.odds.chance(guess.kind))
+        self.guesses.clear()
+        self.odds.age()
 
 
 class Speculator:
@@ -112,11 +120,7 @@ class Speculator:
         self._odds.age()
         for chunk in chunks:
             if sequence := self._sequences.get(chunk.request):
-                for guess, token in zip(sequence.guesses, chunk.request.tokens[chunk.stop :], strict=False):
-                    for kind in guess.kinds:
-                        sequence.odds.record(kind, guess.token == token)
-                sequence.guesses.clear()
-                sequence.odds.age()
+                sequence.score(chunk.request.tokens[chunk.stop :])
                 self._scheduler.trim(chunk.request)
                 if self.draft:
                     self.draft.settle(chunk.request, chunk.start)
@@ -141,7 +145,7 @@ class Speculator:
         for token, kind in sequence.lookup.guesses() if sequence.lookup else ():
             if not sequence.has_room:
                 return
-            sequence.guesses.append(_Guess(token, (kind,), chance := sequence.chance_of(kind)))
+            sequence.guesses.append(_Guess(token, kind, chance := sequence.chance_of(kind)))
             if chance < LEAST_CHANCE:
                 return
 

@@ -228,6 +228,14 @@ def test_it_starts_again_once_the_load_has_gone_or_the_guesses_improve():
         assert simulation.drain() < 300 / 2
 
 
+def test_a_draft_that_was_timed_at_a_bad_moment_is_tried_again():
+    with closing(Simulation(unpredictable, draft=erring(unpredictable, 0.3))) as simulation:
+        usual = simulation.draft.cost
+        simulation.draft.cost = lambda tokens: usual(tokens) * (8 if simulation.now < 100 else 1)
+        simulation.add([1] * 50, 600)
+        assert simulation.drain() < 0.75 * 600
+
+
 def test_a_machine_that_speeds_up_slows_down_and_stalls_does_not_mislead_it():
     rng, steps = random.Random(1), iter(range(10**6))
 
