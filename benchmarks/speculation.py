@@ -24,7 +24,7 @@ CASES = {  # the batches of each, and their sampling
         [[prompt] for prompt in PROMPTS["hostile"]],
         SamplingParams(max_tokens=64, temperature=2, seed=0, ignore_eos=True),
     ),
-    "16-at-once": ([PROMPTS["chat"] + PROMPTS["crowd"]], SamplingParams(max_tokens=48, temperature=0)),
+    "16-at-once": ([PROMPTS["chat"] + PROMPTS["crowd"]] * 2, SamplingParams(max_tokens=32, temperature=0)),
 }
 
 
