@@ -53,9 +53,7 @@ def measure_difference(
         expected = _run(stages[0], original.logits, calls[0], bar.update)
         actual = _run(stages[1], canonical.logits, calls[1], bar.update)
     if not all(np.isfinite(logits).all() for logits in expected):
-        raise ModelError(
-            "The model's logits are NaN or infinite in ONNX Runtime. Check its weights, or export in fp32."
-        )
+        raise ModelError("The graph's logits are NaN or infinite in ONNX Runtime. Check its weights, or use fp32.")
     return float(np.max([_difference(*pair) for pair in zip(expected, actual, strict=True)]))
 
 

@@ -8,10 +8,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from precast.compiler.normalize import attention, rotary
+from precast.compiler.normalize.fold import is_constant
 from precast.compiler.normalize.matrices import Matrix, read_blocks, read_matrix
 from precast.compiler.normalize.patterns import Match, Pattern
 from precast.compiler.normalize.rewriter import MOVES, Rewriter, Rule
-from precast.compiler.normalize.view import Arrangement, Features, Indices, View
+from precast.compiler.normalize.view import Arrangement, Features, Indices, MixedTokensError, View
 from precast.compiler.normalize.writer import Writer
 
 Operand = View | NDArray[Any] | None
@@ -31,6 +32,10 @@ def _move(graph: Rewriter, match: Match) -> View | None:
     x, given = graph.view(match["x"]), match.optional(0)
     assert given is not None
     return x.moved(graph.probe.run(match.node, {given: x.labels})[match.value])
+
+
+def _cast_tokens(graph: Rewriter, match: Match) -> View | None:
+    return x if (x := graph.view(match["x"])).source is graph.writer.tokens else None
 
 
 def _concatenate(graph: Rewriter, match: Match) -> View:
@@ -76,38 +81,42 @@ def _project(graph: Rewriter, match: Match, matrix: Matrix, bias: ir.Value | Non
 
 
 def _plus(graph: Rewriter, match: Match, x: View, other: ir.Value | None) -> View:
-    return _combine(graph, match, "Add", [x, _operand(graph, other)]) if other else x
+    return _combine(graph, "Add", [x, _operand(graph, match, other)]) if other else x
 
 
-def _operand(graph: Rewriter, value: ir.Value | None) -> Operand:
+def _operand(graph: Rewriter, match: Match, value: ir.Value | None) -> Operand:
+    """Numbers that go by position come from a table."""
     if value is None:
         return None
-    return graph.view(value) if graph.is_activation(value) else graph.probe.value(value).astype(np.float32)
+    if graph.is_activation(value):
+        return graph.view(value)
+    array = graph.probe.value(value)
+    steady = is_constant(value) or array.size == 1 or array.shape == graph.last_probe.shape(value)
+    return array.astype(np.float32) if steady else graph.looked_up(match, value)
 
 
 def _elementwise(graph: Rewriter, match: Match) -> View:
     attributes = {name: attribute.value for name, attribute in match.node.attributes.items()}
-    return _combine(graph, match, match.node.op_type, [_operand(graph, x) for x in match.node.inputs], **attributes)
+    return _combine(graph, match.node.op_type, [_operand(graph, match, x) for x in match.node.inputs], **attributes)
 
 
-def _combine(graph: Rewriter, match: Match, op_type: str, operands: Sequence[Operand], **attributes: Any) -> View:
-    """Apply an element-wise operator. Numbers that vary with the position come from a table."""
+def _combine(graph: Rewriter, op_type: str, operands: Sequence[Operand], **attributes: Any) -> View:
+    """Apply an element-wise operator."""
     writer, views = graph.writer, [x for x in operands if isinstance(x, View)]
     shape = np.broadcast_shapes(*((x.labels if isinstance(x, View) else x).shape for x in operands if x is not None))
     largest = max(views, key=lambda view: view.labels.size)
     order = Arrangement(largest.moved(np.broadcast_to(largest.labels, shape)))
-    inputs: list[Input] = []
-    for number, x in enumerate(operands):
+
+    def arranged(x: Operand) -> Input:
         if isinstance(x, View):
-            inputs.append(graph.features(order, x))
-        elif x is None or x.size == 1:
-            inputs.append(x if x is None else x.reshape(()))
-        elif ((rows := order.by_token(x)) == rows[0]).all():
-            inputs.append(rows[0])
-        else:
-            value = match.optional(number)
-            assert value is not None
-            inputs.append(graph.features(order, graph.looked_up(match, value)))
+            return graph.features(order, x)
+        if x is None or x.size == 1:
+            return x if x is None else x.reshape(())
+        if ((rows := order.by_token(x)) != rows[0]).any():
+            raise MixedTokensError
+        return rows[:1].ravel()
+
+    inputs = [arranged(x) for x in operands]
     return order.view(_apply(writer, op_type, inputs, order.runs, attributes))
 
 
@@ -133,7 +142,7 @@ def _power(factors: int) -> Rule:
     def rule(graph: Rewriter, match: Match) -> View:
         product = x = graph.view(match["x"])
         for _ in range(factors - 1):
-            product = _combine(graph, match, "Mul", [product, x])
+            product = _combine(graph, "Mul", [product, x])
         return product
 
     return rule
@@ -141,13 +150,13 @@ def _power(factors: int) -> Rule:
 
 def _fast_gelu(graph: Rewriter, match: Match) -> View:
     x = _plus(graph, match, graph.view(match["x"]), match.optional(1))
-    return _combine(graph, match, "Gelu", [x], approximate="tanh")
+    return _combine(graph, "Gelu", [x], approximate="tanh")
 
 
 def _quick_gelu(graph: Rewriter, match: Match) -> View:
     x = graph.view(match["x"])
-    steep = _combine(graph, match, "Mul", [x, np.array(match.attribute("alpha", 1.702))])
-    return _combine(graph, match, "Mul", [x, _combine(graph, match, "Sigmoid", [steep])])
+    steep = _combine(graph, "Mul", [x, np.array(match.attribute("alpha", 1.702))])
+    return _combine(graph, "Mul", [x, _combine(graph, "Sigmoid", [steep])])
 
 
 def _along_last_axis(graph: Rewriter, x: View, op_type: str, *constants: NDArray[Any], **attributes: Any) -> View:
@@ -165,9 +174,7 @@ def _keeps_all_but_last_axis(graph: Rewriter, reduced: ir.Value, x: ir.Value) ->
 
 
 def _reduce(graph: Rewriter, match: Match) -> View:
-    match.require(
-        _keeps_all_but_last_axis(graph, match.value, match["x"]), "it should reduce the last axis, and keep it"
-    )
+    match.require(_keeps_all_but_last_axis(graph, match.value, match["x"]), "it should reduce only the last axis")
     return _along_last_axis(graph, graph.view(match["x"]), match.node.op_type, np.array([-1]))
 
 
@@ -175,8 +182,10 @@ def _norm(graph: Rewriter, x: View, centred: bool, epsilon: float, *constants: i
     """`constants` are the scale and the bias."""
     size, arrays = x.labels.shape[-1], []
     for value, missing in zip(constants, (1, 0), strict=False):
-        array = np.array(missing) if value is None else _operand(graph, value)
-        if not isinstance(array, np.ndarray) or array.size != (array.shape or [1])[-1]:
+        if graph.is_activation(value):
+            return None
+        array = np.array(missing) if value is None else graph.probe.value(value)
+        if array.size != (array.shape or [1])[-1]:
             return None
         arrays.append(np.broadcast_to(array.ravel(), size).astype(np.float32))
     return _along_last_axis(graph, x, "LayerNormalization" if centred else "RMSNormalization", *arrays, epsilon=epsilon)
@@ -205,7 +214,7 @@ def _skip_norm(graph: Rewriter, match: Match) -> View | None:
         x = graph.view(outputs[3])
     else:
         added = _plus(graph, match, graph.view(match["added"]), match.optional(4 if centred else 3))
-        x = _combine(graph, match, "Add", [graph.view(match["x"]), added])
+        x = _combine(graph, "Add", [graph.view(match["x"]), added])
     constants = match.node.inputs[2 : 4 if centred else 3]
     return x if match.value.index() else _norm(graph, x, centred, match.attribute("epsilon", 1e-12), *constants)
 
@@ -234,11 +243,8 @@ RULES: list[tuple[Pattern, Rule]] = [
     *((("Add", ("Mul", unit, "scale"), "bias"), _spelled_norm) for unit in _unit_lengths(_CENTRED)),
     *((("Mul", unit, "scale"), _spelled_norm) for unit in _unit_lengths("x")),
     *((unit, _spelled_norm) for unit in _unit_lengths("x")),
-    *(
-        ((name, "x"), _norm_operator)
-        for name in ("RMSNormalization", "SimplifiedLayerNormalization", "LayerNormalization")
-    ),
-    *(((name, "x", "added"), _skip_norm) for name in ("SkipSimplifiedLayerNormalization", "SkipLayerNormalization")),
+    *(((f"{kind}Normalization", "x"), _norm_operator) for kind in ("RMS", "SimplifiedLayer", "Layer")),
+    *(((f"Skip{kind}Normalization", "x", "added"), _skip_norm) for kind in ("SimplifiedLayer", "Layer")),
     (("Gather", "table", "tokens"), _embed),
     (("GatherBlockQuantized", "table", "tokens", "scales"), _embed),
     (("MatMul", "x", "weights"), _matmul),
@@ -252,6 +258,6 @@ RULES: list[tuple[Pattern, Rule]] = [
     *(((name,), _elementwise) for name in ELEMENTWISE),
     *(((name, "x"), _move) for name in MOVES),
     (("Concat",), _concatenate),
-    (("Cast", "x"), lambda graph, match: x if (x := graph.view(match["x"])).source is graph.writer.tokens else None),
+    (("Cast", "x"), _cast_tokens),
 ]
 """For each operator, the first rule that takes a match wins, so larger patterns come first."""
