@@ -26,6 +26,7 @@ from precast.targets.interface import Layout, Target
 MAX_STEP_TOKENS = 256
 """Enough for prefill to reach full speed, and so the longest that a prompt can hold up other requests."""
 
+WRITE_BYTES = 32 << 20  # Linux caches large writes in huge pages, which the kernels read faster
 WEIGHTS_ELSEWHERE = "weights"  # where graph.onnx says that its weights are: a folder, so that no tool misreads them
 
 
@@ -76,7 +77,7 @@ class PlanWriter:
             return
         info = self._layouts[layout.name] = describe_layout(self._program, layout)
         constants = list(zip(self._program.constants.items(), info.weights, strict=True))
-        with (self._folder / info.file).open("wb") as file:
+        with (self._folder / info.file).open("wb", WRITE_BYTES) as file:
             for (constant, origin), stored in self._progress.track("Writing weights", constants):
                 _require_numbers(weights := origin.read(), stored.initializers)
                 arrays = layout.pack(constant, weights) if isinstance(constant, ops.Matrix) else [weights.codes]

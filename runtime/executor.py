@@ -43,8 +43,8 @@ class StepInputs:
         self.arrays = [*short[:3], page_tables, short[3]]
         self.offsets = [array.ctypes.data - self.memory.ctypes.data for array in self.arrays]
 
-    def fill(self, chunks: Sequence[Chunk], *, padding: int = 0, spare_page: int = 0) -> list[NDArray[np.int32]]:
-        """The used part of each array. `padding` adds sequences of one token, which write to `spare_page`."""
+    def fill(self, chunks: Sequence[Chunk], *, padding: int = 0, spare_page: int = 0) -> list[int]:
+        """How much of each array is used. `padding` adds sequences of one token, which write to `spare_page`."""
         tokens: list[int] = []
         positions: list[int] = []
         table_starts: list[int] = []
@@ -68,8 +68,8 @@ class StepInputs:
         )
         for array, values in zip(self.arrays, lists, strict=True):
             array[: len(values)] = values
-        return [array[: len(values)] for array, values in zip(self.arrays, lists, strict=True)]
+        return [len(values) for values in lists]
 
-    def used_memory(self, filled: list[NDArray[np.int32]]) -> NDArray[np.int32]:
+    def used_memory(self, lengths: list[int]) -> NDArray[np.int32]:
         """The start of `memory` that holds all of a step."""
-        return self.memory[: self.offsets[3] // 4 + filled[3].size]
+        return self.memory[: self.offsets[3] // 4 + lengths[3]]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
+from tvm import relax
 from tvm.relax import transform
 
 # The kernels place their own variables. Merging their storage would keep LLVM from holding them in registers, and
@@ -16,7 +17,11 @@ PASS_CONFIG = {"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": Tru
 def relax_pipeline(
     *, legalize: Mapping[str, Any] | None = None, schedule: Sequence[Any] = (), after_planning: Sequence[Any] = ()
 ) -> tvm.transform.Pass:
-    """TVM's default order, less its search for reshapes, which cannot read kernels that were not made from blocks."""
+    """TVM's default order, less two passes.
+
+    Its search for reshapes cannot read kernels that were not made from blocks, and killing each tensor after its last
+    use frees nothing once memory is planned.
+    """
     return tvm.transform.Sequential(
         [
             transform.LegalizeOps(legalize),
@@ -25,12 +30,35 @@ def relax_pipeline(
             transform.RemovePurityChecking(),
             transform.CallTIRRewrite(),
             transform.StaticPlanBlockMemory(),
+            tvm.transform.module_pass(_share_views, opt_level=0, name="ShareViews"),
+            transform.CanonicalizeBindings(),
             *after_planning,
             transform.LowerAllocTensor(),
-            transform.KillAfterLastUse(),
             transform.LowerRuntimeBuiltin(),
             transform.ComputePrimValue(),
             transform.VMShapeLower(),
             transform.AttachGlobalSymbol(),
         ]
     )
+
+
+def calls(binding: Any, operator: str) -> bool:
+    """Whether a binding's value is a call of that Relax operator."""
+    return isinstance(binding.value, relax.Call) and binding.value.op == tvm.ir.Op.get(operator)
+
+
+def _share_views(module: tvm.IRModule, _: object) -> tvm.IRModule:
+    """Every layer lays the same few tensors over the planned memory, so let later layers take the first one's."""
+    if "step" not in module:
+        return module
+    step, views, rewritten = module["step"], {}, []
+    for binding in (binding for block in step.body.blocks for binding in block.bindings):
+        view = binding.var
+        if calls(binding, "relax.memory.alloc_tensor"):
+            storage, offset, shape, dtype = binding.value.args[:4]
+            view = views.setdefault((storage, str(offset), *map(str, shape.values), str(dtype.value)), view)
+        rewritten.append(binding if view.same_as(binding.var) else relax.VarBinding(binding.var, view))
+    body, builder = relax.SeqExpr([relax.BindingBlock(rewritten)], step.body.body), relax.BlockBuilder(module)
+    function = relax.Function(step.params, body, step.ret_ty, is_pure=False, attrs=step.attrs)
+    builder.update_func(module.get_global_var("step"), builder.normalize(function))
+    return builder.get()

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tvm_ffi
 
 from precast.runtime import hardware
 from precast.runtime.bench import limit
@@ -74,25 +73,14 @@ def made_up_step(manifest: Manifest, sequences: int, tokens: int, context: int) 
     return chunks
 
 
-def _list_calls(executor: CpuExecutor, counter: WorkCounter, chunks: list[Chunk]) -> list[tuple[str | None, Work]]:
-    """Each call that the virtual machine makes in a step. Its own built-in functions have no name."""
-    calls: list[tuple[str | None, Work]] = []
-
-    def note(function: Any, name: str, before: bool, result: Any, *arguments: Any) -> None:
-        if before and name.startswith("vm.builtin"):
-            calls.append((None, Work()))
-        elif before:
-            tensors = [np.from_dlpack(x) for x in arguments if isinstance(x, tvm_ffi.Tensor)]
-            calls.append((str(name), counter.count(name, tensors, chunks)))
-
-    executor.machine["set_instrument"](note)
-    executor.step(chunks)
+def _list_calls(executor: CpuExecutor, counter: WorkCounter, chunks: list[Chunk]) -> list[tuple[str, Work]]:
+    calls: list[tuple[str, Work]] = []
+    executor.watch_step(chunks, lambda name, tensors: calls.append((name, counter.count(name, tensors, chunks))))
     return calls
 
 
 def _time_calls(executor: CpuExecutor, chunks: list[Chunk], count: int) -> tuple[float, list[float]]:
-    """The seconds of the median step of several, and of each call in it. Python would be too slow a clock."""
-    executor.machine["set_instrument"](executor.library.module.get_function("precast_stamp", True))
+    """The seconds of the median step of several, and of each kernel in it. Python would be too slow a clock."""
     stamps = np.zeros((count, 2, 2), np.int64)  # [call, before or after, seconds or nanoseconds]
     runs: list[tuple[float, list[float]]] = []
     while len(runs) < LEAST_RUNS or (len(runs) < MOST_RUNS and sum(whole for whole, _ in runs) < SECONDS_A_STEP):
@@ -104,12 +92,11 @@ def _time_calls(executor: CpuExecutor, chunks: list[Chunk], count: int) -> tuple
 
 
 def _summarize(
-    calls: list[tuple[str | None, Work]], seconds: list[float], bandwidth: float, limits: dict[str, float | None]
+    calls: list[tuple[str, Work]], seconds: list[float], bandwidth: float, limits: dict[str, float | None]
 ) -> list[dict[str, Any]]:
     by_name: dict[str, list[tuple[Work, float]]] = {}
     for (name, work), own in zip(calls, seconds, strict=True):
-        if name:
-            by_name.setdefault(name, []).append((work, own))
+        by_name.setdefault(name, []).append((work, own))
     kernels = []
     for name, timed in by_name.items():
         total, size = sum(own for _, own in timed), sum(work.bytes for work, _ in timed)

@@ -1,9 +1,12 @@
 """Run steps on the CPU, over weights that are mapped from the plan and never copied."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tvm_ffi
+from numpy.typing import NDArray
 
 from precast.runtime import hardware, native
 from precast.runtime.cpu.threads import ThreadPool
@@ -24,8 +27,6 @@ class CpuExecutor(Executor):
         manifest, layout = plan.manifest, plan.manifest.layouts[target.layout]
         stored = plan.map(layout.file)
         self.library = native.load_target(plan, target)
-        self.machine = self.library.start_machine()
-        self._step = self.machine["step"]
 
         spare, enough = hardware.available_memory() - len(stored), max(DEFAULT_CACHE_TOKENS, manifest.max_context)
         self.num_pages = count_pages(manifest, layout, cache_tokens, spare // 2, enough)
@@ -33,18 +34,35 @@ class CpuExecutor(Executor):
         self.weights = [np.ndarray(tensor.shape, tensor.dtype, stored, tensor.offset) for tensor in tensors]
         self.caches = [native.reserve(TensorType((self.num_pages, *page.shape), page.dtype)) for page in layout.pages]
         self._state = [tvm_ffi.Array(list(map(native.share, arrays))) for arrays in (self.caches, self.weights)]
+        self._step = self.library.start_machine()["step"]
         self._inputs = StepInputs(manifest)
-        self._logits = native.reserve(TensorType((manifest.max_step_tokens, manifest.vocabulary), "float32"))
+        logits = native.reserve(TensorType((manifest.max_step_tokens, manifest.vocabulary), "float32"))
+        self._rows, arrays = list(logits), [*self._inputs.arrays, logits]
+        self._tensor = functools.lru_cache(64)(lambda number, length: native.share(arrays[number][:length]))
         self.pool, self._owns_pool = pool or ThreadPool(self.library, threads), pool is None
 
     def step(self, chunks: Sequence[Chunk]) -> Sequence[Row]:
-        inputs = self._inputs.fill(chunks)
-        logits = self._logits[: inputs[-1].size]
+        lengths = self._inputs.fill(chunks)
         self.pool.attach(self.library)
-        self._step(*map(native.share, (*inputs, logits)), *self._state)
-        return list(logits)
+        self._step(*map(self._tensor, range(6), (*lengths, lengths[-1])), *self._state)
+        return self._rows[: lengths[-1]]
+
+    def watch_step(self, chunks: Sequence[Chunk], watch: Callable[[str, list[NDArray[Any]]], None]) -> None:
+        """A slow `step` that shows `watch` each kernel's name and tensors, before it runs."""
+
+        def instrument(function: Any, name: str, before: bool, result: Any, *arguments: Any) -> None:
+            if before and not name.startswith("vm.builtin"):
+                watch(str(name), [np.from_dlpack(x) for x in arguments if isinstance(x, tvm_ffi.Tensor)])
+
+        machine = self.library.start_machine()
+        machine["set_instrument"](instrument)
+        plain, self._step = self._step, machine["step"]
+        try:
+            self.step(chunks)
+        finally:
+            self._step = plain
 
     def close(self) -> None:
         if self._owns_pool:
             self.pool.close()
-        del self.machine, self._step, self._state, self._logits, self.weights, self.caches
+        del self._step, self._state, self._tensor, self._rows, self.weights, self.caches

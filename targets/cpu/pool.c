@@ -141,4 +141,3 @@ void precast_pool_close(Pool *pool) {
   atomic_store(&pool->closed, 1);
   wake(pool);
 }
-#include "probes.c"

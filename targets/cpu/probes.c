@@ -1,9 +1,9 @@
-// What `precast bench` measures with: a clock between the kernels, and loops that run at the machine's limits.
+// What `precast bench` measures with: a clock around the kernels, and loops that run at the machine's limits.
 
 #include <stddef.h>
 #include <stdint.h>
 
-enum { CLOCK_MONOTONIC = 1, LINE = 64, STREAMS = 4 };
+enum { CLOCK_MONOTONIC = 1, LINE = 64, STREAMS = 4, SKEW = 17 * LINE };  // the skew keeps streams in different cache sets
 
 typedef struct {
   int64_t seconds, nanoseconds;
@@ -18,15 +18,15 @@ void precast_stamps_start(Time *stamps, size_t count) {
   end_of_stamps = stamps + count;
 }
 
-// An instrument for TVM's virtual machine, which calls it before and after each of its own calls.
-int __tvm_ffi_precast_stamp(void *self, const void *arguments, int count, void *result) {
+// Every kernel calls this first and last.
+int precast_stamp(void) {
   if (next_stamp < end_of_stamps) clock_gettime(CLOCK_MONOTONIC, next_stamp++);
   return 0;
 }
 
 // Touch every cache line, in several streams: one alone does not keep a core's memory busy.
 void precast_read(const volatile char *memory, size_t size) {
-  size_t length = size / STREAMS / LINE * LINE;
+  size_t length = size / STREAMS / LINE * LINE - SKEW;
   for (size_t i = 0; i < length; i += LINE) {
     for (int stream = 0; stream < STREAMS; stream++) memory[stream * length + i];
   }

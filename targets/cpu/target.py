@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from precast.runtime.hardware import Needs
 from precast.runtime.manifest import TensorType
@@ -77,12 +77,21 @@ class CpuTarget:
         options: dict[str, Any] = {"kind": "llvm", "mtriple": triple, "mcpu": self.isa.llvm_cpu}
         if self.isa.llvm_features:
             options["mattr"] = list(self.isa.llvm_features)
-        with tvm.transform.PassContext(config=PASS_CONFIG, disabled_pass=DISABLED_PASSES):
-            executable = relax.build(module, tvm.target.Target(options), relax_pipeline=relax_pipeline())
+        config = {**PASS_CONFIG, "tirx.disable_assert": True}  # `step` checks its inputs, and the rest is hashed
+        with tvm.transform.PassContext(config=config, disabled_pass=DISABLED_PASSES):
+            pipeline = relax_pipeline(schedule=[tirx.transform.prim_func_pass(_stamp, opt_level=0, name="Stamp")])
+            executable = relax.build(module, tvm.target.Target(options), relax_pipeline=pipeline)
         with tempfile.TemporaryDirectory() as scratch:
-            pool = Path(scratch) / "pool.o"
-            toolchain.compile_c(Path(__file__).with_name("pool.c"), triple, pool)
+            compiled = [Path(scratch) / f"{name}.o" for name in ("pool", "probes")]
+            for path in compiled:
+                toolchain.compile_c(Path(__file__).with_name(f"{path.stem}.c"), triple, path)
             executable.export_library(
-                str(library), fcompile=lambda output, objects: toolchain.link(output, [*objects, pool])
+                str(library), fcompile=lambda output, objects: toolchain.link(output, [*objects, *compiled])
             )
         return ()
+
+
+def _stamp(kernel: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
+    """Let a profile read the clock as the kernel starts and ends (`probes.c`)."""
+    stamp = tirx.Evaluate(tirx.call_extern("int32", "precast_stamp"))
+    return kernel.with_body(tirx.SeqStmt([stamp, kernel.body, stamp]))

@@ -4,12 +4,12 @@ A captured graph needs addresses that never change, and TVM's wheel cannot alloc
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import tvm
 from tvm import relax
 
 from precast.runtime.errors import ModelError
+from precast.targets.passes import calls
 
 CREATE_VIEW = "runtime.TVMTensorCreateView"
 
@@ -20,9 +20,9 @@ def pass_in_scratch(record: Callable[[list[int]], None]) -> tvm.transform.Pass:
     def rewrite(module: tvm.IRModule, _: object) -> tvm.IRModule:
         step = module["step"]
         bindings = [binding for block in step.body.blocks for binding in block.bindings]
-        if any(_calls(binding, "relax.builtin.alloc_tensor") for binding in bindings):
+        if any(calls(binding, "relax.builtin.alloc_tensor") for binding in bindings):
             raise ModelError("An operator of this graph needs memory that cannot be planned. Use a CPU target.")
-        storages = [binding for binding in bindings if _calls(binding, "relax.memory.alloc_storage")]
+        storages = [binding for binding in bindings if calls(binding, "relax.memory.alloc_storage")]
         sizes = [int(binding.value.args[0].values[0]) for binding in storages]
         scratch = relax.Var("scratch", relax.TupleType([relax.TensorType((size,), "uint8") for size in sizes]))
         tensors = {
@@ -32,7 +32,7 @@ def pass_in_scratch(record: Callable[[list[int]], None]) -> tvm.transform.Pass:
             relax.VarBinding(tensor, relax.TupleGetItem(scratch, i)) for i, tensor in enumerate(tensors.values())
         ]
         for binding in bindings:
-            if _calls(binding, "relax.memory.alloc_tensor"):
+            if calls(binding, "relax.memory.alloc_tensor"):
                 storage, offset, shape, dtype = binding.value.args[:4]
                 view = relax.Call(
                     relax.ExternFunc(CREATE_VIEW), [tensors[storage], shape, dtype, offset], None, [binding.var.ty]
@@ -48,7 +48,3 @@ def pass_in_scratch(record: Callable[[list[int]], None]) -> tvm.transform.Pass:
         return builder.get()
 
     return tvm.transform.module_pass(rewrite, opt_level=0, name="PassInScratch")
-
-
-def _calls(binding: Any, operator: str) -> bool:
-    return isinstance(binding.value, relax.Call) and binding.value.op == tvm.ir.Op.get(operator)
