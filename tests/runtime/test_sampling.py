@@ -38,6 +38,14 @@ def test_draws_follow_the_filtered_distribution(options, kept):
     np.testing.assert_allclose(counts / 4000, weights / weights.sum(), atol=0.025)
 
 
+def test_a_guess_uses_the_random_number_of_its_position_and_uses_none_up():
+    sampler, expected = Sampler(SamplingParams(seed=0), ()), draws(20)
+    guesses = [sampler.guess(LOGITS, ahead=ahead) for ahead in range(10)]
+    assert guesses == [(token, pytest.approx(PROBABILITIES[token], rel=1e-4)) for token in expected[:10]]
+    assert sampler.guess(LOGITS * np.nan, ahead=0) is None
+    assert [sampler.sample(LOGITS) for _ in range(20)] == expected
+
+
 def test_a_seed_fixes_the_draws():
     assert draws(50, seed=-7) == draws(50, seed=-7) != draws(50, seed=8)
     assert draws(50, seed=None) != draws(50, seed=None)

@@ -1,0 +1,42 @@
+"""A GGUF file, shown to the families as a checkpoint."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from precast.compiler.export.checkpoint import Checkpoint
+from precast.compiler.export.quantized.stored import Stored
+from precast.compiler.files import ModelFolder
+from precast.compiler.gguf.architectures import Fields, Tensors
+from precast.compiler.gguf.tensor import EXACT_FORMATS
+from precast.quantize.formats import GROUP
+
+
+class GgufConfig(ModelFolder):
+    """Its config.json is the one made from the metadata."""
+
+    def __init__(self, path: Path, config: Fields) -> None:
+        super().__init__(path)
+        self._config = config
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return self._config
+
+
+class GgufCheckpoint(Checkpoint):
+    """A quantized matrix is float32 to whoever takes it, unless `read_exact` takes it first."""
+
+    def __init__(self, path: Path, tensors: Tensors, note: Callable[[str], object]) -> None:
+        self._folder, self.note, self._tensors, self._unused = ModelFolder(path), note, dict(tensors), set(tensors)
+        self._exact = {name: tensor for name, tensor in tensors.items() if tensor.type in EXACT_FORMATS}
+
+    def read_exact(self, _: Checkpoint, module: str, outputs: int, inputs: int) -> Stored | None:
+        """Its `Scheme`."""
+        if (tensor := self._exact.get(f"{module}.weight")) is None:
+            return None
+        self.take(f"{module}.weight", (outputs, inputs))
+        format = EXACT_FORMATS[tensor.type]
+        zeros = tensor.zeros if format == "int4" else None
+        return Stored(format, tensor.codes, tensor.scales, zeros, np.arange(inputs) // GROUP)
