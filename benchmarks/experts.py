@@ -18,16 +18,6 @@ from precast.targets.layout import PanelLayout
 PROMPT, NEW_TOKENS, ROUNDS = "The history of the printing press begins", 64, 5
 
 
-def active_bytes(plan: Plan) -> float:
-    """The matrices that one token is multiplied by."""
-    total = 0.0
-    for op in read_program(restore_graph(plan), plan.manifest.max_context).calls:
-        if isinstance(op, ops.Linear | ops.Experts):
-            size = sum(tensor.nbytes for matrix in matrices(op) for tensor in constant_tensors(matrix, PanelLayout()))
-            total += size * (op.chosen / op.routing.width if isinstance(op, ops.Experts) else 1)
-    return total
-
-
 def decode_rate(engine: Engine) -> float:
     """Tokens a second, with the time to the first taken off."""
     seconds = []
@@ -48,7 +38,7 @@ def main() -> None:
         rounds = [[decode_rate(engine) for engine in engines] for _ in range(ROUNDS)]  # by turns, to share any noise
     speeds = []
     for path, rates in zip(paths, zip(*rounds, strict=True), strict=True):
-        rate, size = statistics.median(rates), active_bytes(Plan(path))
+        rate, size = statistics.median(rates), Plan(path).manifest.layouts["panels"].streamed_bytes
         speeds.append(rate * size)
         print(f"{path}: {rate:.1f} tokens/s, {size / 2**20:.0f} MiB a token, {speeds[-1] / 1e9:.1f} GB/s")
     print(f"The mixture reads {speeds[0] / speeds[1]:.2f} times the dense model's bytes a second.")

@@ -31,7 +31,7 @@ from precast.targets.registry import find_targets
 def build_plan(spec: Spec, output: Path, display: Progress) -> None:
     """Export, calibrate, quantize, lower, build, measure and gate. Each stage takes what it can from the cache."""
     started, options, targets = time.monotonic(), spec.options.for_new_plan(), find_targets(spec.targets)
-    given = GivenText.read(spec.calibration_text) if spec.calibration_text else None
+    given = GivenText(spec.calibration_text, spec.calibration_content or "") if spec.calibration_text else None
     source = find_source(spec.model, spec.revision, vet=describe_checkpoint, progress=display.visible)
     build = Build(Model(source, options.max_context), targets, spec.recorded_options(), display)
     meter = Meter(build.model, Text.builtin(quick=options.max_kld is None), display)

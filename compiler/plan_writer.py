@@ -21,6 +21,7 @@ from precast.runtime.errors import ModelError
 from precast.runtime.manifest import CacheInfo, FileInfo, LayoutInfo, Manifest, StoredTensor, StoredWeight, TargetInfo
 from precast.runtime.native import TVM_ABI
 from precast.targets import ops
+from precast.targets.formulas import matrices
 from precast.targets.interface import Layout, Target
 
 MAX_STEP_TOKENS = 256
@@ -32,7 +33,8 @@ WEIGHTS_ELSEWHERE = "weights"  # where graph.onnx says that its weights are: a f
 
 def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
     """Where each of a program's constants goes in its weights file."""
-    streamed = set(ops.operands(tuple(op for op in program.calls if isinstance(op, ops.Linear))))
+    shares = {x: 1.0 for op in program.calls if isinstance(op, ops.Linear) for x in ops.operands(op)}
+    shares |= {x: op.chosen / op.routing.width for op in program.calls if isinstance(op, ops.Experts) for x in matrices(op)}
     weights, end = [], 0
     for constant, origin in program.constants.items():
         tensors = []
@@ -44,10 +46,11 @@ def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
                 format=constant.format if isinstance(constant, ops.Matrix) else "float32",
                 shape=(constant.outputs, constant.inputs) if isinstance(constant, ops.Matrix) else constant.shape,
                 packed=isinstance(constant, ops.Matrix),
-                streamed=constant in streamed,
+                streamed=constant in shares,
                 tensors=tuple(tensors),
                 initializers=tuple(str(value.name) for value in origin.initializers),
                 transposed=origin.transposed,
+                share=shares.get(constant, 1.0),
             )
         )
     pages = tuple(layout.page(op.cache) for op in program.attentions)

@@ -1,6 +1,7 @@
 """One plan to build: from what, how, and where."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,14 @@ class Spec:
     calibration_text: Path | None = None
     max_size_mib: float | None = None
 
+    @cached_property
+    def calibration_content(self) -> str | None:
+        """Read once, so that the text which is hashed is the text which is used."""
+        return read_text(self.calibration_text, "calibration_text") if self.calibration_text else None
+
     def recorded_options(self) -> dict[str, Any]:
         """As the plan's manifest will have them."""
-        text = self.calibration_text and read_text(self.calibration_text, "calibration_text")
+        text = self.calibration_content
         return self.options.for_new_plan().recorded(xxhash.xxh3_128_hexdigest(text.encode()) if text else None)
 
     def output_for(self, name: str) -> Path:

@@ -39,10 +39,11 @@ class StoredWeight(Struct, frozen=True):
     format: str
     shape: tuple[int, ...]  # [outputs, inputs] for a matrix
     packed: bool  # in the layout's order, rather than stored as it is
-    streamed: bool  # every step reads all of it
+    streamed: bool  # every step multiplies by it
     tensors: tuple[StoredTensor, ...]
     initializers: tuple[str, ...]  # of graph.onnx that it holds: the values, then any scales and zero points
     transposed: bool  # those initializers are [inputs, outputs]
+    share: float = 1.0  # of a streamed matrix that one token needs: less than all of a mixture's experts
 
 
 class LayoutInfo(Struct, frozen=True):
@@ -58,8 +59,9 @@ class LayoutInfo(Struct, frozen=True):
         return sum(page.nbytes for page in self.pages)
 
     @property
-    def streamed_bytes(self) -> int:
-        return sum(tensor.nbytes for weight in self.weights if weight.streamed for tensor in weight.tensors)
+    def streamed_bytes(self) -> float:
+        """The weights that one token is multiplied by."""
+        return sum(x.share * tensor.nbytes for x in self.weights if x.streamed for tensor in x.tensors)
 
 
 class TargetInfo(Struct, frozen=True):

@@ -32,10 +32,6 @@ class GivenText:
     path: Path
     content: str
 
-    @classmethod
-    def read(cls, path: Path) -> "GivenText":
-        return cls(path, read_text(path, FIELD))
-
 
 def calibration_text_for(build: Build, given: GivenText | None, scratch: Path) -> list[list[int]]:
     """Token ids to calibrate on. Too few would fit the weights to those tokens alone, hence the filling up."""

@@ -36,12 +36,14 @@ DERIVED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # in old c
 class Checkpoint:
     """Hands out tensors by name, and notices any that the model never asked for."""
 
-    def __init__(self, folder: ModelFolder, note: Callable[[str], object] = lambda _: None) -> None:
-        self._folder, self.note = folder, note
-        self._tensors = {
-            name: tensor for shard in _shards(folder) for name, tensor in _index(folder.file(shard)).items()
-        }
-        self._unused = set(self._tensors)
+    def __init__(self, path: Path, tensors: Mapping[str, FileTensor], note: Callable[[str], object]) -> None:
+        self._path, self._tensors, self._unused, self.note = path, dict(tensors), set(tensors), note
+
+    @classmethod
+    def open(cls, folder: ModelFolder, note: Callable[[str], object]) -> "Checkpoint":
+        """Read the headers of a folder's safetensors."""
+        tensors = {name: tensor for shard in _shards(folder) for name, tensor in _index(folder.file(shard)).items()}
+        return cls(folder.path, tensors, note)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -105,7 +107,7 @@ class Checkpoint:
 
     def _find(self, name: str) -> FileTensor:
         if name not in self._tensors:
-            raise ModelError(f"{self._folder.path} has no tensor {name}. Check that config.json is this checkpoint's.")
+            raise ModelError(f"{self._path} has no tensor {name}. Check that config.json is this checkpoint's.")
         return self._tensors[name]
 
 

@@ -14,22 +14,11 @@ from precast.compiler.gguf.tensor import EXACT_FORMATS
 from precast.quantize.formats import GROUP
 
 
-class GgufConfig(ModelFolder):
-    """Its config.json is the one made from the metadata."""
-
-    def __init__(self, path: Path, config: Fields) -> None:
-        super().__init__(path)
-        self._config = config
-
-    def read_json(self, name: str) -> dict[str, Any]:
-        return self._config
-
-
 class GgufCheckpoint(Checkpoint):
     """A quantized matrix is float32 to whoever takes it, unless `read_exact` takes it first."""
 
     def __init__(self, path: Path, tensors: Tensors, note: Callable[[str], object]) -> None:
-        self._folder, self.note, self._tensors, self._unused = ModelFolder(path), note, dict(tensors), set(tensors)
+        super().__init__(path, tensors, note)
         self._exact = {name: tensor for name, tensor in tensors.items() if tensor.type in EXACT_FORMATS}
 
     def read_exact(self, _: Checkpoint, module: str, outputs: int, inputs: int) -> Stored | None:

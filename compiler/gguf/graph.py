@@ -7,9 +7,10 @@ import onnx_ir as ir
 
 from precast.compiler.export.decoder import Decoder
 from precast.compiler.export.description import Description
-from precast.compiler.export.families import describe_checkpoint
+from precast.compiler.export.families import describe_config
+from precast.compiler.export.config import Config
 from precast.compiler.gguf.architectures import EXPERT_MATRICES, ROPE_DIVISORS, ROUTER, Tensors, as_checkpoint
-from precast.compiler.gguf.checkpoint import GgufCheckpoint, GgufConfig
+from precast.compiler.gguf.checkpoint import GgufCheckpoint
 from precast.compiler.gguf.header import read_header
 from precast.compiler.gguf.tensor import EXACT_FORMATS, FLOAT_TYPES, GgufTensor
 from precast.compiler.progress import Progress
@@ -25,7 +26,7 @@ def read_gguf(source: Source, display: Progress) -> ir.Model:
     divisors = tensors.pop(ROPE_DIVISORS, None)
     checkpoint = GgufCheckpoint(header.path, tensors, display.note)
     try:
-        described = replace(describe_checkpoint(GgufConfig(header.path, config))[0], scheme=checkpoint.read_exact)
+        described = replace(describe_config(Config(config)), scheme=checkpoint.read_exact)
         if divisors:
             described = _slow_rope(described, divisors)
         if isinstance(described, Decoder) and described.mixture:  # each family names its experts in its own way

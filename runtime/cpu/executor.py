@@ -36,8 +36,8 @@ class CpuExecutor(Executor):
         self._state = [tvm_ffi.Array(list(map(native.share, arrays))) for arrays in (self.caches, self.weights)]
         self._step = self.library.start_machine()["step"]
         self._inputs = StepInputs(manifest)
-        logits = native.reserve(TensorType((manifest.max_step_tokens, manifest.vocabulary), "float32"))
-        self._rows, arrays = list(logits), [*self._inputs.arrays, logits]
+        self._logits = native.reserve(TensorType((manifest.max_step_tokens, manifest.vocabulary), "float32"))
+        self._rows, arrays = list(self._logits), [*self._inputs.arrays, self._logits]
         self._tensor = functools.lru_cache(64)(lambda number, length: native.share(arrays[number][:length]))
         self.pool, self._owns_pool = pool or ThreadPool(self.library, threads), pool is None
 
@@ -65,4 +65,4 @@ class CpuExecutor(Executor):
     def close(self) -> None:
         if self._owns_pool:
             self.pool.close()
-        del self._step, self._state, self._tensor, self._rows, self.weights, self.caches
+        del self._step, self._state, self._tensor, self._logits, self._rows, self.weights, self.caches

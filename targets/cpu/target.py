@@ -15,6 +15,7 @@ from precast.targets.cpu import experts, rowwise
 from precast.targets.cpu.attention import attend
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.linear import linear
+from precast.targets.cpu.select import draw_kernel
 from precast.targets.interface import Layout
 from precast.targets.layout import PanelLayout
 from precast.targets.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
@@ -26,7 +27,7 @@ class CpuTarget:
     """See `Target`."""
 
     isa: InstructionSet
-    entries = ("step",)  # the logits are already where the sampler reads them
+    entries = ("step", "draw")
 
     @property
     def name(self) -> str:
@@ -77,6 +78,7 @@ class CpuTarget:
         options: dict[str, Any] = {"kind": "llvm", "mtriple": triple, "mcpu": self.isa.llvm_cpu}
         if self.isa.llvm_features:
             options["mattr"] = list(self.isa.llvm_features)
+        module["draw"] = draw_kernel()
         config = {**PASS_CONFIG, "tirx.disable_assert": True}  # `step` checks its inputs, and the rest is hashed
         with tvm.transform.PassContext(config=config, disabled_pass=DISABLED_PASSES):
             pipeline = relax_pipeline(schedule=[tirx.transform.prim_func_pass(_stamp, opt_level=0, name="Stamp")])
@@ -92,6 +94,8 @@ class CpuTarget:
 
 
 def _stamp(kernel: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
-    """Let a profile read the clock as the kernel starts and ends (`probes.c`)."""
+    """Let a profile read the clock as each of `step`'s kernels starts and ends (`probes.c`)."""
+    if "global_symbol" in kernel.attrs:
+        return kernel
     stamp = tirx.Evaluate(tirx.call_extern("int32", "precast_stamp"))
     return kernel.with_body(tirx.SeqStmt([stamp, kernel.body, stamp]))

@@ -11,7 +11,7 @@ from precast.runtime.cpu.threads import ThreadPool
 from precast.runtime.manifest import PAGE_SIZE, TensorType
 
 FORMATS = ["int4", "int8", "fp8", *FLOAT_FORMATS]
-MAX_TOKENS = 64
+MAX_TOKENS = 256
 
 
 def random_weights(matrix, random):

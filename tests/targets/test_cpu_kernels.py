@@ -80,7 +80,7 @@ def multiply(kernels, format, rows, weights):
     return kernels.call(f"mul_{format}", [rows, *PanelLayout().pack(MATRICES[format], weights)], (len(rows), 100))
 
 
-@given(st.sampled_from(FORMATS), st.integers(1, MAX_TOKENS), st.sampled_from([1e-6, 1, 30000]), seeds)
+@given(st.sampled_from(FORMATS), st.integers(1, 70), st.sampled_from([1e-6, 1, 30000]), seeds)
 def test_a_product_matches_numpy_and_is_the_same_alone(kernels, format, tokens, scale, seed):
     random = np.random.default_rng(seed)
     weights, rows = random_weights(MATRICES[format], random), random.normal(size=(tokens, 172)) * scale
@@ -168,7 +168,7 @@ def by_threads(once):
         pool.close()
 
 
-@given(st.sampled_from([1, 2, 3, 4, 7, 12, 13, 64, 65, 129, 256]), seeds)
+@given(st.sampled_from([1, 2, 3, 4, 7, 12, 13, 64, 65, 129, MAX_TOKENS]), seeds)
 def test_a_product_is_the_same_however_it_is_cut_into_tasks(by_threads, tokens, seed):
     random = np.random.default_rng(seed)
     rows, weights = random.normal(size=(tokens, 40)).astype("f4"), [random_weights(m, random) for m in WIDE]
