@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := cli compiler quantize runtime targets
 
+# Set-up compiles no bytecode, so let each module be compiled once, when it is first used.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo lint test gpu-check
 
 setup: .venv/installed

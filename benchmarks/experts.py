@@ -6,14 +6,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from precast.compiler.lower.emit import constant_tensors
-from precast.compiler.lower.program import read_program
-from precast.compiler.relower import restore_graph
 from precast.runtime import Engine, SamplingParams
 from precast.runtime.plan import Plan
-from precast.targets import ops
-from precast.targets.formulas import matrices
-from precast.targets.layout import PanelLayout
 
 PROMPT, NEW_TOKENS, ROUNDS = "The history of the printing press begins", 64, 5
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def add_model(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
-    text = "a hub name, a checkpoint folder or an ONNX file" + (
+    text = "a hub name, a checkpoint folder, or an ONNX or GGUF file" + (
         " (default: every plan in precast.toml)" if optional else ""
     )
     parser.add_argument("model", metavar="MODEL", nargs="?" if optional else None, help=text)

@@ -30,9 +30,8 @@ def compile_model(
     """Build a plan, and return its folder. What is there already is reused, and replaced only by a whole plan.
 
     Args:
-        model: A hub name, a checkpoint folder, a GGUF file, an ONNX file with its tokenizer beside it, or a plan.
-            A plan is
-            lowered again from its own weights, and keeps its targets and options unless they are given.
+        model: A hub name, a checkpoint folder, a GGUF file, an ONNX file with its tokenizer beside it, or a plan. That
+            is lowered again from its own weights, and keeps its targets and options unless they are given.
         output: By default `artifacts/<model>-<quant>`, or the plan that was given.
         quant: `int8` (the default), `int4`, `fp8`, `none`, or `auto` for the smallest mix that meets `max_kld`.
             Weights that are already quantized keep their values.

@@ -51,4 +51,4 @@ def read_graph(source: Source, display: Progress, max_context: int | None = None
     decoder, unknown = describe_checkpoint(source.folder)
     if unknown:
         display.note(f"config.json has fields that are no part of this architecture: {', '.join(unknown)}.")
-    return decoder.export(Checkpoint(source.folder, display.note))
+    return decoder.export(Checkpoint.open(source.folder, display.note))

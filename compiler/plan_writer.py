@@ -34,7 +34,9 @@ WEIGHTS_ELSEWHERE = "weights"  # where graph.onnx says that its weights are: a f
 def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
     """Where each of a program's constants goes in its weights file."""
     shares = {x: 1.0 for op in program.calls if isinstance(op, ops.Linear) for x in ops.operands(op)}
-    shares |= {x: op.chosen / op.routing.width for op in program.calls if isinstance(op, ops.Experts) for x in matrices(op)}
+    shares |= {
+        x: op.chosen / op.routing.width for op in program.calls if isinstance(op, ops.Experts) for x in matrices(op)
+    }
     weights, end = [], 0
     for constant, origin in program.constants.items():
         tensors = []

@@ -1,4 +1,4 @@
-"""Call a CPU plan's `draw` entry (`targets/cpu/select.py`), which samples faster than NumPy can."""
+"""Call a CPU plan's `draw` entry (`targets/cpu/draw.py`), which samples faster than NumPy can."""
 
 from precast.runtime import native
 from precast.runtime.manifest import TargetInfo, TensorType

@@ -35,7 +35,7 @@ def start_loop(
             drafter = None
             if draft:
                 smaller = _load(draft, executor.num_pages * manifest.page_size, threads, beside=executor)
-                size = _streamed_bytes(draft) / _streamed_bytes(model)
+                size = _layout(draft).streamed_bytes / _layout(model).streamed_bytes
                 drafter = Draft(smaller, draft[0].manifest, vocabulary=manifest.vocabulary, relative_size=size)
             warm_up = 1 if model[1].needs.gpu else 0  # a GPU's first step also loads its kernels
             speculator = Speculator(scheduler, ngram=ngram, draft=drafter, warm_up_steps=warm_up)
@@ -64,7 +64,3 @@ def _load(
 def _layout(loadable: Loadable) -> LayoutInfo:
     plan, target = loadable
     return plan.manifest.layouts[target.layout]
-
-
-def _streamed_bytes(loadable: Loadable) -> int:
-    return sum(tensor.nbytes for weight in _layout(loadable).weights if weight.streamed for tensor in weight.tensors)

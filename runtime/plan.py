@@ -1,5 +1,6 @@
 """Open a plan folder, and hand out its files only once they match the manifest."""
 
+import contextlib
 import mmap
 import os
 import weakref
@@ -79,6 +80,9 @@ class Plan:
         """A file's content, checked and read-only. Checking it also brings it into memory."""
         expected, content = self.manifest.files[name], b""
         mapped = mmap.mmap(self._descriptors[name], 0, prot=mmap.PROT_READ) if expected.size else content
+        if isinstance(mapped, mmap.mmap):
+            with contextlib.suppress(OSError):  # a kernel without huge pages
+                mapped.madvise(mmap.MADV_HUGEPAGE)
         if FileInfo.of(mapped) != expected:
             raise self._damaged(f"{name} is not the file that it was built with")
         return mapped

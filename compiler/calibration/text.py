@@ -7,12 +7,12 @@ from pathlib import Path
 
 from precast.compiler.build import Build
 from precast.compiler.cache import Entry
-from precast.compiler.calibration.given import FIELD, tokenize_given
+from precast.compiler.calibration.given import tokenize_given
 from precast.compiler.calibration.sampled import sample_text
 from precast.compiler.lower.program import read_program
 from precast.compiler.progress import Progress
 from precast.compiler.source import checked_tokenizer_files
-from precast.compiler.text_file import read_text, spread
+from precast.compiler.text_file import spread
 from precast.quantize.graph import find_weights
 from precast.runtime.errors import OptionError
 from precast.runtime.text.tokenizer import Tokenizer

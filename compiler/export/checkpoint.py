@@ -40,7 +40,7 @@ class Checkpoint:
         self._path, self._tensors, self._unused, self.note = path, dict(tensors), set(tensors), note
 
     @classmethod
-    def open(cls, folder: ModelFolder, note: Callable[[str], object]) -> "Checkpoint":
+    def open(cls, folder: ModelFolder, note: Callable[[str], object] = lambda _: None) -> "Checkpoint":
         """Read the headers of a folder's safetensors."""
         tensors = {name: tensor for shard in _shards(folder) for name, tensor in _index(folder.file(shard)).items()}
         return cls(folder.path, tensors, note)

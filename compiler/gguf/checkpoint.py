@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.quantized.stored import Stored
-from precast.compiler.files import ModelFolder
-from precast.compiler.gguf.architectures import Fields, Tensors
+from precast.compiler.gguf.architectures import Tensors
 from precast.compiler.gguf.tensor import EXACT_FORMATS
 from precast.quantize.formats import GROUP
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from precast.compiler.export.config import Config
 from precast.compiler.export.decoder import Decoder
 from precast.compiler.export.description import Description
 from precast.compiler.export.families import describe_config
-from precast.compiler.export.config import Config
 from precast.compiler.gguf.architectures import EXPERT_MATRICES, ROPE_DIVISORS, ROUTER, Tensors, as_checkpoint
 from precast.compiler.gguf.checkpoint import GgufCheckpoint
 from precast.compiler.gguf.header import read_header

@@ -80,12 +80,12 @@ class GpuExecutor(Executor):
         rows = sum(chunk.num_wanted for chunk in chunks)
         bucket = next((size for size in BUCKETS if size >= rows), None) if decoding else None
         # Padding runs on the spare page. A grid cannot be empty, so at least one row is always wanted.
-        filled = self._inputs.fill(chunks, padding=bucket - rows if bucket else 0, spare_page=self.num_pages)
-        tokens, wanted = filled[0].size, max(filled[-1].size, 1)
-        if not filled[-1].size:
+        lengths = self._inputs.fill(chunks, padding=bucket - rows if bucket else 0, spare_page=self.num_pages)
+        tokens, wanted = lengths[0], max(lengths[-1], 1)
+        if not lengths[-1]:
             self._inputs.arrays[-1][0] = 0
         device.call("SetDevice", 0)
-        device.upload(self._input_address, self._inputs.used_memory(filled))
+        device.upload(self._input_address, self._inputs.used_memory(lengths))
         if bucket in self.graphs:
             self.graphs[bucket]()
         else:

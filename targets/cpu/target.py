@@ -13,9 +13,9 @@ from precast.runtime.manifest import TensorType
 from precast.targets import ops, toolchain
 from precast.targets.cpu import experts, rowwise
 from precast.targets.cpu.attention import attend
+from precast.targets.cpu.draw import draw_kernel
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.linear import linear
-from precast.targets.cpu.select import draw_kernel
 from precast.targets.interface import Layout
 from precast.targets.layout import PanelLayout
 from precast.targets.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline

@@ -85,7 +85,7 @@ def staged_logits(model, tokens):
 def test_a_family_needs_the_features_that_its_config_does_not_mention(family, turned_off, tmp_path, monkeypatch):
     monkeypatch.setattr(Checkpoint, "require_all_used", lambda _: None)
     folder = ModelFolder(families.write_checkpoint(tmp_path, family))
-    model = replace(describe_checkpoint(folder)[0], **turned_off).export(Checkpoint(folder))
+    model = replace(describe_checkpoint(folder)[0], **turned_off).export(Checkpoint.open(folder))
     assert divergence(families.reference(family)["logits"], staged_logits(model, tiny.TOKENS)[POSITIONS]).max() > 1e-3
 
 

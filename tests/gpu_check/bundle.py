@@ -70,7 +70,7 @@ def write_weightless_plan(folder, shapes, quant, targets, scratch):
     tiny.write_hollow_checkpoint(scratch / "large", shapes)
     source = ModelFolder(scratch / "large")
     decoder, _ = describe_checkpoint(source)
-    model = decoder.export(Checkpoint(source))
+    model = decoder.export(Checkpoint.open(source))
     quantizer = GraphQuantizer(model.graph)
     for weight in find_weights(model.graph):
         quantizer.replace(weight, default_format(weight, quant), None)

@@ -70,7 +70,7 @@ def give_weights(plan):
                 content[:] = np.resize(noise & 0xFE if weight.format == "fp8" else noise, content.size)  # 0x7F is NaN
     files = {**manifest.files, layout.file: FileInfo.of(stored)}
     (plan / "plan.json").write_bytes(msgspec.structs.replace(manifest, files=files).encode())
-    return sum(tensor.nbytes for weight in layout.weights if weight.streamed for tensor in weight.tensors)
+    return layout.streamed_bytes
 
 
 def best_seconds(work, rounds):
