@@ -51,7 +51,8 @@ def _share_views(module: tvm.IRModule, _: object) -> tvm.IRModule:
     """Every layer lays the same few tensors over the planned memory, so let later layers take the first one's."""
     if "step" not in module:
         return module
-    step, views, rewritten = module["step"], {}, []
+    step, rewritten = module["step"], []
+    views: dict[tuple[Any, ...], Any] = {}
     for binding in (binding for block in step.body.blocks for binding in block.bindings):
         view = binding.var
         if calls(binding, "relax.memory.alloc_tensor"):

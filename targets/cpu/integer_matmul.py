@@ -40,6 +40,7 @@ from precast.targets.tir import (
 QUADS = GROUP // 4
 SCALE, MINUS_SUM, RECORD = QUADS, QUADS + 1, QUADS + 2  # the words of one token's group
 SPARE_ROWS = QUADS + 2  # of the products: see `_keep`
+DIRECT_TOKENS = 4  # up to here, unpacking the weights again costs less than keeping them
 LINES_AHEAD = 16  # how far ahead in each stream the codes are asked for
 GROUPS_AHEAD = 4  # and the scales
 
@@ -85,11 +86,6 @@ class _Vector:
     zeros: Expr | None
     column: Expr  # in the products
 
-    def held(self) -> "_Vector":
-        """The same, computed now rather than at each use."""
-        zeros = None if self.zeros is None else let(self.zeros)
-        return _Vector([let(word) for word in self.codes], let(self.scales), zeros, self.column)
-
 
 def multiply(
     matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
@@ -97,19 +93,20 @@ def multiply(
     """Fill `products[token, feature]` for one part."""
     with loop(part.tokens) as token, loop(part.strips) as strip:
         store(products, token, strip * STRIP, value=splat(0.0, STRIP))
-    lone = opaque(tirx.all(part.tokens == 1, part.strips > 1))
-    with when(lone):
-        _multiply_lone(matrix, tensors, part, rows, products, isa)
-    with when(tirx.Not(lone)):
+    direct = opaque(tirx.all(part.tokens <= DIRECT_TOKENS, part.strips > 1))
+    with when(direct):
+        _multiply_directly(matrix, tensors, part, rows, products, isa)
+    with when(tirx.Not(direct)):
         _multiply_strips(matrix, tensors, part, rows, products, isa)
 
 
-def _multiply_lone(
+def _multiply_directly(
     matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
 ) -> None:
-    """One token, in as few instructions as can be: the fewer, the more loads a core has under way."""
+    """A few tokens, in as few instructions as can be: the fewer, the more loads a core has under way."""
     dot, lanes, streams = isa.dots[matrix.format], isa.lanes, _Streams(matrix, part)
-    with loop(count_groups(matrix.inputs)) as group, loop(part.strips // 2) as number:
+
+    def add(group: Expr, number: Expr, tokens: list[Expr]) -> None:
         panel = Panel(matrix, tensors, let(part.panel(2 * number)), lanes)
         vectors = [_unpack(panel, group, column, number * PANEL + column, dot) for column in range(0, PANEL, lanes)]
 
@@ -118,13 +115,19 @@ def _multiply_lone(
             streams.prefetch_codes(panel, group, 2 * number + quad // half, quad % half, half)
 
         _prefetch_scales(panel, group)
-        _add_group(rows, part, [0], group, vectors, products, dot, prefetch_some)
+        _add_group(rows, part, tokens, group, vectors, products, dot, prefetch_some)
+
+    with loop(count_groups(matrix.inputs)) as group:
+        with loop(opaque(part.tokens // 2)) as pair, loop(part.strips // 2) as number:
+            add(group, number, [2 * pair, 2 * pair + 1])
+        with when(part.tokens % 2 == 1), loop(part.strips // 2) as number:
+            add(group, number, [part.tokens - 1])
 
 
 def _multiply_strips(
     matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
 ) -> None:
-    """Tiles of tokens, and the tokens left over while their weights are still in registers."""
+    """A strip's group is unpacked once, for every tile of tokens."""
     dot, lanes, streams = isa.dots[matrix.format], isa.lanes, _Streams(matrix, part)
     tile, vectors = isa.tiles[matrix.format].tokens, STRIP // lanes
     tiles = opaque(part.tokens // tile)
@@ -133,13 +136,12 @@ def _multiply_strips(
         _prefetch_scales(panel, group)
         for v in range(vectors):
             streams.prefetch_codes(panel, group, strip, v, vectors)
-            vector = _unpack(panel, group, part.column(strip) + v * lanes, strip * STRIP + v * lanes, dot).held()
-            with when(tiles > 0):
-                kept.append(_keep(vector, products, part.tokens, v * lanes))
-            with loop(part.tokens % tile) as i:
-                _add_group(rows, part, [tiles * tile + i], group, [vector], products, dot)
+            vector = _unpack(panel, group, part.column(strip) + v * lanes, strip * STRIP + v * lanes, dot)
+            kept.append(_keep(vector, products, part.tokens, v * lanes))
         with loop(tiles) as number:
             _add_group(rows, part, [number * tile + i for i in range(tile)], group, kept, products, dot)
+        with loop(part.tokens % tile) as left_over:
+            _add_group(rows, part, [tiles * tile + left_over], group, kept, products, dot)
 
 
 def _unpack(panel: Panel, group: Expr, column: Expr, product_column: Expr, dot: Dot) -> _Vector:
@@ -162,7 +164,8 @@ def _keep(vector: _Vector, products: Buffer, row: Expr, column: int) -> _Vector:
         store(products, row + number, column, value=bitcast("float32", value))
         return load(products, row + number, column, lanes=lanes_of(value))
 
-    codes = [bitcast("int32", kept(quad, word)) for quad, word in enumerate(vector.codes)]
+    words = [let(word) for word in vector.codes]
+    codes = [bitcast("int32", kept(quad, word)) for quad, word in enumerate(words)]
     zeros = None if vector.zeros is None else kept(QUADS + 1, vector.zeros)
     return _Vector(codes, kept(QUADS, vector.scales), zeros, vector.column)
 
