@@ -21,17 +21,22 @@ from precast.runtime.errors import ModelError
 from precast.runtime.manifest import CacheInfo, FileInfo, LayoutInfo, Manifest, StoredTensor, StoredWeight, TargetInfo
 from precast.runtime.native import TVM_ABI
 from precast.targets import ops
+from precast.targets.formulas import matrices
 from precast.targets.interface import Layout, Target
 
 MAX_STEP_TOKENS = 256
 """Enough for prefill to reach full speed, and so the longest that a prompt can hold up other requests."""
 
+WRITE_BYTES = 32 << 20  # Linux caches large writes in huge pages, which the kernels read faster
 WEIGHTS_ELSEWHERE = "weights"  # where graph.onnx says that its weights are: a folder, so that no tool misreads them
 
 
 def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
     """Where each of a program's constants goes in its weights file."""
-    streamed = set(ops.operands(tuple(op for op in program.calls if isinstance(op, ops.Linear))))
+    shares = {x: 1.0 for op in program.calls if isinstance(op, ops.Linear) for x in ops.operands(op)}
+    shares |= {
+        x: op.chosen / op.routing.width for op in program.calls if isinstance(op, ops.Experts) for x in matrices(op)
+    }
     weights, end = [], 0
     for constant, origin in program.constants.items():
         tensors = []
@@ -43,10 +48,11 @@ def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
                 format=constant.format if isinstance(constant, ops.Matrix) else "float32",
                 shape=(constant.outputs, constant.inputs) if isinstance(constant, ops.Matrix) else constant.shape,
                 packed=isinstance(constant, ops.Matrix),
-                streamed=constant in streamed,
+                streamed=constant in shares,
                 tensors=tuple(tensors),
                 initializers=tuple(str(value.name) for value in origin.initializers),
                 transposed=origin.transposed,
+                share=shares.get(constant, 1.0),
             )
         )
     pages = tuple(layout.page(op.cache) for op in program.attentions)
@@ -76,7 +82,7 @@ class PlanWriter:
             return
         info = self._layouts[layout.name] = describe_layout(self._program, layout)
         constants = list(zip(self._program.constants.items(), info.weights, strict=True))
-        with (self._folder / info.file).open("wb") as file:
+        with (self._folder / info.file).open("wb", WRITE_BYTES) as file:
             for (constant, origin), stored in self._progress.track("Writing weights", constants):
                 _require_numbers(weights := origin.read(), stored.initializers)
                 arrays = layout.pack(constant, weights) if isinstance(constant, ops.Matrix) else [weights.codes]
