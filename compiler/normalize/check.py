@@ -5,7 +5,7 @@ that memory never holds the model in float32.
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from precast.runtime.errors import ModelError
 PROMPT = 12
 FAR = 8192  # how long the past is, unless the context is shorter or a window is longer
 STAGE_WEIGHTS = 1 << 24
+NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 PLAIN_SETTINGS = {"accuracy_level": 1, "sliding_window_cache": 0}  # activations in float, and a past that is not a ring
 
 
@@ -41,19 +42,19 @@ def measure_difference(
     for past, count in ((0, min(PROMPT, context)), (far - 1, 1)):
         tokens, made = random.integers(vocabulary, size=(1, count)), {}
         for side, own in zip((original, canonical), calls, strict=True):
-            own.append(side.settings_for(past, count) | {side.tokens: tokens.astype(numpy_type(side.tokens))})
+            given = side.settings_for(past, count) | {side.tokens: tokens.astype(numpy_type(side.tokens))}
+            own.append({x: _widened(array) for x, array in given.items()})
         for number, (theirs, ours) in enumerate(pasts.items()):
             if (kind := (number % 2, shape := past_shape(ours, past))) not in made:  # layers share them, for memory
                 array = random.standard_normal(shape, np.float32)
-                array = _mark_edges(array, windows) if number % 2 else array * np.float32(0.5)
-                made[kind] = (narrow := array.astype(numpy_type(theirs))), narrow.astype(np.float32, copy=False)
-            calls[0][-1][theirs], calls[1][-1][ours] = made[kind]
+                made[kind] = _mark_edges(array, windows) if number % 2 else array * np.float32(0.5)
+            calls[0][-1][theirs] = calls[1][-1][ours] = made[kind]
     stages = [_split(side.nodes) for side in (original, canonical)]
     with display.bar("Comparing with ONNX Runtime", sum(map(len, stages))) as bar:
         expected = _run(stages[0], original.logits, calls[0], bar.update)
         actual = _run(stages[1], canonical.logits, calls[1], bar.update)
     if not all(np.isfinite(logits).all() for logits in expected):
-        raise ModelError("The graph's logits are NaN or infinite in ONNX Runtime. Check its weights, or use fp32.")
+        raise ModelError("The graph's logits are NaN or infinite in ONNX Runtime. Check its weights.")
     return float(np.max([_difference(*pair) for pair in zip(expected, actual, strict=True)]))
 
 
@@ -67,7 +68,7 @@ def _mark_edges(values: NDArray[np.float32], windows: Sequence[int]) -> NDArray[
 
 def _difference(expected: NDArray[Any], actual: NDArray[Any]) -> float:
     """An original may give only the last token's logits."""
-    expected = expected.astype(np.float32).reshape(-1, expected.shape[-1])
+    expected = expected.reshape(-1, expected.shape[-1])
     error = np.sqrt(np.mean(np.square(actual[0, -len(expected) :] - expected), axis=-1))
     return float(np.max(error / np.maximum(expected.std(axis=-1), 1e-6)))
 
@@ -99,15 +100,36 @@ def _run(
     return [state[result] for state in states]
 
 
+def _widened(array: NDArray[Any]) -> NDArray[Any]:
+    return array.astype(np.float32) if ir.DataType.from_numpy(array.dtype) in NARROW else array
+
+
+def _compute_in_float32(nodes: Iterable[onnx.NodeProto]) -> None:
+    """The noise of rounded activations would hide a misreading, or pass for one."""
+    for node in nodes:
+        for attribute in node.attribute:
+            if attribute.name in PLAIN_SETTINGS:
+                attribute.i = PLAIN_SETTINGS[attribute.name]
+            elif attribute.name == "to" and attribute.i in NARROW:
+                attribute.i = ir.DataType.FLOAT
+            for tensor in (attribute.t, *attribute.g.initializer):
+                if tensor.data_type in NARROW:
+                    tensor.CopyFrom(
+                        onnx.numpy_helper.from_array(_widened(onnx.numpy_helper.to_array(tensor)), tensor.name)
+                    )
+            for value in (*attribute.g.output, *attribute.g.value_info):
+                value.ClearField("type")
+            _compute_in_float32(attribute.g.node)
+
+
 def _run_stage(nodes: list[ir.Node], outputs: list[ir.Value], states: list[Arrays]) -> list[Arrays]:
     """Weights are fed as inputs, since a model in memory cannot pass 2 GB."""
     helper, read = onnx.helper, list(dict.fromkeys(x for node in nodes for x in inputs_of(node)))
-    constants = {x: np.asarray(read_constant(x, {}), order="C") for x in read if is_constant(x)}
+    constants = {x: np.asarray(_widened(read_constant(x, {})), order="C") for x in read if is_constant(x)}
     fed = {x: array for x, array in constants.items() if array.nbytes > INLINE_BYTES and array.dtype.isbuiltin == 1}
     feeds = [{str(x.name): own[x] for x in read if x in own} for own in (fed | state for state in states)]
     protos = [ir.serde.serialize_node(node) for node in nodes]
-    for attribute in (x for proto in protos for x in proto.attribute if x.name in PLAIN_SETTINGS):
-        attribute.i = PLAIN_SETTINGS[attribute.name]
+    _compute_in_float32(protos)
     body = helper.make_graph(
         protos,
         "stage",
@@ -132,6 +154,6 @@ def _run_stage(nodes: list[ir.Node], outputs: list[ir.Value], states: list[Array
     except Exception as error:  # its exceptions have no base of their own
         raise ModelError(
             f"ONNX Runtime cannot run the graph on a CPU ({str(error).splitlines()[0]}), so Precast cannot check its "
-            "reading of it. Export it again for the CPU, in fp32 or fp16 and with any length of past."
+            "reading of it. Export it again for the CPU, with a past of any length."
         ) from error
     return [state | dict(zip(outputs, made, strict=True)) for state, made in zip(states, results, strict=True)]

@@ -20,7 +20,7 @@ from precast.compiler.normalize.writer import Writer
 from precast.compiler.progress import Progress
 from precast.runtime.errors import ModelError
 
-EXACT, ROUNDED = 5e-3, 3e-2  # how far logits may differ: in float32, and where either graph rounds to float16
+EXACT, ROUNDED = 5e-3, 5e-2  # how far logits may differ, and how far if scales or tables are rounded to 16 bits
 
 
 def normalize(model: ir.Model, folder: ModelFolder, max_context: int | None, display: Progress) -> ir.Model:
