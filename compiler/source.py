@@ -17,6 +17,7 @@ from precast.runtime.text import tokenizer
 HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*(:[\w./-]+)?)?")  # a tag after the colon picks a GGUF file
 HUB_SETTINGS = ["config.json", "chat_template.json", *tokenizer.FILES]
 HUB_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+GENAI_CONFIG = "genai_config.json"  # what the ONNX Runtime GenAI builder writes in place of config.json
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 OLD_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt")
 
@@ -88,7 +89,7 @@ def local_source(model: str | os.PathLike[str], revision: str | None) -> Source 
 def _watched(source: Source) -> Source:
     """Count as inputs the files whose mere presence can change a build, whether or not this build reads them."""
     weights = source.onnx_file or "model.safetensors"
-    for name in (*tokenizer.FILES, source.gguf_file) if source.gguf_file else (*HUB_SETTINGS, weights):
+    for name in (*tokenizer.FILES, source.gguf_file) if source.gguf_file else (*HUB_SETTINGS, GENAI_CONFIG, weights):
         if source.folder.has(name):
             source.folder.file(name)
     return source
@@ -181,9 +182,12 @@ def read_tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
     if "chat_template.jinja" not in files and folder.has("chat_template.json"):
         files["chat_template.jinja"] = str(folder.read_json("chat_template.json").get("chat_template", "")).encode()
     generation = folder.read_json("generation_config.json") if "generation_config.json" in files else {}
-    if generation.get("eos_token_id") is None and folder.has("config.json"):
-        generation["eos_token_id"] = folder.read_json("config.json").get("eos_token_id")
-        files["generation_config.json"] = json.dumps(generation, indent=2).encode()
+    for name in ("config.json", GENAI_CONFIG):
+        if generation.get("eos_token_id") is None and folder.has(name):
+            settings = folder.read_json(name)
+            settings = settings.get("model") if name == GENAI_CONFIG else settings
+            generation["eos_token_id"] = settings.get("eos_token_id") if isinstance(settings, dict) else None
+            files["generation_config.json"] = json.dumps(generation, indent=2).encode()
     return files
 
 

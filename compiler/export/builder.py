@@ -6,18 +6,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from precast.compiler.canonical import FLOAT, CanonicalGraph
 from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.matrices import Floats, keep_outputs
 from precast.compiler.export.quantized.stored import Held, Scheme, Stored
 from precast.compiler.export.rope import Rope
 from precast.compiler.normalize.context import METADATA_KEY
 from precast.compiler.onnx_file import lazy_tensor
-from precast.compiler.outputs import PRODUCER
 from precast.quantize.formats import GROUP, count_groups
 from precast.quantize.graph import CODE_TYPES
-
-OPSET, IR_VERSION = 25, 12
-FLOAT = ir.DataType.FLOAT
 
 
 class GraphBuilder:
@@ -25,28 +22,26 @@ class GraphBuilder:
 
     def __init__(self, checkpoint: Checkpoint, context: int, scheme: Scheme | None = None) -> None:
         self.checkpoint, self.context, self._scheme = checkpoint, context, scheme
-        self.tokens = ir.val("input_ids", ir.DataType.INT64, ["batch", "tokens"])
-        self.positions = ir.val("position_ids", ir.DataType.INT64, ["batch", "tokens"])
-        self._graph = ir.Graph([self.tokens, self.positions], [], nodes=[], opset_imports={"": OPSET}, name="decoder")
-        metadata = {METADATA_KEY: str(context)}
-        self._model = ir.Model(self._graph, ir_version=IR_VERSION, producer_name=PRODUCER, metadata_props=metadata)
+        self._canonical = CanonicalGraph()
+        self.tokens, self.positions = self._canonical.tokens, self._canonical.positions
+        self._canonical.model.metadata_props[METADATA_KEY] = str(context)
         self._rope_tables: dict[Rope, list[ir.Value]] = {}
         self._reordered: dict[tuple[ir.Value, bytes], ir.Value] = {}
 
     def op(self, name: str, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """Add a node with one output."""
-        self._graph.append(ir.node(op_type, inputs, attributes, outputs=[output := ir.val(name)], name=name))
+        self._canonical.graph.append(ir.node(op_type, inputs, attributes, outputs=[output := ir.val(name)], name=name))
         return output
 
     def top(self, name: str, x: ir.Value, count: int) -> tuple[ir.Value, ir.Value]:
         """Each token's largest features, and their places."""
         inputs, outputs = [x, self.constant(f"{name}.count", np.array([count], np.int64))], [name, f"{name}.places"]
-        self._graph.append(node := ir.node("TopK", inputs, outputs=list(map(ir.val, outputs)), name=name))
+        self._canonical.graph.append(node := ir.node("TopK", inputs, outputs=list(map(ir.val, outputs)), name=name))
         return node.outputs[0], node.outputs[1]
 
     def constant(self, name: str, array: np.ndarray[Any, Any]) -> ir.Value:
         """Add a small initializer."""
-        return self._initializer(ir.Tensor(array, name=name))
+        return self._canonical.initializer(ir.Tensor(array, name=name))
 
     def scale(self, x: ir.Value, factor: float) -> ir.Value:
         """Multiply by a number, unless that is 1."""
@@ -119,37 +114,24 @@ class GraphBuilder:
 
     def attention(self, name: str, layer: int, qkv: list[ir.Value], head_dim: int, **attributes: Any) -> ir.Value:
         """Causal attention, with the layer's past as inputs of the graph and its present as outputs."""
-        attributes = {key: value for key, value in attributes.items() if value is not None}
-
-        def cache(prefix: str, length: str) -> list[ir.Value]:
-            shape = ["batch", attributes["kv_num_heads"], length, head_dim]
-            return [ir.val(f"{prefix}.{layer}.{kind}", FLOAT, shape) for kind in ("key", "value")]
-
-        output, past, present = ir.val(name), cache("past_key_values", "past"), cache("present", "total")
-        self._graph.inputs.extend(past)
-        inputs, attributes = [*qkv, None, *past], {"is_causal": 1, **attributes}
-        self._graph.append(ir.node("Attention", inputs, attributes, outputs=[output, *present], name=name))
-        self._graph.outputs.extend(present)
-        return output
+        return self._canonical.attention(name, layer, qkv, head_dim, attributes)[0]
 
     def finish(self, logits: ir.Value, vocabulary: int) -> ir.Model:
         """The model that ends in `logits`."""
         self.checkpoint.require_all_used()
-        logits.name, logits.dtype, logits.shape = "logits", FLOAT, ir.Shape(["batch", "tokens", vocabulary])
-        self._graph.outputs.insert(0, logits)
-        return self._model
+        return self._canonical.finish(logits, vocabulary)
 
     def _rope_table(self, rope: Rope, function: np.ufunc) -> ir.Value:
         def read() -> np.ndarray[Any, Any]:
             """By now `limit_context` has put the plan's own context in the metadata."""
-            return rope.within(int(self._model.metadata_props[METADATA_KEY])).table(function, self.context)
+            return rope.within(int(self._canonical.model.metadata_props[METADATA_KEY])).table(function, self.context)
 
         name = f"rope.{len(self._rope_tables)}.{function.__name__}"
-        return self._initializer(lazy_tensor(name, FLOAT, (self.context, len(rope.frequencies)), read))
+        return self._canonical.initializer(lazy_tensor(name, FLOAT, (self.context, len(rope.frequencies)), read))
 
     def _widened(self, tensor: ir.TensorProtocol) -> ir.Value:
         """A weight keeps its stored type, and a `Cast` widens it."""
-        value = self._initializer(tensor)
+        value = self._canonical.initializer(tensor)
         return value if tensor.dtype == FLOAT else self.op(f"{tensor.name}.float", "Cast", value, to=FLOAT)
 
     def _quantized_product(self, module: str, x: ir.Value, shape: tuple[int, int], stored: Stored) -> ir.Value:
@@ -160,7 +142,9 @@ class GraphBuilder:
             self.checkpoint.note("The checkpoint's group scales are rounded to float16, by up to 0.05% each.")
 
         def part(role: str, dtype: ir.DataType, extent: tuple[int, int], read: Callable[[], Any]) -> ir.Value:
-            return self._initializer(lazy_tensor(f"{name}.{role}", dtype, extent, lambda: read().view(dtype.numpy()).T))
+            return self._canonical.initializer(
+                lazy_tensor(f"{name}.{role}", dtype, extent, lambda: read().view(dtype.numpy()).T)
+            )
 
         codes = part("codes", CODE_TYPES[stored.format], shape, held.codes)
         scales = part("scales", ir.DataType.FLOAT16, group_shape, held.scales)
@@ -176,8 +160,3 @@ class GraphBuilder:
         if held.gains is None:
             return product
         return self.op(f"{module}.scaled", "Mul", product, self.constant(f"{module}.gains", held.gains))
-
-    def _initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
-        self._graph.register_initializer(value)
-        return value

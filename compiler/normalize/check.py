@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.export.builder import IR_VERSION
+from precast.compiler.canonical import IR_VERSION
 from precast.compiler.normalize.fold import is_constant
 from precast.compiler.normalize.interface import Arrays, Interface, inputs_of, numpy_type, past_shape, read_interface
 from precast.compiler.onnx_file import INLINE_BYTES, tensor_of

@@ -18,6 +18,7 @@ from precast.compiler.normalize.rules import PROJECTIONS, RULES
 from precast.compiler.normalize.view import Arrangement, MixedTokensError
 from precast.compiler.normalize.writer import Writer
 from precast.compiler.progress import Progress
+from precast.compiler.source import GENAI_CONFIG
 from precast.runtime.errors import ModelError
 
 EXACT, ROUNDED = 5e-3, 5e-2  # how far logits may differ, and how far if scales or tables are rounded to 16 bits
@@ -78,7 +79,7 @@ def _rewrite(graph: Rewriter) -> ir.Model:
 
 def _stated_context(model: ir.Model, folder: ModelFolder) -> int | None:
     """Masks and angles that are computed go on for ever, so only the files beside the graph can say."""
-    config, genai = (folder.read_json(x) if folder.has(x) else {} for x in ("config.json", "genai_config.json"))
+    config, genai = (folder.read_json(x) if folder.has(x) else {} for x in ("config.json", GENAI_CONFIG))
     sections = [x for x in (genai.get("model"), config.get("text_config"), config) if isinstance(x, dict)]
     names = ("context_length", "max_position_embeddings", "n_positions")
     found = [model.metadata_props.get(METADATA_KEY), *(section.get(name) for section in sections for name in names)]

@@ -8,12 +8,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.export.builder import FLOAT, IR_VERSION, OPSET
+from precast.compiler.canonical import FLOAT, CanonicalGraph
 from precast.compiler.normalize.interface import needed_nodes
 from precast.compiler.normalize.matrices import Matrix, Read
 from precast.compiler.normalize.view import Features, Indices, View
 from precast.compiler.onnx_file import lazy_tensor
-from precast.compiler.outputs import PRODUCER
 
 
 class Writer:
@@ -21,10 +20,9 @@ class Writer:
 
     def __init__(self) -> None:
         self.origin = ""
-        self.tokens = Features(ir.val("input_ids", ir.DataType.INT64, ["batch", "tokens"]), 1)
-        self.positions = ir.val("position_ids", ir.DataType.INT64, ["batch", "tokens"])
+        self._canonical = CanonicalGraph()
+        self.tokens, self.positions = Features(self._canonical.tokens, 1), self._canonical.positions
         self.pasts: dict[ir.Value, ir.Value] = {}  # by the original's
-        self._graph = ir.Graph([self.tokens.value, self.positions], [], nodes=[], opset_imports={"": OPSET})
         self._names: set[str] = set()
         self._weights: dict[Matrix, tuple[ir.Value, bool]] = {}  # and whether it is stored [inputs, outputs]
         self._embeddings: list[Matrix] = []
@@ -40,7 +38,7 @@ class Writer:
         """Add a node with one output. Arrays become initializers."""
         values = [self._constant(x) if isinstance(x, np.ndarray) else x for x in inputs]
         output = ir.val(self._name(self.origin))
-        self._graph.append(ir.node(op_type, values, attributes, outputs=[output], name=output.name))
+        self._canonical.graph.append(ir.node(op_type, values, attributes, outputs=[output], name=output.name))
         return output
 
     def table(self, array: NDArray[Any]) -> ir.Value:
@@ -84,34 +82,20 @@ class Writer:
     def attend(self, qkv: list[Features], pasts: list[ir.Value], head_dim: int, **attributes: Any) -> Features:
         """Causal attention, in place of the one that reads the original's `pasts`."""
         layer, (heads, kv_heads, _) = len(self.pasts) // 2, (x.width // head_dim for x in qkv)
-
-        def cache(prefix: str, length: str) -> list[ir.Value]:
-            shape: list[int | str] = ["batch", kv_heads, length, head_dim]
-            return [ir.val(f"{prefix}.{layer}.{kind}", FLOAT, shape) for kind in ("key", "value")]
-
-        output, past, present = (
-            ir.val(self._name(self.origin)),
-            cache("past_key_values", "past"),
-            cache("present", "total"),
+        attributes |= {"q_num_heads": heads, "kv_num_heads": kv_heads}
+        output, past = self._canonical.attention(
+            self._name(self.origin), layer, [x.value for x in qkv], head_dim, attributes
         )
         self.pasts |= zip(pasts, past, strict=True)
-        self._graph.inputs.extend(past)
-        attributes |= {"is_causal": 1, "q_num_heads": heads, "kv_num_heads": kv_heads}
-        inputs = [*(x.value for x in qkv), None, *past]
-        self._graph.append(ir.node("Attention", inputs, attributes, outputs=[output, *present], name=output.name))
-        self._graph.outputs.extend(present)
         return Features(output, qkv[0].width)
 
     def finish(self, logits: Features) -> ir.Model:
         """The model that ends in `logits`, without what a larger pattern has made needless."""
-        graph, value = self._graph, logits.value
-        value.name, value.dtype, value.shape = "logits", FLOAT, ir.Shape(["batch", "tokens", logits.width])
-        graph.name = "decoder"
-        graph.outputs.insert(0, value)
-        graph.remove(set(graph).difference(needed_nodes(graph, value)), safe=True)
+        model, graph = self._canonical.finish(logits.value, logits.width), self._canonical.graph
+        graph.remove(set(graph).difference(needed_nodes(graph, logits.value)), safe=True)
         for name in [name for name, initializer in graph.initializers.items() if not initializer.uses()]:
             del graph.initializers[name]
-        return ir.Model(graph, ir_version=IR_VERSION, producer_name=PRODUCER)
+        return model
 
     def _amplified(self, x: ir.Value, gain: float, width: int) -> ir.Value:
         """A number would be part of the kernel. As a vector, it lets layers with different gains share one."""
@@ -125,7 +109,9 @@ class Writer:
                 shape = (outputs, inputs if role == "codes" else -(-inputs // matrix.block))
                 name = self._name(f"{matrix.name}.{role}" if len(matrix.parts) > 1 else matrix.name)
                 stored = functools.partial(_as_stored, read, dtype, transposed)
-                part = self._initializer(lazy_tensor(name, dtype, shape[::-1] if transposed else shape, stored))
+                part = self._canonical.initializer(
+                    lazy_tensor(name, dtype, shape[::-1] if transposed else shape, stored)
+                )
                 parts.append(self.op("Cast", part, to=FLOAT) if dtype.is_floating_point() and dtype != FLOAT else part)
             if len(parts) > 1:
                 parts = [self.op("DequantizeLinear", *parts, axis=0 if transposed else 1, block_size=matrix.block)]
@@ -135,12 +121,7 @@ class Writer:
 
     def _constant(self, array: NDArray[Any]) -> ir.Value:
         array = np.array(array, np.int64 if array.dtype.kind in "iu" else np.float32, order="C")
-        return self._initializer(ir.Tensor(array, name=self._name(f"{self.origin}.constant")))
-
-    def _initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
-        self._graph.register_initializer(value)
-        return value
+        return self._canonical.initializer(ir.Tensor(array, name=self._name(f"{self.origin}.constant")))
 
     def _name(self, wanted: str) -> str:
         numbered = (f"{wanted}.{number}" for number in itertools.count())

@@ -86,6 +86,11 @@ class _Vector:
     zeros: Expr | None
     column: Expr  # in the products
 
+    def held(self) -> "_Vector":
+        """The same, computed now rather than at each use."""
+        zeros = None if self.zeros is None else let(self.zeros)
+        return _Vector([let(word) for word in self.codes], let(self.scales), zeros, self.column)
+
 
 def multiply(
     matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
@@ -127,7 +132,7 @@ def _multiply_directly(
 def _multiply_strips(
     matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
 ) -> None:
-    """A strip's group is unpacked once, for every tile of tokens."""
+    """Tiles of tokens, and the tokens left over while their weights are still in registers."""
     dot, lanes, streams = isa.dots[matrix.format], isa.lanes, _Streams(matrix, part)
     tile, vectors = isa.tiles[matrix.format].tokens, STRIP // lanes
     tiles = opaque(part.tokens // tile)
@@ -136,12 +141,13 @@ def _multiply_strips(
         _prefetch_scales(panel, group)
         for v in range(vectors):
             streams.prefetch_codes(panel, group, strip, v, vectors)
-            vector = _unpack(panel, group, part.column(strip) + v * lanes, strip * STRIP + v * lanes, dot)
-            kept.append(_keep(vector, products, part.tokens, v * lanes))
+            vector = _unpack(panel, group, part.column(strip) + v * lanes, strip * STRIP + v * lanes, dot).held()
+            with when(tiles > 0):
+                kept.append(_keep(vector, products, part.tokens, v * lanes))
+            with loop(part.tokens % tile) as i:
+                _add_group(rows, part, [tiles * tile + i], group, [vector], products, dot)
         with loop(tiles) as number:
             _add_group(rows, part, [number * tile + i for i in range(tile)], group, kept, products, dot)
-        with loop(part.tokens % tile) as left_over:
-            _add_group(rows, part, [tiles * tile + left_over], group, kept, products, dot)
 
 
 def _unpack(panel: Panel, group: Expr, column: Expr, product_column: Expr, dot: Dot) -> _Vector:
@@ -164,8 +170,7 @@ def _keep(vector: _Vector, products: Buffer, row: Expr, column: int) -> _Vector:
         store(products, row + number, column, value=bitcast("float32", value))
         return load(products, row + number, column, lanes=lanes_of(value))
 
-    words = [let(word) for word in vector.codes]
-    codes = [bitcast("int32", kept(quad, word)) for quad, word in enumerate(words)]
+    codes = [bitcast("int32", kept(quad, word)) for quad, word in enumerate(vector.codes)]
     zeros = None if vector.zeros is None else kept(QUADS + 1, vector.zeros)
     return _Vector(codes, kept(QUADS, vector.scales), zeros, vector.column)
 

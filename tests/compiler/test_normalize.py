@@ -1,5 +1,6 @@
 """Other exporters' graphs become canonical ones that compute the same, or are refused with a remedy."""
 
+import json
 from dataclasses import replace
 
 import edits
@@ -310,3 +311,12 @@ def test_external_data_outside_the_folder_is_refused_wherever_it_is_named(place,
     path.write_bytes(proto.SerializeToString())
     with pytest.raises(ModelError, match=r"outside\.data', outside"):
         compile_model(path, tmp_path / "plan")
+
+
+def test_the_builders_end_tokens_are_kept(unpack, tmp_path):
+    path = unpack(next(name for name in exported.DECODERS if name.startswith("genai")))
+    for name in ("config.json", "generation_config.json"):
+        (path.parent / name).unlink(missing_ok=True)
+    (path.parent / "genai_config.json").write_text('{"model": {"context_length": 128, "eos_token_id": [5, 7]}}')
+    export_model(path, tmp_path / "out")
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [5, 7]
