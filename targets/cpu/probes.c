@@ -3,7 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { CLOCK_MONOTONIC = 1, LINE = 64, STREAMS = 4, SKEW = 17 * LINE };  // the skew keeps streams in different cache sets
+enum { CLOCK_MONOTONIC = 1, LINE = 64, STREAMS = 8, SKEW = 17 * LINE };  // the skew keeps streams in different cache sets
 
 typedef struct {
   int64_t seconds, nanoseconds;
@@ -27,8 +27,12 @@ int precast_stamp(void) {
 // Touch every cache line, in several streams: one alone does not keep a core's memory busy.
 void precast_read(const volatile char *memory, size_t size) {
   size_t length = size / STREAMS / LINE * LINE - SKEW;
+#pragma nounroll  // unrolled, it reads a third slower on Zen 3
   for (size_t i = 0; i < length; i += LINE) {
-    for (int stream = 0; stream < STREAMS; stream++) memory[stream * length + i];
+    for (int stream = 0; stream < STREAMS; stream++) {
+      memory[stream * length + i];
+      memory[stream * length + i + LINE / 2];
+    }
   }
 }
 
