@@ -7,22 +7,21 @@ Groups are the outer loop: the weights stream past once at an even pace, and are
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from precast.quantize.formats import GROUP, count_groups
-from precast.targets.cpu.isa import Dot, InstructionSet
+from precast.quantize.formats import count_groups
+from precast.targets.cpu.isa import UNSIGNED_OFFSET, Dot, InstructionSet
+from precast.targets.cpu.rounded_rows import MINUS_SUM, QUADS, SCALE, START, RoundedRows
 from precast.targets.cpu.split import MAX_STRIPS, STRIP, Part
-from precast.targets.cpu.vector import CACHE_LINE, across_lanes, fma, nearest_integer, pinned, prefetch
+from precast.targets.cpu.vector import CACHE_LINE, fma, pinned, prefetch
 from precast.targets.layout import PANEL, WORDS_PER_GROUP
 from precast.targets.ops import Matrix
 from precast.targets.panels import Panel
 from precast.targets.tir import (
-    SMALLEST_PEAK,
     Buffer,
     Expr,
-    allocate,
     bitcast,
     cast,
     index,
@@ -30,51 +29,16 @@ from precast.targets.tir import (
     let,
     load,
     loop,
-    magnitude_bits,
     opaque,
     splat,
     store,
     when,
 )
 
-QUADS = GROUP // 4
-SCALE, MINUS_SUM, RECORD = QUADS, QUADS + 1, QUADS + 2  # the words of one token's group
 SPARE_ROWS = QUADS + 2  # of the products: see `_keep`
 DIRECT_TOKENS = 4  # up to here, unpacking the weights again costs less than keeping them
-LINES_AHEAD = 16  # how far ahead in each stream the codes are asked for
+LINES_AHEAD = int(__import__("os").environ.get("LA", 16))  # how far ahead in each stream the codes are asked for
 GROUPS_AHEAD = 4  # and the scales
-
-
-class RoundedRows:
-    """Activations as [group, row]: the int8 codes, their scale and their sum."""
-
-    def __init__(self, count: Expr, max_count: int, inputs: int) -> None:
-        self._count = count
-        self._words = allocate((count_groups(inputs) * max_count * RECORD,), "int32", "global")
-
-    def read(self, token: Expr, group: Expr, word: int) -> Expr:
-        """A quad of codes, or the bits of `SCALE` or `MINUS_SUM`."""
-        return load(self._words, self._offset(token, group) + word)
-
-    def _offset(self, token: Expr, group: Expr) -> Expr:
-        return (group * self._count + token) * RECORD
-
-    def write(self, token: Expr, group: Expr, vectors: Sequence[Expr]) -> None:
-        """Round one group, given as float vectors."""
-        lanes = lanes_of(vectors[0])
-        magnitudes = [magnitude_bits(vector) for vector in vectors]
-        largest = magnitudes[0]
-        for magnitude in magnitudes[1:]:
-            largest = tirx.max(largest, magnitude)
-        peak = let(bitcast("float32", across_lanes(tirx.max, largest)) + splat(SMALLEST_PEAK, 1))
-        per_unit = let(splat(127.0, 1) / peak)
-        total, offset = splat(0, lanes, "int32"), let(self._offset(token, group))
-        for i, vector in enumerate(vectors):
-            codes = let(nearest_integer(vector * splat(per_unit, lanes)))
-            store(self._words, offset + i * lanes // 4, value=bitcast("int32", cast("int8", codes)))
-            total += codes
-        store(self._words, offset + SCALE, value=bitcast("int32", peak * splat(1 / 127, 1)))
-        store(self._words, offset + MINUS_SUM, value=bitcast("int32", cast("float32", -across_lanes(tirx.Add, total))))
 
 
 @dataclass(frozen=True)
@@ -85,11 +49,21 @@ class _Vector:
     scales: Expr
     zeros: Expr | None
     column: Expr  # in the products
+    offset: bool = False  # whether each code is its weight plus `UNSIGNED_OFFSET`
 
     def held(self) -> "_Vector":
         """The same, computed now rather than at each use."""
         zeros = None if self.zeros is None else let(self.zeros)
-        return _Vector([let(word) for word in self.codes], let(self.scales), zeros, self.column)
+        return replace(self, codes=[let(word) for word in self.codes], scales=let(self.scales), zeros=zeros)
+
+    def without_zeros(self) -> "_Vector":
+        """The zero points moved into the codes: eight additions, which save a multiplication for each token."""
+        if self.zeros is None:
+            return self
+        lanes = lanes_of(self.zeros)
+        rise = splat(UNSIGNED_OFFSET, lanes, "int32") - cast("int32", self.zeros)
+        each_byte = let(rise * splat(0x01010101, lanes, "int32"))
+        return replace(self, codes=[word + each_byte for word in self.codes], zeros=None, offset=True)
 
 
 def multiply(
@@ -102,7 +76,12 @@ def multiply(
     with when(direct):
         _multiply_directly(matrix, tensors, part, rows, products, isa)
     with when(tirx.Not(direct)):
-        _multiply_strips(matrix, tensors, part, rows, products, isa)
+        if isa.tiles[matrix.format].vectors * isa.lanes < PANEL:
+            _multiply_strips(matrix, tensors, part, rows, products, isa)
+            return
+        for strips, applies in ((1, part.strips == 1), (2, part.strips > 1)):
+            with when(applies):
+                _multiply_from_registers(matrix, tensors, part, rows, products, isa, strips)
 
 
 def _multiply_directly(
@@ -150,14 +129,38 @@ def _multiply_strips(
             _add_group(rows, part, [number * tile + i for i in range(tile)], group, kept, products, dot)
 
 
+def _multiply_from_registers(
+    matrix: Matrix,
+    tensors: list[Buffer],
+    part: Part,
+    rows: RoundedRows,
+    products: Buffer,
+    isa: InstructionSet,
+    strips: int,
+) -> None:
+    """Where a vector is a strip, a group of so many `strips` stays in registers while all the tokens pass by."""
+    dot, streams, tile = isa.dots[matrix.format], _Streams(matrix, part), isa.tiles[matrix.format].tokens
+    tiles = opaque(part.tokens // tile)
+    with loop(count_groups(matrix.inputs)) as group, loop(part.strips // strips) as number:
+        panel, vectors = Panel(matrix, tensors, let(part.panel(strips * number)), STRIP), []
+        _prefetch_scales(panel, group)
+        for strip in (strips * number + i for i in range(strips)):
+            streams.prefetch_codes(panel, group, strip, 0, 1)
+            vector = _unpack(panel, group, part.column(strip), strip * STRIP, dot)
+            vectors.append((vector.without_zeros() if dot.unsigned else vector).held())
+        with loop(tiles) as turn:
+            _add_group(rows, part, [turn * tile + i for i in range(tile)], group, vectors, products, dot)
+        with loop(part.tokens % tile) as i:
+            _add_group(rows, part, [tiles * tile + i], group, vectors, products, dot)
+
+
 def _unpack(panel: Panel, group: Expr, column: Expr, product_column: Expr, dot: Dot) -> _Vector:
-    codes, zeros = [panel.codes(group, quad, column) for quad in range(QUADS)], None
+    codes, scales = [panel.codes(group, quad, column) for quad in range(QUADS)], panel.scales(group, column)
     if panel.matrix.format == "int4":
-        zeros = panel.zeros(group, column)
-    elif dot.weight_offset:
+        return _Vector(codes, scales, panel.zeros(group, column), product_column)
+    if dot.unsigned:
         codes = [word ^ splat(0x80808080 - 2**32, panel.lanes, "int32") for word in codes]
-        zeros = splat(dot.weight_offset, panel.lanes)
-    return _Vector(codes, panel.scales(group, column), zeros, product_column)
+    return _Vector(codes, scales, None, product_column, offset=dot.unsigned)
 
 
 def _keep(vector: _Vector, products: Buffer, row: Expr, column: int) -> _Vector:
@@ -172,7 +175,7 @@ def _keep(vector: _Vector, products: Buffer, row: Expr, column: int) -> _Vector:
 
     codes = [bitcast("int32", kept(quad, word)) for quad, word in enumerate(vector.codes)]
     zeros = None if vector.zeros is None else kept(QUADS + 1, vector.zeros)
-    return _Vector(codes, kept(QUADS, vector.scales), zeros, vector.column)
+    return replace(vector, codes=codes, scales=kept(QUADS, vector.scales), zeros=zeros)
 
 
 def _add_group(
@@ -190,7 +193,7 @@ def _add_group(
     def read(token: Expr, word: int, dtype: str) -> Expr:
         return let(splat(bitcast(dtype, rows.read(part.first_token + token, group, word)), lanes))
 
-    sums = [[dot.start(lanes) for _ in vectors] for _ in tokens]
+    sums = [[read(token, START, "int32") if vectors[0].offset else dot.start(lanes)] * len(vectors) for token in tokens]
     for quad in range(QUADS):
         before_quad(quad)
         codes = [let(vector.codes[quad]) for vector in vectors]

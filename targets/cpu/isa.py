@@ -7,15 +7,17 @@ from tvm import tirx
 
 from precast.runtime.hardware import Needs
 from precast.targets.catalog import NEEDS
-from precast.targets.tir import Expr, bitcast, cast, lanes_of, splat
+from precast.targets.tir import Expr, bitcast, cast, lanes_of, let, splat
+
+UNSIGNED_OFFSET = 128
 
 
 class Dot(Protocol):
     """Sums a group's products exactly. Each int32 lane of `weights` and `inputs` holds four bytes."""
 
     @property
-    def weight_offset(self) -> int:
-        """Added to signed weights before `add` sees them: 128 if it reads them as unsigned, or else 0."""
+    def unsigned(self) -> bool:
+        """Whether `add` reads weights as unsigned, so that signed ones need `UNSIGNED_OFFSET` added."""
 
     def start(self, lanes: int) -> Expr:
         """An empty sum."""
@@ -31,7 +33,7 @@ class Dot(Protocol):
 class PortableDot:
     """Plain arithmetic, for any CPU."""
 
-    weight_offset: int = 0
+    unsigned: bool = False
 
     def start(self, lanes: int) -> Expr:
         return splat(0, lanes, "int32")
@@ -41,7 +43,7 @@ class PortableDot:
             return cast("int32", cast(dtype, word >> splat(8 * which, lanes_of(word), "int32")))
 
         for which in range(4):
-            total += byte(weights, which, "uint8" if self.weight_offset else "int8") * byte(inputs, which, "int8")
+            total += byte(weights, which, "uint8" if self.unsigned else "int8") * byte(inputs, which, "int8")
         return total
 
     def finish(self, total: Expr) -> Expr:
@@ -52,30 +54,35 @@ class PortableDot:
 class VnniDot(PortableDot):
     """One `vpdpbusd`."""
 
-    weight_offset: int = 128
+    unsigned: bool = True
 
     def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
         return _x86("int32x16", "avx512.vpdpbusd.512", total, bitcast("int8", weights), bitcast("int8", inputs))
 
 
-class Avx2ByteDot(PortableDot):
+class X86ByteDot(PortableDot):
     """`vpmaddubsw` saturates on unsigned weights, so each weight's sign moves to its input: 2 * 128 * 127 fits."""
 
     def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
-        weights = bitcast("int8", weights)
-        magnitudes = tirx.call_llvm_pure_intrin("int8x32", "llvm.abs", weights, tirx.const(False, "bool"))
-        signed = _x86("int8x32", "avx2.psign.b", bitcast("int8", inputs), weights)
-        return total + _add_pairs(_x86("int16x16", "avx2.pmadd.ub.sw", magnitudes, signed))
+        weights, inputs = let(bitcast("int8", weights)), let(bitcast("int8", inputs))
+        lanes = lanes_of(weights)
+        magnitudes = tirx.call_llvm_pure_intrin(f"int8x{lanes}", "llvm.abs", weights, tirx.const(False, "bool"))
+        if lanes == 32:
+            signed = _x86("int8x32", "avx2.psign.b", inputs, weights)
+        else:  # AVX-512 has no `vpsignb`, and subtracts under a mask
+            zero = splat(0, lanes, "int8")
+            signed = tirx.Select(weights < zero, zero - inputs, inputs)
+        return total + _add_pairs(_multiply_pairs(magnitudes, signed))
 
 
-class Avx2NibbleDot(PortableDot):
+class X86NibbleDot(PortableDot):
     """Half a group of nibble products fits an int16 (16 * 15 * 127), so the sum widens only once."""
 
     def start(self, lanes: int) -> Expr:
         return splat(0, 2 * lanes, "int16")
 
     def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
-        return total + _x86("int16x16", "avx2.pmadd.ub.sw", bitcast("int8", weights), bitcast("int8", inputs))
+        return total + _multiply_pairs(bitcast("int8", weights), bitcast("int8", inputs))
 
     def finish(self, total: Expr) -> Expr:
         return _add_pairs(total)
@@ -93,8 +100,15 @@ def _x86(dtype: str, intrinsic: str, *arguments: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(dtype, f"llvm.x86.{intrinsic}", *arguments)
 
 
+def _multiply_pairs(unsigned: Expr, signed: Expr) -> Expr:
+    lanes = lanes_of(signed) // 2
+    return _x86(f"int16x{lanes}", {16: "avx2.pmadd.ub.sw", 32: "avx512.pmaddubs.w.512"}[lanes], unsigned, signed)
+
+
 def _add_pairs(halves: Expr) -> Expr:
-    return _x86("int32x8", "avx2.pmadd.wd", halves, splat(1, 16, "int16"))
+    lanes = lanes_of(halves) // 2
+    intrinsic = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+    return _x86(f"int32x{lanes}", intrinsic, halves, splat(1, 2 * lanes, "int16"))
 
 
 @dataclass(frozen=True)
@@ -127,6 +141,16 @@ AVX512_VNNI = InstructionSet(
     lanes=16,
     accumulators=24,
     dots={"int8": VnniDot(), "int4": VnniDot()},
+    tiles={"int8": Tile(4, 2), "int4": Tile(4, 2), "float": Tile(8, 2)},
+)
+AVX512 = InstructionSet(
+    name="cpu-avx512",
+    needs=NEEDS["cpu-avx512"],
+    llvm_cpu="x86-64-v4",
+    llvm_features=("-prefer-256-bit",),
+    lanes=16,
+    accumulators=24,
+    dots={"int8": X86ByteDot(), "int4": X86NibbleDot()},
     tiles={"int8": Tile(8, 1), "int4": Tile(8, 1), "float": Tile(8, 2)},
 )
 AVX2 = InstructionSet(
@@ -136,7 +160,7 @@ AVX2 = InstructionSet(
     llvm_features=(),
     lanes=8,
     accumulators=12,
-    dots={"int8": Avx2ByteDot(), "int4": Avx2NibbleDot()},
+    dots={"int8": X86ByteDot(), "int4": X86NibbleDot()},
     tiles={"int8": Tile(4, 2), "int4": Tile(4, 2), "float": Tile(4, 2)},
 )
 ARM64 = InstructionSet(
@@ -159,4 +183,4 @@ PORTABLE = InstructionSet(
     dots={"int8": PortableDot(), "int4": PortableDot()},
     tiles={"int8": Tile(2, 2), "int4": Tile(2, 2), "float": Tile(4, 2)},
 )
-INSTRUCTION_SETS = (AVX512_VNNI, AVX2, ARM64, PORTABLE)  # fastest first
+INSTRUCTION_SETS = (AVX512_VNNI, AVX512, AVX2, ARM64, PORTABLE)  # fastest first

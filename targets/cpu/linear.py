@@ -6,6 +6,7 @@ from precast.quantize.formats import GROUP, INTEGER_FORMATS, count_groups
 from precast.targets import ops
 from precast.targets.cpu import float_matmul, integer_matmul
 from precast.targets.cpu.isa import InstructionSet
+from precast.targets.cpu.rounded_rows import RoundedRows
 from precast.targets.cpu.rowwise import inverse_rms, write_formula
 from precast.targets.cpu.split import BLOCK_TOKENS, MAX_STRIPS, STRIP, Part, parts
 from precast.targets.cpu.vector import allocate_lines, load_padded, parallel
@@ -31,7 +32,7 @@ class PreparedInput:
         self._width, self._count, self._isa = matrices[0].inputs, count, isa
         is_integer = {matrix.format in INTEGER_FORMATS for matrix in matrices}
         self.whole_panels = False in is_integer  # a float matmul cannot take a lone strip
-        self._rounded = integer_matmul.RoundedRows(count, max_count, self._width) if True in is_integer else None
+        self._rounded = RoundedRows(count, max_count, self._width) if True in is_integer else None
         padded = count_groups(self._width) * GROUP
         self._floats = allocate((max_count, padded), "float32", "global") if False in is_integer else None
 

@@ -58,7 +58,7 @@ def runnable(instructions):
     if instructions.needs.unmet() is None:
         return instructions
     host = next(other for other in isa.INSTRUCTION_SETS if other.needs.unmet() is None)
-    dots = {format: isa.PortableDot(dot.weight_offset) for format, dot in instructions.dots.items()}
+    dots = {format: isa.PortableDot(dot.unsigned) for format, dot in instructions.dots.items()}
     return dataclasses.replace(
         host, lanes=instructions.lanes, accumulators=instructions.accumulators, tiles=instructions.tiles, dots=dots
     )
