@@ -60,7 +60,8 @@ class Driver:
         command = [python, Path(__file__).with_name("drivers.py"), engine, work / f"{engine}-{quant}"]
         if engine == "llama":
             command = [work / "llama-driver", work / f"llama-{quant}.gguf"]
-        environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
+        # `make setup` compiles no bytecode, where a plain `pip install` does: let the first run write it.
+        environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "PYTHONDONTWRITEBYTECODE": ""}
         self._process = subprocess.Popen(
             [*command, str(threads)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
         )

@@ -37,8 +37,7 @@ from precast.targets.tir import (
 
 SPARE_ROWS = QUADS + 2  # of the products: see `_keep`
 DIRECT_TOKENS = 4  # up to here, unpacking the weights again costs less than keeping them
-LINES_AHEAD = int(__import__("os").environ.get("LA", 16))  # how far ahead in each stream the codes are asked for
-GROUPS_AHEAD = 4  # and the scales
+GROUPS_AHEAD = 4  # how far ahead the scales are asked for
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ def _multiply_directly(
     matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
 ) -> None:
     """A few tokens, in as few instructions as can be: the fewer, the more loads a core has under way."""
-    dot, lanes, streams = isa.dots[matrix.format], isa.lanes, _Streams(matrix, part)
+    dot, lanes, streams = isa.dots[matrix.format], isa.lanes, _Streams(matrix, part, isa.lines_ahead)
 
     def add(group: Expr, number: Expr, tokens: list[Expr]) -> None:
         panel = Panel(matrix, tensors, let(part.panel(2 * number)), lanes)
@@ -112,7 +111,7 @@ def _multiply_strips(
     matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
 ) -> None:
     """Tiles of tokens, and the tokens left over while their weights are still in registers."""
-    dot, lanes, streams = isa.dots[matrix.format], isa.lanes, _Streams(matrix, part)
+    dot, lanes, streams = isa.dots[matrix.format], isa.lanes, _Streams(matrix, part, isa.lines_ahead)
     tile, vectors = isa.tiles[matrix.format].tokens, STRIP // lanes
     tiles = opaque(part.tokens // tile)
     with loop(count_groups(matrix.inputs)) as group, loop(part.strips) as strip:
@@ -139,7 +138,11 @@ def _multiply_from_registers(
     strips: int,
 ) -> None:
     """Where a vector is a strip, a group of so many `strips` stays in registers while all the tokens pass by."""
-    dot, streams, tile = isa.dots[matrix.format], _Streams(matrix, part), isa.tiles[matrix.format].tokens
+    dot, streams, tile = (
+        isa.dots[matrix.format],
+        _Streams(matrix, part, isa.lines_ahead),
+        isa.tiles[matrix.format].tokens,
+    )
     tiles = opaque(part.tokens // tile)
     with loop(count_groups(matrix.inputs)) as group, loop(part.strips // strips) as number:
         panel, vectors = Panel(matrix, tensors, let(part.panel(strips * number)), STRIP), []
@@ -213,10 +216,10 @@ def _add_group(
 class _Streams:
     """Asks for a part's weights ahead of their use, a few lines at a time, and from two panels by turns."""
 
-    def __init__(self, matrix: Matrix, part: Part) -> None:
+    def __init__(self, matrix: Matrix, part: Part, lines_ahead: int) -> None:
         self._lines = WORDS_PER_GROUP[matrix.format]  # of one group of one strip
         panel_lines, paired = 2 * self._lines * count_groups(matrix.inputs), part.strips == MAX_STRIPS
-        self._start = opaque(part.first_strip // 2 * panel_lines + part.first_strip % 2 + LINES_AHEAD)
+        self._start = opaque(part.first_strip // 2 * panel_lines + part.first_strip % 2 + lines_ahead)
         self._per_strip, self._to_other, self._to_next = (
             opaque(tirx.Select(paired, index(both), index(one)))
             for both, one in ((self._lines // 2, 1), (part.gap * panel_lines, 2), (1, 4))

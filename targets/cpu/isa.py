@@ -131,6 +131,7 @@ class InstructionSet:
     accumulators: int  # registers that can be spared for running sums
     dots: dict[str, Dot]  # by weight format
     tiles: dict[str, Tile]  # by weight format, or "float"
+    lines_ahead: int = 16  # how far ahead in each stream of weights a matmul asks for them
 
 
 AVX512_VNNI = InstructionSet(
@@ -142,6 +143,7 @@ AVX512_VNNI = InstructionSet(
     accumulators=24,
     dots={"int8": VnniDot(), "int4": VnniDot()},
     tiles={"int8": Tile(4, 2), "int4": Tile(4, 2), "float": Tile(8, 2)},
+    lines_ahead=48,
 )
 AVX512 = InstructionSet(
     name="cpu-avx512",
@@ -152,6 +154,7 @@ AVX512 = InstructionSet(
     accumulators=24,
     dots={"int8": X86ByteDot(), "int4": X86NibbleDot()},
     tiles={"int8": Tile(8, 1), "int4": Tile(8, 1), "float": Tile(8, 2)},
+    lines_ahead=48,
 )
 AVX2 = InstructionSet(
     name="cpu-avx2",
