@@ -153,7 +153,7 @@ AVX512 = InstructionSet(
     lanes=16,
     accumulators=24,
     dots={"int8": X86ByteDot(), "int4": X86NibbleDot()},
-    tiles={"int8": Tile(8, 1), "int4": Tile(8, 1), "float": Tile(8, 2)},
+    tiles={"int8": Tile(8, 1), "int4": Tile(4, 2), "float": Tile(8, 2)},
     lines_ahead=48,
 )
 AVX2 = InstructionSet(

@@ -194,8 +194,12 @@ def test_attention_is_the_same_however_it_is_cut_into_tasks(by_threads, name):
 
 @pytest.mark.parametrize(
     ("instructions", "encoding"),
-    [(isa.AVX512_VNNI, rb"\x62[\x02\x12-\xf2].[\x40\x48\x50\x58]\x50"), (isa.AVX2, rb"\xc4[\x02-\xe2].\x04")],
-    ids=["vpdpbusd", "vpmaddubsw"],
+    [
+        (isa.AVX512_VNNI, rb"\x62[\x02\x12-\xf2].[\x40\x48\x50\x58]\x50"),
+        (isa.AVX512, rb"\x62[\x02\x12-\xf2].[\x40\x48]\x04"),
+        (isa.AVX2, rb"\xc4[\x02-\xe2].\x04"),
+    ],
+    ids=["vpdpbusd", "wide vpmaddubsw", "vpmaddubsw"],
 )
 def test_every_kernel_builds_with_the_real_dot_product_instruction(instructions, encoding, once):
     library = once(
