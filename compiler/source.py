@@ -184,8 +184,8 @@ def read_tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
     generation = folder.read_json("generation_config.json") if "generation_config.json" in files else {}
     for name in ("config.json", GENAI_CONFIG):
         if generation.get("eos_token_id") is None and folder.has(name):
-            settings = folder.read_json(name)
-            settings = settings.get("model") if name == GENAI_CONFIG else settings
+            config = folder.read_json(name)
+            settings = config.get("model") if name == GENAI_CONFIG else config
             generation["eos_token_id"] = settings.get("eos_token_id") if isinstance(settings, dict) else None
             files["generation_config.json"] = json.dumps(generation, indent=2).encode()
     return files
