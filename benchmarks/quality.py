@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("model", help="the hub name or checkpoint that the plans were built from")
     parser.add_argument("plans", nargs="+")
     parser.add_argument("--text", type=Path, default=TEXT)
-    parser.add_argument("--json", action="store_true", help="print rows for chart.py")
+    parser.add_argument("--json", action="store_true", help="print rows for quality_chart.py")
     args = parser.parse_args()
     tokens = Tokenizer(Plan(args.plans[0]).tokenizer_files()).encode(args.text.read_text())
     chunks = [tokens[start : start + LENGTH] for start in range(0, CHUNKS * LENGTH, LENGTH)]

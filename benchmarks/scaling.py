@@ -3,7 +3,6 @@
 import argparse
 import ctypes
 import heapq
-import statistics
 import time
 from contextlib import closing
 from unittest import mock
@@ -42,7 +41,7 @@ def growth(plan: Plan, rounds: int) -> None:
                 executor.step(chunks)
                 seconds[shape].append(time.perf_counter() - start)
             sizes = [shape[0] if name == "sequences" else shape[2] for shape in shapes]
-            print_table([[name, *sizes], ["ms", *(f"{1000 * statistics.median(x):.1f}" for x in seconds.values())]])
+            print_table([[name, *sizes], ["ms", *(f"{1000 * min(x):.1f}" for x in seconds.values())]])
 
 
 def task_times(executor: CpuExecutor, chunks: list) -> list[list[float]]:

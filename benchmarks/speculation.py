@@ -4,7 +4,7 @@ import argparse
 import time
 import tomllib
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from threading import Semaphore
 
@@ -28,16 +28,16 @@ CASES = {  # the batches of each, and their sampling
 }
 
 
-@dataclass
-class Tally:
-    replies: list[list[int]] = field(default_factory=list)
-    seconds: float = 0
-    decode_seconds: float = 0  # from when every prompt has its first token
-    guesses: int = 0
-    right: int = 0
+@dataclass(frozen=True)
+class Run:
+    replies: list[list[int]]
+    prompt_seconds: float  # until every prompt has its first token
+    decode_seconds: float
+    guesses: int
+    right: int
 
 
-def run_batch(core: Core, prompts: list[str], params: SamplingParams, tally: Tally) -> None:
+def run_batch(core: Core, prompts: list[str], params: SamplingParams) -> Run:
     scheduler, finished = core.loop.scheduler, Semaphore(0)
     chats = [core.tokenizer.encode_chat([{"role": "user", "content": prompt}]) for prompt in prompts]
     generations = [core.prepare(chat, params) for chat in chats]
@@ -53,12 +53,36 @@ def run_batch(core: Core, prompts: list[str], params: SamplingParams, tally: Tal
     core.loop.submit(generations, listen)
     for _ in generations:
         finished.acquire()
-    end = time.perf_counter()
-    tally.replies += [generation.request.tokens[generation.num_prompt_tokens :] for generation in generations]
-    tally.seconds += end - start
-    tally.decode_seconds += end - max(firsts.values())
-    tally.guesses += scheduler.num_guesses - guesses
-    tally.right += scheduler.num_right_guesses - right
+    end, started = time.perf_counter(), max(firsts.values())
+    replies = [generation.request.tokens[generation.num_prompt_tokens :] for generation in generations]
+    guesses, right = scheduler.num_guesses - guesses, scheduler.num_right_guesses - right
+    return Run(replies, started - start, end - started, guesses, right)
+
+
+def best_runs(cores: dict[str, Core], prompts: list[str], params: SamplingParams, rounds: int) -> dict[str, Run]:
+    """The modes take turns, forwards and then backwards."""
+    runs: dict[str, list[Run]] = {mode: [] for mode in cores}
+    for number in range(rounds):
+        for mode in list(cores)[:: -1 if number % 2 else 1]:
+            runs[mode].append(run_batch(cores[mode], prompts, params))
+            if runs[mode][-1].replies != runs["plain"][0].replies:
+                raise SystemExit(f"{mode} changed the reply to {prompts[0]!r}")
+    return {mode: min(own, key=lambda run: run.prompt_seconds + run.decode_seconds) for mode, own in runs.items()}
+
+
+def report(case: str, batches: list[dict[str, Run]]) -> None:
+    def total(mode: str, *fields: str) -> float:
+        return sum(getattr(batch[mode], field) for batch in batches for field in fields)
+
+    decoding, whole = ["decode_seconds"], ["prompt_seconds", "decode_seconds"]
+    for mode in batches[0]:
+        tokens = sum(len(reply) for batch in batches for reply in batch[mode].replies)
+        gains = [total("plain", *fields) / total(mode, *fields) for fields in (decoding, whole)]
+        print(
+            f"{case:11} {mode:6} {tokens:6} {total(mode, *whole):8.1f} {gains[0]:8.2f}x {gains[1]:15.2f}x  "
+            f"{total(mode, 'right')} of {total(mode, 'guesses')}",
+            flush=True,
+        )
 
 
 def main() -> None:
@@ -67,6 +91,7 @@ def main() -> None:
     parser.add_argument("draft")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--modes", nargs="+", choices=["ngram", "draft", "both"], default=["ngram", "draft"])
+    parser.add_argument("--rounds", type=int, default=4, help="each mode gets its best of these on each batch")
     args = parser.parse_args()
     ngram, draft = {"speculate": "ngram"}, {"draft": args.draft}
     options = {"plain": {}, "ngram": ngram, "draft": draft, "both": ngram | draft}
@@ -76,23 +101,11 @@ def main() -> None:
             for mode in ("plain", *args.modes)
         }
         for core in cores.values():
-            run_batch(core, ["Hello."], SamplingParams(max_tokens=2, temperature=0), Tally())
+            run_batch(core, ["Hello."], SamplingParams(max_tokens=2, temperature=0))
         print("case        mode   tokens  seconds  decoding  with the prompt  guesses right")
         for case in args.cases:
-            (batches, params), tallies = CASES[case], {mode: Tally() for mode in cores}
-            for number, batch in enumerate(batches):
-                for mode in list(cores)[:: -1 if number % 2 else 1]:
-                    run_batch(cores[mode], batch, params, tallies[mode])
-            plain = tallies["plain"]
-            for mode, tally in tallies.items():
-                if tally.replies != plain.replies:
-                    raise SystemExit(f"{mode} changed a reply in {case}")
-                print(
-                    f"{case:11} {mode:6} {sum(map(len, tally.replies)):6} {tally.seconds:8.1f} "
-                    f"{plain.decode_seconds / tally.decode_seconds:8.2f}x {plain.seconds / tally.seconds:15.2f}x  "
-                    f"{tally.right} of {tally.guesses}",
-                    flush=True,
-                )
+            batches, params = CASES[case]
+            report(case, [best_runs(cores, batch, params, args.rounds) for batch in batches])
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figures", type=Path)
     parser.add_argument("chart", type=Path)
-    parser.add_argument("--title", default="SmolLM2-360M on two Zen 3 cores, in tokens a second")
+    parser.add_argument("--title", default="SmolLM2-360M on two Zen 5 cores, in tokens a second")
     args = parser.parse_args()
     args.chart.write_text(draw(json.loads(args.figures.read_text()), args.title))
 
