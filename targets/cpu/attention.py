@@ -4,7 +4,7 @@ Blocks start at fixed positions. Each gets a softmax of its own (`attention_bloc
 so a token's arithmetic depends on nothing but its own sequence. That leaves the cut into tasks free:
 
     many tokens   a task is a few tokens and the query heads that share a key head; they take turns at each block,
-                  which so stays in the core's cache
+                  which so stays in the core's cache. Where few heads share one, neighbouring tokens go together
     few tokens    a task is one block, and a second loop merges them, so that one long sequence keeps every thread busy
 """
 
@@ -40,6 +40,7 @@ from precast.targets.tir import (
 )
 
 MOST_TOKENS = 8  # in one task
+ENOUGH_QUERIES = 6  # to keep the multipliers busy with each key that is loaded
 
 
 def attend(op: ops.Attend, args: Arguments, isa: InstructionSet) -> None:
@@ -85,6 +86,8 @@ class _Attention:
         self.op, self.args, self.isa = op, args, isa
         self.sharing = op.query.width // op.key.width
         self.heads = largest_divisor(self.sharing, at_most=isa.accumulators * isa.lanes // PAGE_SIZE)  # in one task
+        queries = min(ENOUGH_QUERIES, isa.accumulators // 3)  # any more would spill their sums
+        self.together = largest_divisor(MOST_TOKENS, at_most=max(1, queries // self.heads))  # tokens
         self.padded_dim = round_up(op.cache.head_dim, WIDEST_VECTOR)
         self.shape = (self.heads, self.padded_dim + WIDEST_VECTOR)
         self.groups = op.cache.heads * self.sharing // self.heads
@@ -131,11 +134,16 @@ class _Attention:
         pages = opaque(tirx.ceildiv(visible, PAGE_SIZE))
         return Block(token, opaque(group * self.heads // self.sharing), first_page, pages, hidden, visible)
 
+    def _alike(self, first: Block, last: Block) -> Expr:
+        """Whether two tokens, and so those between them, are of one sequence and see a block from the same slot."""
+        table, other = (load(self.args[ops.TABLE_STARTS], block.token) for block in (first, last))
+        return tirx.all(table == other, first.pages > 0, first.first_page == last.first_page, first.start == last.start)
+
     def _attend(self, task: Expr, tasks: Expr, apart: Buffer) -> None:
         group, first_token, piece = self._locate(task)
         tokens = opaque(tirx.min(self.run_tokens, self.args.tokens - first_token))
         queries = allocate_lines((MOST_TOKENS, self.heads, self.op.cache.head_dim))
-        merged, latest = allocate_lines((MOST_TOKENS, *self.shape)), allocate_lines((1, *self.shape))
+        merged, latest = allocate_lines((MOST_TOKENS, *self.shape)), allocate_lines((self.together, *self.shape))
         longest = Variable(index(1))
         with loop(tokens) as i:
             self._read_queries(queries, i, first_token + i, group)
@@ -143,20 +151,35 @@ class _Attention:
             longest.set(tirx.max(longest.get(), tirx.ceildiv(stop, BLOCK) - start // BLOCK))
         blocks = opaque(tirx.Select(self.pieces > 1, index(1), longest.get()))
         after = self._locate(tirx.min(task + 1, tasks - 1))
-        with loop(blocks) as number, loop(tokens) as i:
-            block = self._block(first_token + i, group, piece + number)
-            with when(block.pages > 0):
-                more_tokens, more_blocks = i + 1 < tokens, number + 1 < blocks
-                within = (group, first_token + (i + 1) % tokens, piece + number + (i + 1) // tokens)
-                next_group, next_token, next_number = (
-                    opaque(tirx.Select(tirx.any(more_tokens, more_blocks), index(own), other))
-                    for own, other in zip(within, after, strict=True)
-                )
-                attention = BlockAttention(self.op, self.args, self.isa, self.heads, block)
-                attention.run(queries, i, latest, then=self._block(next_token, next_group, next_number))
-                self._merge(merged, i, latest, 0, first=number == 0)
-                with when(self.pieces > 1), loop(self.heads) as head, loop(self.padded_dim + 2) as j:
-                    store(apart, task, head, j, value=load(latest, 0, head, j))
+
+        def attend_block(number: Expr, i: Expr, seen: list[Block]) -> None:
+            more_tokens, more_blocks = i + len(seen) < tokens, number + 1 < blocks
+            within = (group, first_token + (i + len(seen)) % tokens, piece + number + (i + len(seen)) // tokens)
+            next_group, next_token, next_number = (
+                opaque(tirx.Select(tirx.any(more_tokens, more_blocks), index(own), other))
+                for own, other in zip(within, after, strict=True)
+            )
+            attention = BlockAttention(self.op, self.args, self.isa, self.heads, seen)
+            attention.run(queries, i, latest, then=self._block(next_token, next_group, next_number))
+            with loop(len(seen)) as j:
+                self._merge(merged, i + j, latest, j, first=number == 0)
+
+        with loop(blocks) as number, loop(tirx.ceildiv(tokens, self.together)) as turn:
+            first = opaque(turn * self.together)
+            alone = opaque(tirx.min(index(self.together), tokens - first))
+            if self.together > 1:
+                rows = [opaque(first + tirx.min(index(j), alone - 1)) for j in range(self.together)]
+                seen = [self._block(first_token + row, group, piece + number) for row in rows]
+                joint = opaque(tirx.all(alone == self.together, self._alike(seen[0], seen[-1])))
+                with when(joint):
+                    attend_block(number, first, seen)
+                alone = opaque(tirx.Select(joint, index(0), alone))
+            with loop(alone) as j:
+                block = self._block(first_token + first + j, group, piece + number)
+                with when(block.pages > 0):
+                    attend_block(number, first + j, [block])
+                    with when(self.pieces > 1), loop(self.heads) as head, loop(self.padded_dim + 2) as k:
+                        store(apart, task, head, k, value=load(latest, 0, head, k))
         with when(self.pieces == 1), loop(tokens) as i:
             self._write(merged, i, first_token + i, group)
 

@@ -182,7 +182,7 @@ def test_a_product_is_the_same_however_it_is_cut_into_tasks(by_threads, tokens, 
     assert all(np.array_equal(results[0], other) for other in results[1:])
 
 
-@pytest.mark.parametrize("name", ["grouped", "bytes"])
+@pytest.mark.parametrize("name", ["grouped", "odd", "bytes"])
 def test_attention_is_the_same_however_it_is_cut_into_tasks(by_threads, name):
     random, (heads, kv_heads, head_dim, *_) = np.random.default_rng(0), HEAD_SHAPES[name]
     sequences = [
@@ -190,6 +190,17 @@ def test_attention_is_the_same_however_it_is_cut_into_tasks(by_threads, name):
     ]
     whole, *others = (np.vstack(attend_in_steps(kernels, name, sequences, random)) for kernels in by_threads)
     assert all(np.array_equal(whole, other) for other in others)
+
+
+@pytest.mark.parametrize("spoiled", [41, 42, 43])
+def test_an_infinite_value_does_not_reach_the_tokens_before_it(by_threads, spoiled):
+    random, (heads, _, head_dim, *_) = np.random.default_rng(0), HEAD_SHAPES["odd"]
+    qkv = random.normal(size=(3, 64, heads * head_dim)).astype("f4")
+    qkv[2, spoiled] = np.inf
+    cache = aligned(np.zeros((4, *PanelLayout().page(OPS["odd"].cache).shape), np.float16))
+    paging = [np.arange(64, dtype="i4"), np.zeros(64, "i4"), np.arange(4, dtype="i4")]
+    output = by_threads[0].call("odd", [*qkv, cache, *paging], qkv[0].shape)
+    assert np.isfinite(output[:spoiled]).all() and not np.isfinite(output[spoiled:]).any()
 
 
 @pytest.mark.parametrize(
