@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from precast.cli.display import print_table
-from precast.runtime import hardware, native
-from precast.runtime.bench import limit
+from precast.runtime import hardware
+from precast.runtime.bench.profile import profile_plan
 from precast.runtime.bench.report import number
+from precast.runtime.core import EngineOptions
 from precast.runtime.plan import Plan
 
 PEERS = ("openvino", "onnxruntime", "llama")
 SETTLE_SECONDS = 0.3  # lets the last engine's threads stop spinning
-BANDWIDTH_RUNS = 15
 
 
 @dataclass(frozen=True)
@@ -35,19 +35,17 @@ class Workload:
     length: int
     new_tokens: int
     rates: dict[str, Callable[[Timing], float]]
-    decode: str | None = None  # which of the rates is bound by memory
 
 
 WORKLOADS = {
     "prefill": Workload(1, 512, 1, {"prefill": lambda t: 512 / t.to_first}),
-    "decode": Workload(1, 1, 128, {"decode": lambda t: 128 / (t.to_first + t.after)}, "decode"),
+    "decode": Workload(1, 1, 128, {"decode": lambda t: 128 / (t.to_first + t.after)}),
     "batch": Workload(16, 128, 128, {"16 at once": lambda t: t.tokens_after / t.after}),
     "long": Workload(
         1,
         4096,
         128,
         {"prefill 4,096": lambda t: 4096 / t.to_first, "decode 4,096": lambda t: t.tokens_after / t.after},
-        "decode 4,096",
     ),
 }
 
@@ -88,16 +86,19 @@ def start_to_first_token(engine: str, quant: str, work: Path, threads: int) -> f
     return elapsed
 
 
-def rate_limit(plan: Plan, workload: Workload, threads: int) -> float:
-    """The tokens a second that the bandwidth allows just now, counting the weights and the mean step's KV."""
-    target = plan.choose_target()
-    bandwidth = limit.measure_bandwidth(native.load_target(plan, target), threads, BANDWIDTH_RUNS)
-    context = workload.length + workload.new_tokens / 2
-    return bandwidth / limit.step_bytes(plan.manifest.layouts[target.layout], plan.manifest.page_size, context)
+def rate_limit(plan: Plan, workload: Workload, threads: int, *, prefill: bool) -> float:
+    """The tokens a second of the workload's mean step, were each kernel at the limit that is measured just now."""
+    context = workload.length + workload.new_tokens // 2
+    if prefill:
+        context = (workload.length + plan.manifest.max_step_tokens) // 2
+    steps = profile_plan(plan.path, EngineOptions(threads=threads), context, [workload.prompts])["steps"]
+    step = steps[0 if prefill else 1]
+    least_ms = sum(kernel["ms"] * kernel["share_of_limit"] for kernel in step["kernels"])
+    return 1000 * step["sequences"] * step["tokens"] / least_ms
 
 
 def measure(quant: str, args: argparse.Namespace) -> dict[str, dict[str, float]]:
-    """Each engine's best of each measure, and the best that the bandwidth allowed after any of Precast's turns."""
+    """Each engine's best of each measure, and the best that the machine allowed after any of Precast's turns."""
     engines, plan = ["precast", *args.peers], Plan(args.work / f"precast-{quant}")
     results: dict[str, dict[str, float]] = {name: {} for name in (*engines, "limit")}
 
@@ -115,8 +116,8 @@ def measure(quant: str, args: argparse.Namespace) -> dict[str, dict[str, float]]
             timing = drivers[engine].time(workload.prompts, workload.length, workload.new_tokens)
             for key, rate_of in workload.rates.items():
                 record(engine, key, rate_of(timing))
-            if engine == "precast" and workload.decode:
-                record("limit", workload.decode, rate_limit(plan, workload, args.threads))
+                if engine == "precast":
+                    record("limit", key, rate_limit(plan, workload, args.threads, prefill=key.startswith("prefill")))
     for driver in drivers.values():
         driver.close()
     for engine in engines * args.rounds:
@@ -130,7 +131,7 @@ def table(quant: str, results: dict[str, dict[str, float]], peers: list[str]) ->
     if peers:
         ratios = [ours[key] / max(results[peer][key] for peer in peers) for key in ours if key != "start"]
         rows.append(["to the fastest peer", *(f"{ratio:.2f}x" for ratio in ratios), ""])
-    return [*rows, ["of the bandwidth", *(f"{ours[key] / limits[key]:.0%}" if key in limits else "" for key in ours)]]
+    return [*rows, ["of the limit", *(f"{ours[key] / limits[key]:.0%}" if key in limits else "" for key in ours)]]
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from precast.runtime.native import Library
 
 PROBE_BYTES = 1 << 30  # well past the caches
 PROBE_RUNS = 5
-PROBE_ROUNDS = 1 << 22  # of multiplications: about ten milliseconds
+PROBE_ROUNDS = 1 << 24  # of multiplications: in much less time, new threads may still be sharing one core
 
 
 def measure_bandwidth(library: Library, threads: int, runs: int = PROBE_RUNS) -> float:
