@@ -130,7 +130,9 @@ class BlockAttention:
                     store(self.scores, query, batch * together * PAGE_SIZE + i * lanes, value=score)
 
     def _exponentiate(self, i: int, head: Expr, result: Buffer) -> None:
-        lanes, scores, block, query = self.isa.lanes, self.scores, self.seen[i], i * self.heads + head
+        """On several registers at once, since each step of `exp` waits for the one before."""
+        lanes = self.isa.lanes * largest_divisor(4, at_most=self.isa.accumulators // 6)
+        scores, block, query = self.scores, self.seen[i], i * self.heads + head
         vectors = let(tirx.ceildiv(block.stop, lanes))
         # Unseen slots hold whatever the page's last owner left, so their scores are overwritten, never multiplied.
         for first, end in ((index(0), block.start), (block.stop, vectors * lanes)):
