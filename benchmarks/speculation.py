@@ -3,15 +3,21 @@
 import argparse
 import time
 import tomllib
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from threading import Semaphore
+from threading import Condition, Semaphore
 
 from precast.runtime import Piece, SamplingParams
 from precast.runtime.core import Core, EngineOptions
 from precast.runtime.generation import Event, Generation, is_last
 
+TOKENS_A_TURN = 8
+SETTLE_SECONDS = 0.002  # lets the last engine's threads stop spinning
 PROMPTS = tomllib.loads((Path(__file__).parent / "data/speculation.toml").read_text())
 CASES = {  # the batches of each, and their sampling
     "editing": ([[prompt] for prompt in PROMPTS["editing"]], SamplingParams(max_tokens=160, temperature=0)),
@@ -37,37 +43,67 @@ class Run:
     right: int
 
 
-def run_batch(core: Core, prompts: list[str], params: SamplingParams) -> Run:
-    scheduler, finished = core.loop.scheduler, Semaphore(0)
+class Turns:
+    """Lets one engine run at a time, each on a clock of its own. Short turns give them all the same noise."""
+
+    def __init__(self, modes: Iterable[str]) -> None:
+        self._queue, self._changed = deque(modes), Condition()
+        self._used, self._since = dict.fromkeys(self._queue, 0.0), 0.0
+
+    def take(self, mode: str) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue[0] == mode)
+        time.sleep(SETTLE_SECONDS)
+        self._since = time.perf_counter()
+
+    def now(self) -> float:
+        """On the clock of the one whose turn it is."""
+        return self._used[self._queue[0]] + time.perf_counter() - self._since
+
+    def give(self, *, again: bool) -> None:
+        with self._changed:
+            self._used[self._queue[0]] = self.now()
+            self._queue.rotate(-1)
+            if not again:
+                self._queue.pop()
+            self._changed.notify_all()
+
+
+def run_batch(core: Core, mode: str, prompts: list[str], params: SamplingParams, turns: Turns) -> Run:
+    scheduler, finished, pieces = core.loop.scheduler, Semaphore(0), count(1)
     chats = [core.tokenizer.encode_chat([{"role": "user", "content": prompt}]) for prompt in prompts]
     generations = [core.prepare(chat, params) for chat in chats]
     firsts: dict[Generation, float] = {}
 
     def listen(generation: Generation, event: Event) -> None:
         assert isinstance(event, Piece), event
-        firsts.setdefault(generation, time.perf_counter())
+        firsts.setdefault(generation, turns.now())
+        if next(pieces) % (TOKENS_A_TURN * len(prompts)) == 0:
+            turns.give(again=True)
+            turns.take(mode)
         if is_last(event):
             finished.release()
 
-    guesses, right, start = scheduler.num_guesses, scheduler.num_right_guesses, time.perf_counter()
+    guesses, right = scheduler.num_guesses, scheduler.num_right_guesses
+    turns.take(mode)
     core.loop.submit(generations, listen)
     for _ in generations:
         finished.acquire()
-    end, started = time.perf_counter(), max(firsts.values())
+    end, started = turns.now(), max(firsts.values())
+    turns.give(again=False)
     replies = [generation.request.tokens[generation.num_prompt_tokens :] for generation in generations]
     guesses, right = scheduler.num_guesses - guesses, scheduler.num_right_guesses - right
-    return Run(replies, started - start, end - started, guesses, right)
+    return Run(replies, started, end - started, guesses, right)
 
 
-def best_runs(cores: dict[str, Core], prompts: list[str], params: SamplingParams, rounds: int) -> dict[str, Run]:
-    """The modes take turns, forwards and then backwards."""
-    runs: dict[str, list[Run]] = {mode: [] for mode in cores}
-    for number in range(rounds):
-        for mode in list(cores)[:: -1 if number % 2 else 1]:
-            runs[mode].append(run_batch(cores[mode], prompts, params))
-            if runs[mode][-1].replies != runs["plain"][0].replies:
-                raise SystemExit(f"{mode} changed the reply to {prompts[0]!r}")
-    return {mode: min(own, key=lambda run: run.prompt_seconds + run.decode_seconds) for mode, own in runs.items()}
+def run_by_turns(cores: dict[str, Core], prompts: list[str], params: SamplingParams) -> dict[str, Run]:
+    turns = Turns(cores)
+    with ThreadPoolExecutor(len(cores)) as threads:
+        futures = {mode: threads.submit(run_batch, core, mode, prompts, params, turns) for mode, core in cores.items()}
+    runs = {mode: future.result() for mode, future in futures.items()}
+    if changed := [mode for mode, run in runs.items() if run.replies != runs["plain"].replies]:
+        raise SystemExit(f"{changed[0]} changed the reply to {prompts[0]!r}")
+    return runs
 
 
 def report(case: str, batches: list[dict[str, Run]]) -> None:
@@ -91,7 +127,7 @@ def main() -> None:
     parser.add_argument("draft")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--modes", nargs="+", choices=["ngram", "draft", "both"], default=["ngram", "draft"])
-    parser.add_argument("--rounds", type=int, default=4, help="each mode gets its best of these on each batch")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     ngram, draft = {"speculate": "ngram"}, {"draft": args.draft}
     options = {"plain": {}, "ngram": ngram, "draft": draft, "both": ngram | draft}
@@ -100,12 +136,11 @@ def main() -> None:
             mode: stack.enter_context(closing(Core(args.plan, EngineOptions(prefix_cache=False, **options[mode]))))
             for mode in ("plain", *args.modes)
         }
-        for core in cores.values():
-            run_batch(core, ["Hello."], SamplingParams(max_tokens=2, temperature=0))
+        run_by_turns(cores, ["Hello."], SamplingParams(max_tokens=2, temperature=0))
         print("case        mode   tokens  seconds  decoding  with the prompt  guesses right")
         for case in args.cases:
             batches, params = CASES[case]
-            report(case, [best_runs(cores, batch, params, args.rounds) for batch in batches])
+            report(case, [run_by_turns(cores, batch, params) for batch in batches * args.rounds])
 
 
 if __name__ == "__main__":
