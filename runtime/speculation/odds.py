@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+ANY_TRUST = 2  # in guesses: with less, a few doubtful ones end a good run; with more, a bad run goes on too long
+
 
 class Kind(NamedTuple):
     """Guesses that look alike, and the share of them that is expected to be right before any has been checked."""
@@ -26,12 +28,22 @@ class Odds:
         expected = self._wider.chance(kind) if self._wider else kind.expected
         return (right + self._trust * expected) / (trials + self._trust)
 
-    def record(self, kind: Kind, share_right: float) -> None:
+    def chance_of_any(self, unknown: Kind) -> float:
+        """For a guess from that source whose kind is not known yet: the mean chance of those that it has made.
+
+        That is steadier than its hits and misses, a few of which would end the guessing.
+        """
+        made = [(kind, trials) for kind, (_, trials) in self._counts.items() if kind.source == unknown.source]
+        expected = self._wider.chance_of_any(unknown) if self._wider else unknown.expected
+        right = sum(self.chance(kind) * trials for kind, trials in made)
+        return (right + ANY_TRUST * expected) / (sum(trials for _, trials in made) + ANY_TRUST)
+
+    def record(self, kind: Kind, is_right: bool) -> None:
         """Count a guess, in the wider odds too."""
         right, trials = self._counts.get(kind, (0, 0))
-        self._counts[kind] = right + share_right, trials + 1
+        self._counts[kind] = right + is_right, trials + 1
         if self._wider:
-            self._wider.record(kind, share_right)
+            self._wider.record(kind, is_right)
 
     def age(self) -> None:
         """Count one of the engine's steps."""

@@ -24,7 +24,7 @@ LEAST_GAIN = 1.03  # over a plain step; less than this is within the error of th
 FREE_GUESS_SHARE = 0.7  # a lookup with this much of the draft's chance is preferred, since it costs nothing
 REQUEST_MEMORY, ENGINE_MEMORY = 64, 256  # in steps
 REQUEST_TRUST, ENGINE_TRUST = 3, 12  # in guesses
-ANY_DRAFT = Kind("draft, before its confidence is known", 0.6)
+ANY_DRAFT = Kind("draft", 0.6)  # whose confidence is not known
 DRAFT_KINDS = [Kind("draft", confidence) for confidence in (0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95)]
 
 
@@ -40,6 +40,7 @@ class _Sequence:
     odds: Odds
     lookup: NgramLookup | None
     guesses: list[_Guess] = field(default_factory=list)  # for this step, whether or not it checks them
+    draft_chance: float = 0  # for this step, that a guess which the draft has yet to make is right
 
     @property
     def request(self) -> Request:
@@ -50,9 +51,13 @@ class _Sequence:
         """A reply's last token is never computed, so it is not worth a guess."""
         return len(self.guesses) < min(MAX_GUESSES, self.generation.num_tokens_left - 1)
 
+    @property
+    def chance_so_far(self) -> float:
+        return self.guesses[-1].chance if self.guesses else 1
+
     def chance_of(self, kind: Kind) -> float:
         """For one more guess."""
-        return self.odds.chance(kind) * (self.guesses[-1].chance if self.guesses else 1)
+        return self.odds.chance(kind) * self.chance_so_far
 
     def guess_from(self, row: Row) -> bool:
         """Add the draft's choice, unless its logits are not numbers."""
@@ -70,8 +75,6 @@ class _Sequence:
         """Learn from the tokens that a step chose."""
         for guess, token in zip(self.guesses, tokens, strict=False):
             self.odds.record(guess.kind, guess.token == token)
-            if guess.kind in DRAFT_KINDS:  # steadier than hits and misses, a few of which would end the drafting
-                self.odds.record(ANY_DRAFT, self.odds.chance(guess.kind))
         self.guesses.clear()
         self.odds.age()
 
@@ -164,10 +167,10 @@ class Speculator:
 
     def _run_draft(self, draft: Draft, sequences: list[_Sequence]) -> float:
         """Add a guess to some sequences at a time, for as long as that pays. Returns what it cost."""
+        for sequence in sequences:
+            sequence.draft_chance = sequence.odds.chance_of_any(ANY_DRAFT)
         looked_up = {
-            s: s.guesses
-            for s in sequences
-            if s.guesses and s.guesses[0].chance < FREE_GUESS_SHARE * s.odds.chance(ANY_DRAFT)
+            s: s.guesses for s in sequences if s.guesses and s.guesses[0].chance < FREE_GUESS_SHARE * s.draft_chance
         }
         for sequence in looked_up:
             sequence.guesses = []
@@ -185,7 +188,8 @@ class Speculator:
         self, candidates: list[_Sequence], sequences: list[_Sequence], spent: float
     ) -> tuple[list[_Sequence], float]:
         """Those that should get another guess from the draft, and the cost that this saves for each of their tokens."""
-        hopes = sorted(((s.chance_of(ANY_DRAFT), s) for s in candidates if s.has_room), key=lambda entry: -entry[0])
+        hopes = [(s.chance_so_far * s.draft_chance, s) for s in candidates if s.has_room]
+        hopes.sort(key=lambda entry: -entry[0])
         if not hopes:
             return [], 0.0
         chosen, rate = self._choose(sequences, spent)
@@ -193,7 +197,7 @@ class Speculator:
         for depth in DEPTHS:
             expected = 0.0
             for count, (chance, sequence) in enumerate(hopes[: (self._scheduler.max_step_tokens - size) // depth], 1):
-                expected += chance * sum(sequence.odds.chance(ANY_DRAFT) ** later for later in range(depth))
+                expected += chance * sum(sequence.draft_chance**later for later in range(depth))
                 added = depth * self._costs(count, DRAFT) + self._costs(size + depth * count) - self._costs(size)
                 if (saving := expected / rate - LEAST_GAIN * added) > best_saving:
                     best_count, best_saving, each = count, saving, saving / (count + expected)

@@ -19,6 +19,7 @@ from precast.runtime.pages import PagePool
 from precast.runtime.scheduler import TIER_DELAYS, Scheduler
 from precast.runtime.speculation.draft import Draft
 from precast.runtime.speculation.ngram import NgramLookup
+from precast.runtime.speculation.odds import Kind, Odds
 from precast.runtime.speculation.speculator import Speculator
 from precast.runtime.text.tokenizer import Tokenizer
 
@@ -214,6 +215,18 @@ def test_right_guesses_save_most_of_what_the_costs_allow():
 )
 def test_it_backs_off_where_guessing_does_not_pay(rule, batches, options):
     assert speedup(rule, batches, **options) > 0.96
+
+
+def test_a_request_whose_guesses_are_all_doubtful_soon_stops_trusting_the_others():
+    unknown, sure, doubtful, engine = Kind("draft", 0.6), Kind("draft", 0.95), Kind("draft", 0.05), Odds(256, 12)
+    for number in range(100):
+        engine.record(sure, number % 4 > 0)
+    request = Odds(64, 3, engine)
+    assert request.chance_of_any(unknown) > 0.7
+    for number in range(12):
+        request.record(doubtful, number == 0)
+        request.record(Kind("ngram", 0.5), True)
+    assert request.chance_of_any(unknown) < 0.2
 
 
 def test_it_starts_again_once_the_load_has_gone_or_the_guesses_improve():
