@@ -54,8 +54,8 @@ def draw_kernel() -> tvm.tirx.PrimFunc:
         T.func_ret(tvm.ir.PrimType("int64"))
 
         token, peak, blocks = Variable(length), _peak(logits, length), let(length // BLOCK + 1)
-        starts = allocate((blocks + 1,), "float64", "global")
         with when(tirx.all(peak > splat(-math.inf, 1), peak < splat(math.inf, 1))):
+            starts = allocate((blocks + 1,), "float64", "global")  # in here, or the return would skip freeing it
             _weigh(logits, length, peak, cast("float32", temperature), weights)
             floor = Variable(splat(LEAST_WEIGHT, 1))
             with loop(2) as stage, when(tirx.Select(stage == 0, top_k > 0, top_p < 1)):

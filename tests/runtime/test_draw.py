@@ -1,5 +1,8 @@
 """The `draw` kernel, and NumPy's for plans that have none, against sorting in float64."""
 
+import ctypes
+import gc
+
 import numpy as np
 import pytest
 
@@ -82,3 +85,26 @@ def test_a_seed_gives_the_same_reply_with_the_kernel_and_without(tiny_plan):
         with_kernel = engine.generate("Once", params)
         engine._core._draw = None
         assert engine.generate("Once", params) == with_kernel
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def allocated_bytes():
+    gc.collect()
+    info = ctypes.CDLL(None).mallinfo2
+    info.restype = MallocInfo
+    _, _, _, _, mapped, _, _, in_heaps, _, _ = info().counts
+    return mapped + in_heaps
+
+
+def test_steps_and_draws_give_back_their_memory(tiny_plan):
+    params = [SamplingParams(max_tokens=300, top_p=0.9, seed=seed, ignore_eos=True) for seed in range(8)]
+    with Engine(tiny_plan(), prefix_cache=False) as engine:
+        used = []
+        for _ in range(2):
+            engine.generate([[1]] * len(params), params)
+            engine.generate([[1]], params[0])
+            used.append(allocated_bytes())
+    assert used[1] - used[0] < 500_000  # a kernel's smallest leak, 4 KiB a call, would be 11 MB
