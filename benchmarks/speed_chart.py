@@ -13,7 +13,7 @@ ENGINES = {
     "llama": "llama.cpp",
 }
 MEASURES = ("prefill", "decode", "16 at once")
-WIDTH, LEFT, TOP, PANEL, LONGEST_BAR, ROW = 860, 190, 70, 222, 140, 20
+WIDTH, LEFT, TOP, PANEL, LONGEST_BAR, ROW = 860, 190, 70, 222, 124, 20
 
 
 def draw(figures: dict[str, dict[str, dict[str, float]]], title: str) -> str:
