@@ -2,7 +2,7 @@
 
     PYTHONPATH=llama.cpp:llama.cpp/gguf-py python tests/references/make_gguf.py llama.cpp/build/bin
 
-It needs torch, transformers, accelerate and sentencepiece, and the programs llama-quantize and llama-tokenize.
+It needs torch, transformers, accelerate, gguf and sentencepiece, and the programs llama-quantize and llama-tokenize.
 Logits are transformers': of the checkpoint that a file was converted from, or of the file itself if it is lossy.
 Token ids are llama.cpp's.
 """
