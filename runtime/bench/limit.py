@@ -19,7 +19,7 @@ PROBE_RUNS = 5
 PROBE_ROUNDS = 1 << 24  # of multiplications: in much less time, new threads may still be sharing one core
 
 
-def measure_bandwidth(library: Library, threads: int, runs: int = PROBE_RUNS) -> float:
+def measure_bandwidth(library: Library, threads: int) -> float:
     """Bytes a second that this many threads can go on reading."""
 
     def read(share: Any) -> int:
@@ -30,18 +30,18 @@ def measure_bandwidth(library: Library, threads: int, runs: int = PROBE_RUNS) ->
         return int(share.size)
 
     memory = np.ones(min(PROBE_BYTES, hardware.available_memory() // 4), np.uint8)
-    return _rate(read, np.array_split(memory, threads), runs)
+    return _rate(read, np.array_split(memory, threads))
 
 
 def measure_arithmetic(library: Library, target: str, format: str, threads: int) -> float | None:
     """Products a second of `int4`, `int8` or `float` weights, if the target has instructions of its own."""
     if probe := getattr(library.symbols, f"precast_multiply_{target.removeprefix('cpu-')}_{format}", None):
         probe.restype = ctypes.c_int64
-        return _rate(probe, [ctypes.c_int64(PROBE_ROUNDS)] * threads, PROBE_RUNS)
+        return _rate(probe, [ctypes.c_int64(PROBE_ROUNDS)] * threads)
     return None
 
 
-def _rate(work: Callable[[Any], int], shares: Sequence[Any], runs: int) -> float:
+def _rate(work: Callable[[Any], int], shares: Sequence[Any]) -> float:
     """The sum of the rates of threads that each do one share, so that a slow core does not hide a fast one."""
 
     def own_rate(share: Any) -> float:
@@ -49,7 +49,7 @@ def _rate(work: Callable[[Any], int], shares: Sequence[Any], runs: int) -> float
         return work(share) / (time.perf_counter() - start)
 
     with ThreadPoolExecutor(len(shares)) as threads:
-        return float(np.median([sum(threads.map(own_rate, shares)) for _ in range(runs)]))
+        return float(np.median([sum(threads.map(own_rate, shares)) for _ in range(PROBE_RUNS)]))
 
 
 def measure_gpu_bandwidth(gpu: str) -> float:
@@ -73,10 +73,5 @@ def decode_rates(
     if not gap:
         return None
     context = (result["prompt_tokens"] + result["output_tokens"] / 2) / served
-    size = step_bytes(layout, page_size, max(result["mean_in_flight"], 1) * context)
+    size = layout.streamed_bytes + max(result["mean_in_flight"], 1) * context * layout.page_bytes / page_size
     return {"predicted": bandwidth / size, "measured": 1000 / gap}
-
-
-def step_bytes(layout: LayoutInfo, page_size: int, cached_tokens: float) -> float:
-    """What a step of decoding reads."""
-    return layout.streamed_bytes + cached_tokens * layout.page_bytes / page_size
