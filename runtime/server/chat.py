@@ -11,7 +11,7 @@ from precast.runtime.server.formats import requested_format
 from precast.runtime.server.job import Choice, Job, Json
 from precast.runtime.server.protocol import ChatBody, parse_body
 from precast.runtime.server.reply import ReplyParser, merge_deltas
-from precast.runtime.text.tokenizer import THINK_OPEN, Tokenizer
+from precast.runtime.text.tokenizer import Tokenizer
 
 
 def prepare_chat(core: Core, content: bytes) -> Job:
@@ -24,9 +24,8 @@ def prepare_chat(core: Core, content: bytes) -> Job:
     functions, answer = tools.offered_tools(body), requested_format(body)
     native = tools.native_format(core.tokenizer.chat_template.source)
     calls = (native or tools.TAGGED) if functions else None
-    text = _render(core.tokenizer, body, native=native is not None)
-    thinking = text.rstrip().endswith(THINK_OPEN)
-    prompt = core.tokenizer.encode(text, add_special_tokens=False)
+    prompt = _encode(core.tokenizer, body, native=native is not None)
+    thinking = core.tokenizer.opens_thought(prompt)
 
     constraint = core.grammars.compile(f"start: {answer.lark}", answer.field) if answer else None
     if calls:
@@ -46,14 +45,14 @@ def prepare_chat(core: Core, content: bytes) -> Job:
     return Job(body, choices, "chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
-def _render(tokenizer: Tokenizer, body: ChatBody, *, native: bool) -> str:
+def _encode(tokenizer: Tokenizer, body: ChatBody, *, native: bool) -> list[int]:
     messages = tools.read_messages(body.messages)
     described = [] if body.tool_choice == "none" else tools.describe_tools(body.tools)
     if reserved := {"messages", "tools"} & set(body.chat_template_kwargs):
         raise OptionError(f"chat_template_kwargs cannot set {reserved.pop()}.", field="chat_template_kwargs")
     if native:
-        return tokenizer.chat_template.render(messages, tools=described or None, **body.chat_template_kwargs)
-    return tokenizer.chat_template.render(tools.spell_out(messages, described), **body.chat_template_kwargs)
+        return tokenizer.encode_chat(messages, tools=described or None, **body.chat_template_kwargs)
+    return tokenizer.encode_chat(tools.spell_out(messages, described), **body.chat_template_kwargs)
 
 
 @dataclass

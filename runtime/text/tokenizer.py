@@ -98,6 +98,10 @@ class Tokenizer:
         """A conversation, ready for the assistant's turn. The template writes any start token itself."""
         return self.encode(self.chat_template.render(messages, **variables), add_special_tokens=False)
 
+    def opens_thought(self, prompt: Sequence[int]) -> bool:
+        """Whether a prompt ends inside a thought that its template has opened."""
+        return self.decode(prompt[-16:]).rstrip().endswith(THINK_OPEN)
+
     @functools.cached_property
     def chat_template(self) -> "ChatTemplate":
         """Compiled on first use, since importing Jinja would slow every start."""
