@@ -68,7 +68,7 @@ class GraphBuilder:
         """A module's matrix. One that is stored `by_input` is [inputs, outputs], unless it is quantized."""
         if self._scheme and (stored := self._scheme(self.checkpoint, module, outputs, inputs)):
             return stored
-        tensor = self.checkpoint.take(f"{module}.weight", (inputs, outputs) if by_input else (outputs, inputs))
+        tensor = self.checkpoint.take_matrix(module, outputs, inputs, by_input=by_input)
         return Floats(tensor.dtype, (lambda: tensor.read().T) if by_input else tensor.read)
 
     def product(self, name: str, x: ir.Value, shape: tuple[int, int], matrix: Floats | Stored) -> ir.Value:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,9 @@ DTYPES = {
 }
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 WORDS = (ir.DataType.INT32,)
-DERIVED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # in old checkpoints; transformers ignores them
+HEAD = "lm_head.weight"
+NO_PART_OF_LOGITS = re.compile(r".*\.rotary_emb\.(inv_freq|(cos|sin)_cached)|.*\.attn\.(masked_)?bias|v_head\..*")
+"""Buffers that transformers computes from the config, and the value head that RLHF trains beside the model."""
 
 
 class Checkpoint:
@@ -58,6 +61,12 @@ class Checkpoint:
         }
         self._unused = set(self._tensors)
 
+    def tie_head(self, embedding: str) -> None:
+        """Declare that the head is the tensor `embedding`, which the checkpoint may then store under either name."""
+        if embedding not in self._tensors and HEAD in self._tensors:
+            self._tensors[embedding] = self._tensors.pop(HEAD)
+            self._unused.discard(HEAD)
+
     def size(self, name: str) -> int:
         return math.prod(self._find(name).shape)
 
@@ -80,6 +89,10 @@ class Checkpoint:
         self._unused.discard(name)
         return tensor
 
+    def take_matrix(self, module: str, outputs: int, inputs: int, *, by_input: bool) -> FileTensor:
+        """A linear layer's weight, which is [inputs, outputs] if it is stored `by_input`."""
+        return self.take(f"{module}.weight", (inputs, outputs) if by_input else (outputs, inputs))
+
     def take_blocks(
         self, name: str, shape: tuple[int, int], block: tuple[int, int], dtypes: tuple[ir.DataType, ...] = FLOATS
     ) -> Callable[[], NDArray[Any]]:
@@ -99,11 +112,17 @@ class Checkpoint:
 
     def require_all_used(self) -> None:
         """A tensor left over means that the model computes something that the export does not."""
-        if unused := sorted(name for name in self._unused if not name.endswith(DERIVED)):
+        if unused := sorted(name for name in self._unused if self._could_change_logits(name)):
             raise ModelError(
                 f"The checkpoint has {len(unused)} tensors that config.json does not account for, such as {unused[0]}. "
                 "Check that config.json is this checkpoint's."
             )
+
+    def _could_change_logits(self, name: str) -> bool:
+        if NO_PART_OF_LOGITS.fullmatch(name):
+            return False
+        # AutoGPTQ saves a bias of zeros for every layer that has none.
+        return not name.endswith(".bias") or bool(self._tensors[name].read().any())
 
     def _find(self, name: str) -> FileTensor:
         if name not in self._tensors:

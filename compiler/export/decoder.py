@@ -55,7 +55,7 @@ class Decoder(Description):
             checkpoint.keep_only(self.text_part)
             checkpoint.note("Only the model's text part is compiled. The plan takes no images.")
         graph = GraphBuilder(checkpoint, self.context, self.scheme)
-        table = graph.matrix(EMBEDDING, (self.vocabulary, self.width))
+        table = self.embedding(graph, EMBEDDING)
         x = graph.scale(graph.op("model.embed_tokens", "Gather", table, graph.tokens), self.embedding_gain)
         for layer in range(self.layers):
             x = self._layer(graph, f"model.layers.{layer}", layer, x)

@@ -41,6 +41,12 @@ class Description(ABC):
             return graph.op(name, "Relu", x)
         return graph.op(name, "Gelu", x, approximate="none" if self.activation == "gelu" else "tanh")
 
+    def embedding(self, graph: GraphBuilder, name: str) -> ir.Value:
+        """The table of token embeddings, from the tensor `name`."""
+        if self.tied_head:
+            graph.checkpoint.tie_head(name)
+        return graph.matrix(name, (self.vocabulary, self.width))
+
     def head(self, graph: GraphBuilder, x: ir.Value, embedding: str, table: ir.Value) -> ir.Value:
         """Each token's scores. `table` is the graph's value for the tensor named `embedding`."""
         if self.tied_head and not self._has_its_own_head(graph.checkpoint, embedding):

@@ -136,3 +136,13 @@ def first_group(settings):
 def test_what_cannot_be_kept_is_refused_by_name(fixture, edit, message, tmp_path):
     with pytest.raises(ModelError, match=message):
         compile_model(write(tmp_path / "model", fixture, edit)[0], tmp_path / "plan")
+
+
+def test_the_zero_biases_that_autogptq_saves_change_nothing(tmp_path):
+    def add_biases(tensors, _):
+        scales = {name: x for name, x in tensors.items() if name.endswith(".scales")}
+        tensors |= {name.replace(".scales", ".bias"): np.zeros(x.shape[1], np.float16) for name, x in scales.items()}
+
+    plain = export_model(write(tmp_path / "plain", "gptq-act-order")[0], tmp_path / "a")
+    biased = export_model(write(tmp_path / "biased", "gptq-act-order", add_biases)[0], tmp_path / "b")
+    assert np.array_equal(onnx_logits(plain, tiny.TOKENS), onnx_logits(biased, tiny.TOKENS))

@@ -21,8 +21,8 @@ class Gpt2(Description):
 
     def export(self, checkpoint: Checkpoint) -> ir.Model:
         graph = GraphBuilder(checkpoint, self.context, self.scheme)
-        root = "" if "wte.weight" in checkpoint else "transformer."
-        table = graph.matrix(f"{root}wte.weight", (self.vocabulary, self.width))
+        root = "" if "wpe.weight" in checkpoint else "transformer."
+        table = self.embedding(graph, f"{root}wte.weight")
         places = graph.matrix(f"{root}wpe.weight", (self.context, self.width))
         tokens = graph.op(f"{root}wte", "Gather", table, graph.tokens)
         x = graph.op(f"{root}embedded", "Add", tokens, graph.op(f"{root}wpe", "Gather", places, graph.positions))
