@@ -25,7 +25,7 @@ def check_output(output: Path, foreign: Foreign) -> None:
     if output.is_dir() and (names := sorted(foreign(output))):
         listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
         raise PlanError(f"{output} holds other files ({listed}), which would be lost. Choose another folder with -o.")
-    if output.is_dir() and (output.samefile(Path.cwd()) or output.is_mount()):
+    if output.is_dir() and (output.samefile(Path.cwd()) or output.resolve().is_mount()):
         raise PlanError(f"{output} is the working folder or a mount point, so cannot be replaced. Use a folder in it.")
 
 

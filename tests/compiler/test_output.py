@@ -4,7 +4,9 @@ import resource
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,3 +93,13 @@ def test_a_bad_option_is_refused(options, checkpoint, tmp_path):
     with pytest.raises(OptionError):
         compile_model(checkpoint, tmp_path / "plan", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_output_may_be_a_link_to_another_file_system(checkpoint, tmp_path):
+    if Path("/dev/shm").stat().st_dev == tmp_path.stat().st_dev:
+        pytest.skip("needs a second file system")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+        (folder := Path(elsewhere, "plan")).mkdir()
+        (link := tmp_path / "link").symlink_to(folder)
+        compile_model(checkpoint, link, evaluate=False)
+        assert link.is_symlink() and summarize(folder)["layers"] == 2
