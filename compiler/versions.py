@@ -8,9 +8,21 @@ from pathlib import Path
 
 import xxhash
 
-PACKAGES = ("precast", "apache-tvm", "apache-tvm-ffi", "ziglang", "numpy", "onnx", "onnx-ir", "onnxruntime", "gguf")
-CUDA_PACKAGES = ("nvidia-cuda-nvrtc",)
-SOURCE_FOLDERS = ("precast.compiler", "precast.quantize", "precast.targets")
+PACKAGES = (
+    "precast",
+    "apache-tvm",
+    "apache-tvm-ffi",
+    "ziglang",
+    "numpy",
+    "ml-dtypes",
+    "onnx",
+    "onnx-ir",
+    "onnxruntime",
+    "gguf",
+)
+CUDA_PACKAGES = ("nvidia-cuda-nvrtc", "nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-cuda-runtime")
+SOURCE_PACKAGES = ("precast.compiler", "precast.quantize", "precast.runtime", "precast.targets")
+"""All that the compiler may import, each hashed whole: kernels take sizes from the runtime, and calibration runs it."""
 
 
 def toolchain(targets: Sequence[str] = ()) -> dict[str, str]:
@@ -31,11 +43,16 @@ def _versions(names: tuple[str, ...]) -> dict[str, str]:
 @functools.cache
 def _source_digest() -> str:
     digest = xxhash.xxh3_64()
-    for package in SOURCE_FOLDERS:
+    for package in SOURCE_PACKAGES:
         spec = util.find_spec(package)
         assert spec and spec.origin
         folder = Path(spec.origin).parent
         for name in sorted(str(path.relative_to(folder)) for path in folder.rglob("*")):
-            if name.endswith((".py", ".c", ".ll")):
+            if (folder / name).is_file() and not _is_litter(name):
                 digest.update(name.encode() + b"\0" + (folder / name).read_bytes())
     return digest.hexdigest()
+
+
+def _is_litter(name: str) -> bool:
+    """Whether Python or an editor left this file among the source."""
+    return name.endswith("~") or any(part.startswith((".", "__pycache__")) for part in Path(name).parts)
