@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast.runtime import native
+from precast.runtime.errors import OptionError
 from precast.runtime.manifest import LayoutInfo, Manifest, TensorType
 from precast.runtime.scheduler import Chunk
 
@@ -26,10 +27,31 @@ class Executor(Protocol):
         """End any threads and give back the memory."""
 
 
-def count_pages(manifest: Manifest, layout: LayoutInfo, tokens: int | None, memory: int, enough_tokens: int) -> int:
-    """The pages for `tokens`, or if that is not given, for as many of `enough_tokens` as fit in `memory`."""
-    pages = -(-(tokens or enough_tokens) // manifest.page_size)
-    return pages if tokens else max(min(pages, memory // layout.page_bytes), 1)
+def count_pages(
+    manifest: Manifest,
+    layout: LayoutInfo,
+    tokens: int | None,
+    *,
+    memory: int,
+    draft: LayoutInfo | None,
+    default_tokens: int,
+    default_share: float,
+) -> int:
+    """Return the pages for `tokens`, or by default for as many of `default_tokens` as fit in a share of `memory`.
+
+    A `draft` will be loaded into the same memory, with as many pages.
+    """
+    if draft:
+        memory -= sum(tensor.nbytes for weight in draft.weights for tensor in weight.tensors)
+    most = max(memory // (layout.page_bytes + (draft.page_bytes if draft else 0)), 1)
+    pages = -(-(tokens or default_tokens) // manifest.page_size)
+    if tokens and pages > most:
+        raise OptionError(
+            f"A KV cache of {tokens:,} tokens takes {pages * layout.page_bytes / 2**30:,.1f} GiB, and the free memory "
+            f"holds {most * manifest.page_size:,}. Lower --kv-cache-tokens to that, or compile with --kv-dtype int8.",
+            field="kv_cache_tokens",
+        )
+    return pages if tokens else max(min(pages, int(most * default_share)), 1)
 
 
 class StepInputs:

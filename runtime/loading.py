@@ -52,13 +52,13 @@ def _load(
     beside: Executor | None = None,
 ) -> Executor:
     plan, target = loadable
+    draft = _layout(room_for) if room_for and bool(room_for[1].needs.gpu) == bool(target.needs.gpu) else None
     if target.needs.gpu:
         from precast.runtime.gpu.executor import GpuExecutor
 
-        draft = _layout(room_for) if room_for and room_for[1].needs.gpu else None
         return GpuExecutor(plan, target, cache_tokens=cache_tokens, draft=draft)
     pool = beside.pool if isinstance(beside, CpuExecutor) else None
-    return CpuExecutor(plan, target, cache_tokens=cache_tokens, threads=threads, pool=pool)
+    return CpuExecutor(plan, target, cache_tokens=cache_tokens, threads=threads, pool=pool, draft=draft)
 
 
 def _layout(loadable: Loadable) -> LayoutInfo:

@@ -44,7 +44,8 @@ class Library:
 
 
 # The dynamic loader is global, and takes a path that it has seen for the library that it loaded from there, even
-# when the file has been replaced. So each distinct library is loaded once, through a descriptor that stays open.
+# when the file has been replaced. So each distinct library is loaded once, through a descriptor that stays open. It is
+# a copy's, because code that is mapped from a file crashes when the file is overwritten.
 _libraries: dict[str, Library] = {}
 _loading = threading.Lock()
 
@@ -66,20 +67,24 @@ def require_abi(plan: Plan) -> None:
 def load_target(plan: Plan, target: TargetInfo, loader: Loader | None = None) -> Library:
     """Check one of a plan's libraries, and load it."""
     require_abi(plan)
-    return load_library(plan.descriptor(target.library), plan.manifest.files[target.library].xxh3, loader)
+    return load_library(plan.read(target.library), plan.manifest.files[target.library].xxh3, loader)
 
 
-def load_library(descriptor: int, digest: str, loader: Loader | None = None) -> Library:
-    """Load the open file whose content has this digest."""
+def load_library(content: bytes, digest: str, loader: Loader | None = None) -> Library:
+    """Load the library whose content has this digest."""
     with _loading:
         if digest not in _libraries:
             load_runtime()
-            path = f"/proc/self/fd/{os.dup(descriptor)}"
+            with os.fdopen(descriptor := os.memfd_create("precast-kernels"), "wb", closefd=False) as copy:
+                copy.write(content)
+            path = f"/proc/self/fd/{descriptor}"
             try:
                 symbols = ctypes.CDLL(path)
             except OSError as error:
                 cause = str(error).removeprefix(f"{path}: ")
-                raise PlanError(f"Cannot load the plan's kernels: {cause}. Is it on a `noexec` mount?") from error
+                raise PlanError(
+                    f"Cannot load the plan's kernels: {cause}. Compile it again on this machine."
+                ) from error
             load = partial(tvm_ffi.get_global_func("ffi.Module.load_from_file.so"), path, "so")
             module, device_code = loader(load) if loader else (load(), None)
             _libraries[digest] = Library(module, symbols, device_code)

@@ -1,21 +1,26 @@
 """Open a plan folder, and hand out its files only once they match the manifest."""
 
-import contextlib
+import logging
 import mmap
 import os
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from precast.runtime.errors import OptionError, PlanError
 from precast.runtime.manifest import FileInfo, Manifest, TargetInfo
+from precast.runtime.pinning import map_pinned
 
 MANIFEST = "plan.json"
 REPORT = "report.json"
 GRAPH = "graph.onnx"
 TOKENIZER = "tokenizer"
+
+Content = TypeVar("Content", bound=mmap.mmap | bytes)
+
+log = logging.getLogger("precast")
 
 
 def is_plan(path: Path) -> bool:
@@ -47,9 +52,9 @@ class Plan:
 
     def _open_files(self, folder: int) -> None:
         self.manifest = Manifest.decode(_read_all(self._open(MANIFEST, folder)), str(self.path))
-        for name, expected in self.manifest.files.items():
-            if (size := os.fstat(self._open(name, folder)).st_size) != expected.size:
-                raise self._damaged(f"{name} has {size:,} bytes where it was built with {expected.size:,}")
+        for name in self.manifest.files:
+            self._open(name, folder)
+            self._size(name)
         try:
             self.report = msgspec.json.decode(_read_all(self._open(REPORT, folder)), type=dict[str, Any])
         except (PlanError, ValueError, msgspec.DecodeError):
@@ -70,22 +75,28 @@ class Plan:
                 f"Choose one of those, or add it: `precast compile {self.path} --target {name}`.",
                 field="target",
             )
-        for target in wanted:
+        for number, target in enumerate(wanted):
             if target.needs.unmet() is None:
+                if not target.needs.gpu and (gpus := [other for other in wanted[:number] if other.needs.gpu]):
+                    log.warning("Running %s on the CPU, as %s: %s.", self.path, target.name, _lacks(gpus))
                 return target
-        reasons = "; ".join(f"{target.name} {target.needs.unmet()}" for target in wanted)
-        raise PlanError(f"{self.path} cannot run here: {reasons}. Run `precast compile {self.path} --target cpu`.")
+        raise PlanError(
+            f"{self.path} cannot run here: {_lacks(wanted)}. Run `precast compile {self.path} --target cpu`."
+        )
 
     def map(self, name: str) -> mmap.mmap | bytes:
-        """A file's content, checked and read-only. Checking it also brings it into memory."""
-        expected, content = self.manifest.files[name], b""
-        mapped = mmap.mmap(self._descriptors[name], 0, prot=mmap.PROT_READ) if expected.size else content
-        if isinstance(mapped, mmap.mmap):
-            with contextlib.suppress(OSError):  # a kernel without huge pages
-                mapped.madvise(mmap.MADV_HUGEPAGE)
-        if FileInfo.of(mapped) != expected:
-            raise self._damaged(f"{name} is not the file that it was built with")
-        return mapped
+        """Return a file's checked content, for a brief use. Checking it also brings it into memory."""
+        size, descriptor = self._size(name), self._descriptors[name]
+        return self._checked(name, mmap.mmap(descriptor, size, prot=mmap.PROT_READ) if size else b"")
+
+    def pin(self, name: str) -> mmap.mmap | bytes:
+        """Return a file's checked content, which stays as it is even if the file is then overwritten."""
+        size, descriptor = self._size(name), self._descriptors[name]
+        return self._checked(name, map_pinned(descriptor, size) if size else b"")
+
+    def read(self, name: str) -> bytes:
+        """Return a checked copy of a file's content."""
+        return self._checked(name, _read_all(self._descriptors[name]))
 
     def descriptor(self, name: str) -> int:
         """A checked file's descriptor, which stays this plan's to close."""
@@ -95,7 +106,18 @@ class Plan:
     def tokenizer_files(self) -> dict[str, bytes]:
         """The content of the tokenizer folder, by file name."""
         names = [name for name in self.manifest.files if name.startswith(f"{TOKENIZER}/")]
-        return {name.partition("/")[2]: bytes(self.map(name)) for name in names}
+        return {name.partition("/")[2]: self.read(name) for name in names}
+
+    def _size(self, name: str) -> int:
+        size, expected = os.fstat(self._descriptors[name]).st_size, self.manifest.files[name].size
+        if size != expected:
+            raise self._damaged(f"{name} has {size:,} bytes where it was built with {expected:,}")
+        return size
+
+    def _checked(self, name: str, content: Content) -> Content:
+        if FileInfo.of(content) != self.manifest.files[name]:
+            raise self._damaged(f"{name} is not the file that it was built with")
+        return content
 
     def _open(self, name: str, folder: int) -> int:
         try:
@@ -108,6 +130,10 @@ class Plan:
 
     def _damaged(self, cause: str) -> PlanError:
         return PlanError(f"{self.path} is damaged: {cause}. Copy or compile the plan again.")
+
+
+def _lacks(targets: list[TargetInfo]) -> str:
+    return "; ".join(f"{target.name} {target.needs.unmet()}" for target in targets)
 
 
 def _read_all(descriptor: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Run steps on the CPU, over weights that are mapped from the plan and never copied."""
+"""Run steps on the CPU, over weights that are mapped from the plan."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,25 +11,41 @@ from numpy.typing import NDArray
 from precast.runtime import hardware, native
 from precast.runtime.cpu.threads import ThreadPool
 from precast.runtime.executor import Executor, Row, StepInputs, count_pages
-from precast.runtime.manifest import TargetInfo, TensorType
+from precast.runtime.manifest import LayoutInfo, TargetInfo, TensorType
 from precast.runtime.plan import Plan
 from precast.runtime.scheduler import Chunk
 
 DEFAULT_CACHE_TOKENS = 32768
+CACHE_SHARE = 0.5  # of the memory that the weights leave
 
 
 class CpuExecutor(Executor):
     """See `Executor`. Plans that take turns should share a `pool`, or one's idle threads spin on the other's cores."""
 
     def __init__(
-        self, plan: Plan, target: TargetInfo, *, cache_tokens: int | None, threads: int, pool: ThreadPool | None = None
+        self,
+        plan: Plan,
+        target: TargetInfo,
+        *,
+        cache_tokens: int | None,
+        threads: int,
+        pool: ThreadPool | None = None,
+        draft: LayoutInfo | None = None,
     ) -> None:
         manifest, layout = plan.manifest, plan.manifest.layouts[target.layout]
-        stored = plan.map(layout.file)
+        memory = hardware.available_memory()
+        stored = plan.pin(layout.file)
         self.library = native.load_target(plan, target)
 
-        spare, enough = hardware.available_memory() - len(stored), max(DEFAULT_CACHE_TOKENS, manifest.max_context)
-        self.num_pages = count_pages(manifest, layout, cache_tokens, spare // 2, enough)
+        self.num_pages = count_pages(
+            manifest,
+            layout,
+            cache_tokens,
+            memory=memory - len(stored),
+            draft=draft,
+            default_tokens=max(DEFAULT_CACHE_TOKENS, manifest.max_context),
+            default_share=CACHE_SHARE,
+        )
         tensors = [tensor for weight in layout.weights for tensor in weight.tensors]
         self.weights = [np.ndarray(tensor.shape, tensor.dtype, stored, tensor.offset) for tensor in tensors]
         self.caches = [native.reserve(TensorType((self.num_pages, *page.shape), page.dtype)) for page in layout.pages]

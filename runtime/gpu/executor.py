@@ -29,7 +29,7 @@ class GpuExecutor(Executor):
     ) -> None:
         assert target.needs.gpu
         self._manifest, self._launcher = plan.manifest, None
-        stored = plan.map(plan.manifest.layouts[target.layout].file)
+        stored = plan.pin(plan.manifest.layouts[target.layout].file)
         self.device = Device(target.needs.gpu)
         try:
             if is_cuda(target.needs.gpu):
@@ -65,12 +65,14 @@ class GpuExecutor(Executor):
         self._logits = native.reserve(TensorType((tokens, manifest.vocabulary), "float32"))
         self._best = native.reserve(TensorType((tokens,), "int32"))
         self._logits_address, self._best_address = (device.allocate(x.nbytes) for x in (self._logits, self._best))
-        memory = device.free_memory()
-        if draft:
-            memory -= sum(tensor.nbytes for weight in draft.weights for tensor in weight.tensors)
-            memory = memory * layout.page_bytes // (layout.page_bytes + draft.page_bytes)
         self.num_pages = count_pages(
-            manifest, layout, cache_tokens, int(CACHE_SHARE * memory), tokens * manifest.max_context
+            manifest,
+            layout,
+            cache_tokens,
+            memory=device.free_memory(),
+            draft=draft,
+            default_tokens=tokens * manifest.max_context,
+            default_share=CACHE_SHARE,
         )
         caches = [allocate(TensorType((self.num_pages + 1, *page.shape), page.dtype)) for page in layout.pages]
         self._state = [tvm_ffi.Array(arrays) for arrays in (caches, weights, scratch)]

@@ -97,7 +97,7 @@ def test_a_failure_in_a_step_reaches_every_caller(engine):
 def test_closing_ends_the_threads(tiny_plan):
     before = set(threading.enumerate())
     with Engine(tiny_plan(), threads=3) as engine:
-        assert len(set(threading.enumerate()) - before) == 3
+        assert len(set(threading.enumerate()) - before) == 4  # and one that guards the weights
     assert set(threading.enumerate()) <= before
     with pytest.raises(EngineError, match="closed"):
         engine.generate("a")

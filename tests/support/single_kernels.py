@@ -1,7 +1,5 @@
 """Build single kernels, and say in NumPy what they should compute."""
 
-import os
-
 import numpy as np
 from tvm import relax
 
@@ -77,7 +75,7 @@ def build_library(target, named_ops, path):
 
 class Kernels:
     def __init__(self, path, threads=2):
-        self._library = native.load_library(os.open(path, os.O_RDONLY), str(path))
+        self._library = native.load_library(path.read_bytes(), str(path))
         self.pool = ThreadPool(self._library, threads)
 
     def call(self, name, inputs, output_shape):
