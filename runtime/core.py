@@ -3,10 +3,10 @@
 import functools
 import os
 import queue
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from precast.runtime.generation import Event, Generation, is_last
 from precast.runtime.params import SamplingParams, check_number, has_format, with_defaults
 from precast.runtime.plan import Plan
 from precast.runtime.results import Completion, Piece, join_pieces
+from precast.runtime.sampling import Bias, Sampler
 from precast.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -90,19 +91,37 @@ class Core:
     def prepare(
         self, prompt: Prompt, params: SamplingParams, *, tier: str = "default", default_max_tokens: int | None = None
     ) -> Generation:
-        """A request that is known to be able to finish, or else an `OptionError`."""
-        tokens = self.check_tokens(self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, "prompt")
-        if not tokens:
-            raise OptionError("The prompt is empty. Give at least one token.", field="prompt")
+        """Return a request that is known to be able to finish, or else raise an `OptionError`."""
+        return next(self.prepare_all([prompt], params, tier=tier, default_max_tokens=default_max_tokens))
+
+    def prepare_all(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        *,
+        n: int = 1,
+        tier: str = "default",
+        owner: bytes = b"",
+        default_max_tokens: int | None = None,
+    ) -> Iterator[Generation]:
+        """Yield `n` requests for each prompt, with consecutive seeds. What they share is checked and stored once."""
         self.check_tokens(list(params.logit_bias or ()), "logit_bias")
-        max_tokens = self._reply_limit(len(tokens), params.max_tokens)
-        if params.max_tokens is None and default_max_tokens:
-            max_tokens = min(max_tokens, default_max_tokens)
-        params = with_defaults(params, self.tokenizer.defaults)
-        generation = Generation(tokens, params, self.tokenizer, max_tokens=max_tokens, tier=tier, draw=self._draw)
-        if has_format(params):
-            generation.constraint = self.grammars.compile_format(params)
-        return generation
+        bias = Bias.of(params)
+        constraint = self.grammars.compile_format(params) if has_format(params) else None
+        params = with_defaults(replace(params, logit_bias=None), self.tokenizer.defaults)
+        choices = [params if params.seed is None else replace(params, seed=params.seed + i) for i in range(n)]
+        for prompt in prompts:
+            tokens = self._prompt_tokens(prompt)
+            max_tokens = self._reply_limit(len(tokens), params.max_tokens)
+            if params.max_tokens is None and default_max_tokens:
+                max_tokens = min(max_tokens, default_max_tokens)
+            for own in choices:
+                sampler = Sampler(own, tokens, self._draw, bias)
+                generation = Generation(
+                    tokens.copy(), own, self.tokenizer, max_tokens=max_tokens, tier=tier, owner=owner, sampler=sampler
+                )
+                generation.constraint = constraint.copy() if constraint else None
+                yield generation
 
     @functools.cached_property
     def grammars(self) -> "GrammarCompiler":
@@ -115,6 +134,8 @@ class Core:
         """A list of ids that are all in the vocabulary: the kernels index by them unchecked."""
         if isinstance(tokens, bytes) or not isinstance(tokens, Sequence | np.ndarray):
             raise OptionError(f"{field} must be text or a list of token ids, not {type(tokens).__name__}.", field=field)
+        if {*map(type, tokens)} == {int} and min(tokens) >= 0 and max(tokens) < self.vocabulary:
+            return list(tokens)
         for token in tokens:
             if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < self.vocabulary:
                 raise OptionError(
@@ -131,6 +152,7 @@ class Core:
                 yield event
                 if event.finish_reason:
                     return
+                self.loop.require_own_process()
             raise event
         finally:
             self.loop.cancel([generation])
@@ -167,6 +189,14 @@ class Core:
 
         require_same_tokens(draft := Plan(path), self.plan, tokenizer)
         return draft, draft.choose_target(target)
+
+    def _prompt_tokens(self, prompt: Prompt) -> list[int]:
+        tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        if isinstance(tokens, list):
+            self._reply_limit(len(tokens), 0)  # before looking at each of what may be millions
+        if not (tokens := self.check_tokens(tokens, "prompt")):
+            raise OptionError("The prompt is empty. Give at least one token.", field="prompt")
+        return tokens
 
     def _reply_limit(self, prompt_tokens: int, asked: int | None) -> int:
         room = self.max_context - prompt_tokens

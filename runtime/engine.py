@@ -52,8 +52,8 @@ class Engine:
             speculate=speculate,
             draft=draft,
         )
-        self._core = Core(plan, options)
-        self._close = weakref.finalize(self, self._core.close)
+        self._opened = Core(plan, options)
+        self._close = weakref.finalize(self, self._opened.close)
 
     def generate(
         self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
@@ -96,6 +96,11 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _core(self) -> Core:
+        self._opened.loop.require_own_process()  # before the tokenizer, whose threads a fork loses too
+        return self._opened
 
     def _complete(self, generations: list[Generation]) -> list[Completion]:
         completions = []

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from precast.runtime.errors import PrecastError
 from precast.runtime.params import SamplingParams
 from precast.runtime.results import FinishReason, Piece, TokenLogprob
-from precast.runtime.sampling import Draw, Logits, Sampler, token_logprob
+from precast.runtime.sampling import Logits, Sampler, token_logprob
 from precast.runtime.scheduler import Request
 from precast.runtime.text.stream import TextStream
 from precast.runtime.text.tokenizer import Tokenizer
@@ -34,12 +34,13 @@ class Generation:
         *,
         max_tokens: int,
         tier: str,
-        draw: Draw | None = None,
+        owner: bytes = b"",
+        sampler: Sampler | None = None,
     ) -> None:
-        self.request = Request(prompt, next_wanted=len(prompt) - 1, tier=tier)
+        self.request = Request(prompt, next_wanted=len(prompt) - 1, tier=tier, owner=owner)
         self.num_prompt_tokens = len(prompt)
         self._params, self._tokenizer, self._max_tokens = params, tokenizer, max_tokens
-        self.sampler = Sampler(params, prompt, draw)
+        self.sampler = sampler or Sampler(params, prompt)
         self._text = TextStream(params.stop)
         self.constraint: Constraint | None = None
         self._watcher: Callable[[int, Logits], None] | None = None

@@ -1,8 +1,10 @@
 """The engine's thread: schedule a step, run it, hand out the results, and again."""
 
 import logging
+import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
 Listener = Callable[[Generation, Event], None]
 """Called on the engine's thread, so it must return at once."""
 
+STALL_SECONDS = 30.0
+STALL_STEPS = 4  # a model whose steps are slow may take this many times its longest instead
+
 
 class StepLoop:
     """Owns the scheduler and the executor. Other threads only post commands, which run between steps."""
@@ -28,11 +33,27 @@ class StepLoop:
         self._active: dict[Request, tuple[Generation, Listener]] = {}
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._posting = threading.Lock()  # no command is posted after `failure` is set
+        self._process = os.getpid()
+        self._step_began: float | None = None
+        self._stall_seconds = STALL_SECONDS
         self._thread = threading.Thread(target=self._run, name="precast-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def stalled_seconds(self) -> float:
+        """How long the current step has run, if that is far longer than a step should, and otherwise 0."""
+        began = self._step_began
+        seconds = 0 if began is None else time.monotonic() - began
+        return seconds if seconds > self._stall_seconds else 0
+
+    def require_own_process(self) -> None:
+        """Raise in the child of a `fork`, which has none of the engine's threads."""
+        if os.getpid() != self._process:
+            raise EngineError("An Engine does not survive a fork. Open a new one in this process.")
+
     def submit(self, generations: Sequence[Generation], listener: Listener) -> None:
         """Have these join the next step together."""
+        self.require_own_process()
         with self._posting:
             if self.failure:
                 raise EngineError(str(self.failure))
@@ -52,7 +73,7 @@ class StepLoop:
         try:
             while not self.failure:
                 if self._active and self._commands.empty():
-                    self._step()
+                    self._timed_step()
                 else:
                     self._commands.get()()
         except Exception as error:
@@ -69,6 +90,13 @@ class StepLoop:
         if self.speculator and self.speculator.draft:
             self.speculator.draft.executor.close()
         self.executor.close()
+
+    def _timed_step(self) -> None:
+        self._step_began = began = time.monotonic()
+        self._step()
+        if (seconds := time.monotonic() - began) < self._stall_seconds:
+            self._stall_seconds = max(self._stall_seconds, STALL_STEPS * seconds)
+        self._step_began = None
 
     def _step(self) -> None:
         chunks = self.scheduler.schedule()

@@ -6,6 +6,11 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 
+def owner_key(*names: object) -> bytes:
+    """Return the key that a sequence's first page follows. Each combination of names has its own."""
+    return hashlib.blake2b(ascii(names).encode(), digest_size=20, person=b"owner").digest()
+
+
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by its tokens and all before them. The hash is cryptographic: prompts are untrusted."""
     return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=20).digest()

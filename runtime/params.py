@@ -63,6 +63,8 @@ class SamplingParams:
         if not isinstance(self.logit_bias, Mapping | None):
             raise OptionError("logit_bias must map token ids to numbers.", field="logit_bias")
         for token, bias in (self.logit_bias or {}).items():
+            if type(token) is int and type(bias) is float and token >= 0 and -100 <= bias <= 100:
+                continue  # the usual case, quickly: a bias may cover the whole vocabulary
             check_number("logit_bias", token, Integral, 0, math.inf)
             check_number("logit_bias", bias, Real, -100, 100)
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop or ()

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,11 +23,28 @@ UNIFORMS_AT_ONCE = 32
 CONFIDENCE_RANGE = 8  # tokens further below the best, in units of the temperature, hardly add to the total
 
 
+@dataclass(frozen=True)
+class Bias:
+    """A `logit_bias` as arrays."""
+
+    tokens: NDArray[np.intp]
+    values: Logits
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "Bias | None":
+        """Return the parameters' bias, or None if they have none."""
+        bias = params.logit_bias
+        return cls(np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)) if bias else None
+
+
 class Sampler:
     """One request's choices. They depend on its logits and its seed alone, never on the rest of the batch."""
 
-    def __init__(self, params: SamplingParams, prompt: Sequence[int], draw: Draw | None = None) -> None:
-        self._params, self._draw = params, draw or draw_token
+    def __init__(
+        self, params: SamplingParams, prompt: Sequence[int], draw: Draw | None = None, bias: Bias | None = None
+    ) -> None:
+        """`bias` stands for `params.logit_bias`, so that many samplers can share one."""
+        self._params, self._draw, self._bias = params, draw or draw_token, bias or Bias.of(params)
         self._temperature = 1.0 if params.temperature is None else float(params.temperature)
         self._top_k, self._min_p = int(params.top_k or 0), float(params.min_p or 0)
         self._top_p = 1.0 if params.top_p is None else float(params.top_p)
@@ -40,7 +58,7 @@ class Sampler:
     @property
     def is_plain_greedy(self) -> bool:
         """Whether it always takes the largest raw logit."""
-        return self._random is None and self._seen is None and self._counts is None and not self._params.logit_bias
+        return self._random is None and self._seen is None and self._counts is None and self._bias is None
 
     def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
         """The next token, from among the `allowed`. `logits` is left as it was."""
@@ -81,11 +99,11 @@ class Sampler:
 
     def _adjust(self, logits: Logits) -> Logits:
         params = self._params
-        if not (params.logit_bias or self._seen or self._counts):
+        if not (self._bias or self._seen or self._counts):
             return logits
         logits = logits.copy()
-        if params.logit_bias:
-            logits[list(params.logit_bias)] += np.fromiter(params.logit_bias.values(), np.float32)
+        if self._bias:
+            logits[self._bias.tokens] += self._bias.values
         if self._seen and (penalty := params.repetition_penalty):
             seen = np.fromiter(self._seen, np.intp)
             logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)

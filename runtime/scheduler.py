@@ -22,6 +22,7 @@ class Request:
     tokens: list[int]
     next_wanted: int  # the first position whose logits are still needed
     tier: str = "default"
+    owner: bytes = b""  # pages are shared only between requests with the same one
     needs_logits: bool = True  # or else only the best token, which a GPU can choose for it
     rank: tuple[int, int] = (0, 0)  # lower runs first and is preempted last
     num_computed_tokens: int = 0
@@ -183,7 +184,7 @@ class Scheduler:
         keys = request.page_keys
         while len(keys) <= number:
             start = len(keys) * self.page_size
-            keys.append(page_key(keys[-1] if keys else b"", request.tokens[start : start + self.page_size]))
+            keys.append(page_key(keys[-1] if keys else request.owner, request.tokens[start : start + self.page_size]))
         return keys[number]
 
 

@@ -8,13 +8,13 @@ from precast.runtime.generation import Generation
 from precast.runtime.results import Piece, TokenLogprob
 from precast.runtime.server import tools
 from precast.runtime.server.formats import requested_format
-from precast.runtime.server.job import Choice, Job, Json
+from precast.runtime.server.job import Choice, Job, Json, start_generations
 from precast.runtime.server.protocol import ChatBody, parse_body
 from precast.runtime.server.reply import ReplyParser, merge_deltas
 from precast.runtime.text.tokenizer import Tokenizer
 
 
-def prepare_chat(core: Core, content: bytes) -> Job:
+def prepare_chat(core: Core, content: bytes, api_key: str | None) -> Job:
     """Check a request, render its prompt and compile its grammar."""
     body = parse_body(content, ChatBody)
     if body.top_logprobs and not body.logprobs:
@@ -32,17 +32,18 @@ def prepare_chat(core: Core, content: bytes) -> Job:
         constraint = core.grammars.compile(tools.tool_grammar(body, functions, calls, answer), "tools")
     if constraint:
         constraint.allow_thinking(already=thinking)
+    params = body.sampling(logprobs=body.top_logprobs if body.logprobs else None)
+    try:
+        generations, _ = start_generations(core, body, [prompt], params, api_key)
+    except OptionError as error:
+        raise OptionError(str(error), field="messages" if error.field == "prompt" else error.field) from None
     choices: list[Choice] = []
-    for number in range(body.n):
-        params = body.sampling(number, logprobs=body.top_logprobs if body.logprobs else None)
-        try:
-            generation = core.prepare(prompt, params, tier=body.tier)
-        except OptionError as error:
-            raise OptionError(str(error), field="messages" if error.field == "prompt" else error.field) from None
+    for generation in generations:
         generation.constraint = constraint.copy() if constraint else None
         parser = ReplyParser(thinking=thinking, calls=calls, free_text=answer is None)
         choices.append(ChatChoice(generation, parser, core.tokenizer))
-    return Job(body, choices, "chatcmpl", "chat.completion", "chat.completion.chunk")
+    stream = body.stream_options if body.stream else None
+    return Job(choices, body.n, body.tier, stream, 0, "chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
 def _encode(tokenizer: Tokenizer, body: ChatBody, *, native: bool) -> list[int]:

@@ -30,7 +30,7 @@ def requested_format(body: GenerationBody) -> Rule | None:
     if outputs.regex is not None:
         rules.append(Rule(regex_rule(outputs.regex), "structured_outputs.regex"))
     if outputs.choice is not None:
-        rules.append(Rule(choices_rule(outputs.choice), "structured_outputs.choice"))
+        rules.append(Rule(choices_rule(outputs.choice, "structured_outputs.choice"), "structured_outputs.choice"))
     if len(rules) > 1:
         raise OptionError(f"{rules[0].field} and {rules[1].field} cannot be combined. Give one.", field=rules[1].field)
     return rules[0] if rules else None

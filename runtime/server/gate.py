@@ -1,7 +1,6 @@
-"""What every request passes through: the API key, the limit on size, the watch for a client that leaves, the log."""
+"""What every request passes through: the checks on access and size, the watch for a client that leaves, the log."""
 
 import asyncio
-import hmac
 import logging
 import secrets
 import time
@@ -9,13 +8,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from precast.runtime.errors import PrecastError
+from precast.runtime.server.access import Access
 from precast.runtime.server.errors import HttpError, error_response
+from precast.runtime.server.limits import MAX_BODY_BYTES
 
-MAX_BODY_BYTES = 4 << 20
 OPEN_PATHS = ("/health", "/metrics")
 CLIENT_LEFT = 499  # nginx's status for it
 
@@ -28,6 +29,7 @@ class Exchange:
 
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     arrived: float = field(default_factory=time.monotonic)
+    api_key: str | None = None
     body: bytes = b""
     status: int | None = None
     complete: bool = False
@@ -35,11 +37,23 @@ class Exchange:
     cleanup: ExitStack = field(default_factory=ExitStack)  # runs however the exchange ends
 
 
-class Gate:
-    """ASGI middleware."""
+def guard(app: ASGIApp, access: Access) -> ASGIApp:
+    """Put an application behind the gate. CORS comes first, so that an allowed page can read refusals too."""
+    if not access.allowed_origins:
+        return _Gate(app, access)
+    return CORSMiddleware(
+        _Gate(app, access),
+        allow_origins=access.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["x-request-id", "retry-after"],
+    )
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._api_key = app, api_key
+
+class _Gate:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope["exchange"] = Exchange()
@@ -54,15 +68,15 @@ class Gate:
 
         try:
             with exchange.cleanup:
-                self._check_key(scope)
+                self._access.check_browser(headers := Headers(scope=scope))
+                if scope["path"] not in OPEN_PATHS:
+                    exchange.api_key = self._access.identify(headers)
                 exchange.body = await _read_body(Request(scope, receive))
                 await self._until_the_client_leaves(scope, receive, record, exchange)
         except ClientDisconnect:
             exchange.status = CLIENT_LEFT
-        except (Exception, asyncio.CancelledError) as error:
-            if isinstance(error, asyncio.CancelledError):  # the time allowed for draining has run out
-                error = HttpError(503, "The server is shutting down. Try again.")
-            elif not isinstance(error, PrecastError):
+        except Exception as error:
+            if not isinstance(error, PrecastError):
                 log.exception("request %s failed", exchange.id)
             if exchange.status is None:
                 await error_response(error)(scope, receive, record)
@@ -70,14 +84,6 @@ class Gate:
             facts = {"seconds": f"{time.monotonic() - exchange.arrived:.3f}", **exchange.facts, "id": exchange.id}
             listed = " ".join(f"{name}={value}" for name, value in facts.items())
             log.info("%s %s %s %s", scope["method"], ascii(scope["path"][:100])[1:-1], exchange.status, listed)
-
-    def _check_key(self, scope: Scope) -> None:
-        if self._api_key is not None and scope["path"] not in OPEN_PATHS:
-            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), self._api_key.encode()):
-                raise HttpError(
-                    401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.", "invalid_api_key"
-                )
 
     async def _until_the_client_leaves(self, scope: Scope, receive: Receive, send: Send, exchange: Exchange) -> None:
         """With the body read, the only message still to come is that the connection is over."""

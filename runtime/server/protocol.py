@@ -8,16 +8,15 @@ from msgspec import Meta, Struct
 
 from precast.runtime.errors import OptionError
 from precast.runtime.params import MAX_LOGPROBS, SamplingParams
-
-MAX_N = 64
-MAX_TOOLS = 128
-MAX_STOPS, MAX_STOP_LENGTH = 32, 1024
+from precast.runtime.server.limits import MAX_N, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 
 IGNORED = frozenset(
-    {"model", "user", "metadata", "store", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
+    {"model", "metadata", "store", "prompt_cache_key", "prompt_cache_retention"}
     | {"prediction", "request_id", "cache_prompt"}
 )
 """Bookkeeping and hints about speed."""
+
+OWNERS = ("cache_salt", "user", "safety_identifier")
 
 NEUTRAL: dict[str, Any] = {
     "best_of": 1,
@@ -105,13 +104,16 @@ class GenerationBody(Strict, kw_only=True):
     service_tier: Literal["auto", "priority", "default", "flex"] = "default"
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
+    cache_salt: Any = None  # these three keep a prompt's pages from other requests
+    user: Any = None
+    safety_identifier: Any = None
 
     @property
     def tier(self) -> str:
         return "default" if self.service_tier == "auto" else self.service_tier
 
-    def sampling(self, choice: int, *, logprobs: int | None, max_tokens: int | None = None) -> SamplingParams:
-        """The parameters of one of the `n` choices. Choice i has the seed plus i."""
+    def sampling(self, *, logprobs: int | None, max_tokens: int | None = None) -> SamplingParams:
+        """Return the parameters of the first choice."""
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return SamplingParams(
             max_tokens=max_tokens if limit is None else limit,
@@ -123,7 +125,7 @@ class GenerationBody(Strict, kw_only=True):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias=self.logit_bias,
-            seed=None if self.seed is None else self.seed + choice,
+            seed=self.seed,
             stop=self.stop,
             ignore_eos=self.ignore_eos,
             logprobs=logprobs,
@@ -168,7 +170,7 @@ def parse_body(content: bytes, kind: type[Body]) -> Body:
         raise OptionError(f"The body is not a JSON object: {error}.") from None
     fields = {name: value for name, value in fields.items() if value is not None and name not in IGNORED}
     for name in [name for name in fields if name not in kind.__struct_fields__]:
-        if fields.pop(name) != NEUTRAL.get(name):
+        if fields.pop(name) != NEUTRAL.get(name) and name not in OWNERS:
             raise OptionError(
                 f"{name[:80]} is not supported, and could change the answer. Leave it out.", field=name[:80]
             )

@@ -1,11 +1,13 @@
 """Listen, load the plan, and serve until a signal, then let open requests finish."""
 
+import asyncio
 import contextlib
-import ipaddress
 import logging
 import os
 import signal
 import socket
+import threading
+from functools import partial
 from numbers import Integral, Real
 
 import uvicorn
@@ -13,17 +15,25 @@ import uvicorn
 from precast.runtime.core import Core, EngineOptions
 from precast.runtime.errors import OptionError
 from precast.runtime.params import check_number
+from precast.runtime.server import limits
+from precast.runtime.server.access import Access
+from precast.runtime.server.connection import ACCEPT_BATCH, Connection, Connections
+from precast.runtime.server.dispatch import Dispatcher
 from precast.runtime.server.gate import log
 from precast.runtime.server.routes import create_app
+
+BACKLOG = 2048
+FAREWELL_SECONDS = 1  # after draining, for the errors to reach their clients
+EXIT_SECONDS = 5  # after draining, for the process to end
 
 
 def serve(
     plan: str | os.PathLike[str],
     options: EngineOptions,
+    access: Access,
     *,
     host: str,
     port: int,
-    api_key: str | None,
     max_queue: int,
     drain_seconds: int,
 ) -> None:
@@ -31,34 +41,64 @@ def serve(
     check_number("port", port, Integral, 0, 65535)
     check_number("max_queue", max_queue, Integral, 1)
     check_number("drain_seconds", drain_seconds, Real, 0)
-    if api_key == "":
-        raise OptionError("The API key is empty. Give a key, or none at all.", field="api_key")
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
-    with _bind(host, port) as listener, contextlib.closing(Core(plan, options)) as core:
+    with _bind(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        access.check_address(address)
+        with contextlib.closing(Core(plan, options)) as core:
+            server = _Server(core, access, max_queue, drain_seconds)
+            for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises its signal again once it has drained
+                signal.signal(number, server.handle_exit)
+            listener.listen(BACKLOG)
+            log.info(
+                "Serving %s at http://%s:%d/v1 (%s, %d threads, %d tokens of KV cache)",
+                *(core.plan.name, f"[{address}]" if ":" in address else address, port),
+                *(core.target.name, core.threads, core.cache_tokens),
+            )
+            server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    """uvicorn's server, with bounded connections and a shutdown that ends on time."""
+
+    def __init__(self, core: Core, access: Access, max_queue: int, drain_seconds: int) -> None:
+        self._dispatcher, self._connections = Dispatcher(core, max_queue), Connections()
+        self._drain_seconds = drain_seconds
         config = uvicorn.Config(
-            create_app(core, api_key=api_key, max_queue=max_queue),
+            create_app(core, self._dispatcher, access),
             interface="asgi3",
+            http=partial(Connection, self._connections),  # type: ignore[arg-type]
+            loop="asyncio",
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
-            timeout_keep_alive=75,  # longer than clients keep theirs, so that none reuses a closing connection
-            timeout_graceful_shutdown=drain_seconds,
+            backlog=ACCEPT_BATCH,  # asyncio takes one number for both
+            timeout_keep_alive=limits.KEEP_ALIVE_SECONDS,
         )
-        server = uvicorn.Server(config)
-        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises its signal again once it has drained
-            signal.signal(number, server.handle_exit)
-        listener.listen(config.backlog)
-        address, port = listener.getsockname()[:2]
-        if api_key is None and not ipaddress.ip_address(address).is_loopback:
-            log.warning("Anyone who can reach this address can use the model. Set --api-key.")
-        log.info(
-            "Serving %s at http://%s:%d/v1 (%s, %d threads, %d tokens of KV cache)",
-            *(core.plan.name, f"[{address}]" if ":" in address else address, port),
-            *(core.target.name, core.threads, core.cache_tokens),
-        )
-        server.run([listener])
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(BACKLOG)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = threading.Timer(self._drain_seconds + EXIT_SECONDS, _abandon)
+        deadline.daemon = True
+        deadline.start()
+        await asyncio.wait([asyncio.ensure_future(super().shutdown(sockets))], timeout=self._drain_seconds)
+        self._dispatcher.close()
+        for _ in range(2):
+            if self.server_state.tasks:
+                await asyncio.wait(self.server_state.tasks, timeout=FAREWELL_SECONDS)
+            self._connections.drop_all()
+
+
+def _abandon() -> None:
+    log.error("A step has not finished in time for the shutdown, and is abandoned.")
+    os._exit(1)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from precast.runtime.errors import OptionError
 from precast.runtime.params import SamplingParams
+from precast.runtime.text.grammar_limits import check_choices, check_grammar_length, check_schema_size
 from precast.runtime.text.tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer
 
-MAX_SCHEMA_DEPTH = 64
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """One spacing only: left free, a model that likes whitespace would never finish."""
 
@@ -27,14 +27,7 @@ def literal(text: str) -> str:
 
 def json_rule(schema: Mapping[str, Any], field: str, *, lenient: bool = False) -> str:
     """A Lark expression for JSON that fits `schema`. Unless `lenient`, an unenforceable keyword is an error."""
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        inner = (item.values() if isinstance(item, Mapping) else item for item in level)
-        level = [child for children in inner for child in children if isinstance(child, Mapping | list | tuple)]
-    if level:
-        raise OptionError(
-            f"{field} nests more than {MAX_SCHEMA_DEPTH} levels deep. Flatten it with $defs.", field=field
-        )
+    check_schema_size(schema, field)
     try:
         return "%json " + json.dumps({**schema, "x-guidance": {**JSON_STYLE, "lenient": lenient}}, allow_nan=False)
     except (TypeError, ValueError) as error:
@@ -46,8 +39,9 @@ def regex_rule(pattern: str) -> str:
     return f"/{llguidance.regex_to_lark(pattern, 'dw')}/" if pattern else '""'
 
 
-def choices_rule(choices: Sequence[str]) -> str:
+def choices_rule(choices: Sequence[str], field: str) -> str:
     """A Lark expression for one of these texts."""
+    check_choices(len(choices), field)
     return " | ".join(map(literal, choices))
 
 
@@ -72,6 +66,7 @@ class GrammarCompiler:
 
     def compile(self, lark: str, field: str) -> "Constraint":
         """A constraint at the start of a reply. Errors in the grammar are blamed on `field`."""
+        check_grammar_length(lark, field)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         try:
             matcher = llguidance.LLMatcher(self._index, lark, log_level=0, limits=limits)
@@ -87,7 +82,7 @@ class GrammarCompiler:
             return self.compile(f"start: {json_rule(params.json_schema, 'json_schema')}", "json_schema")
         if params.regex is not None:
             return self.compile(f"start: {regex_rule(params.regex)}", "regex")
-        return self.compile(f"start: {choices_rule(params.choices or ())}", "choices")
+        return self.compile(f"start: {choices_rule(params.choices or (), 'choices')}", "choices")
 
     def _split(self, content: bytes) -> list[int]:
         """Tokens for text that the grammar forces: the tokenizer's own, if they spell it exactly."""

@@ -12,9 +12,10 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-HOLD_TOKEN, FATAL_TOKEN = 200, 201
+HOLD_TOKEN, FATAL_TOKEN, STUCK_TOKEN = 200, 201, 202
 
-# The command as it is, but with steps slowed while HOLD_TOKEN starts a prompt, and failing on FATAL_TOKEN.
+# The command as it is, but with steps slowed while HOLD_TOKEN starts a prompt, failing on FATAL_TOKEN, and
+# never ending on STUCK_TOKEN.
 RIGGED = f"""
 import sys, time
 from precast.cli.main import main
@@ -24,7 +25,7 @@ def step(self, chunks, real=Executor.step):
     firsts = [chunk.request.tokens[0] for chunk in chunks]
     if {FATAL_TOKEN} in firsts:
         raise RuntimeError("rigged")
-    time.sleep(0.2 if {HOLD_TOKEN} in firsts else 0)
+    time.sleep(600 if {STUCK_TOKEN} in firsts else 0.2 if {HOLD_TOKEN} in firsts else 0)
     return real(self, chunks)
 
 Executor.step = step
