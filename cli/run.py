@@ -6,7 +6,6 @@ import dataclasses
 import importlib.util
 import json
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,8 +32,10 @@ SAMPLING = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("plan", metavar="PLAN|MODEL", help="a plan, or a model to compile first")
     source = parser.add_mutually_exclusive_group()
+    source.add_argument("text", metavar="PROMPT", nargs="?", help="the same as --prompt")
     source.add_argument("-p", "--prompt", metavar="TEXT", help="with neither this nor --input, chat")
-    source.add_argument("--input", metavar="FILE", help="one prompt a line, as text or JSON; prints JSON Lines")
+    source.add_argument("--input", metavar="FILE", help="prompts as text, JSON Lines, JSON, CSV or TSV")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the records of --input here, resuming")
     style = parser.add_mutually_exclusive_group()
     style.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     style.add_argument("--system", metavar="TEXT", help="a system message")
@@ -52,11 +53,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from precast.runtime import SamplingParams
+    from precast.runtime import OptionError, SamplingParams
+    from precast.runtime.batch.prompt_file import read_jobs
     from precast.runtime.core import Core
-    from precast.runtime.prompt_file import read_jobs
     from precast.runtime.prompter import Prompter
 
+    if args.output and args.input is None:
+        raise OptionError("--output holds the records of --input. Give that too, or redirect the reply with >.")
     names = (*SAMPLING, "stop", "ignore_eos", "json_schema", "regex", "choices")
     params = SamplingParams(**{name: value for name in names if (value := getattr(args, name)) is not None})
     jobs = None if args.input is None else read_jobs(args.input)
@@ -66,19 +69,28 @@ def run(args: argparse.Namespace) -> int:
             print("note: this model has no chat template, so it continues the text.", file=sys.stderr)
         prompter = Prompter(core, params, raw=raw, system=args.system)
         if jobs is not None:
-            return _print_records(prompter.run_jobs(jobs), len(jobs))
-        if args.prompt is not None:
-            _answer(prompter, args.prompt, args.json)
+            from precast.cli.batch import answer_file
+
+            return answer_file(prompter, jobs, args.output)
+        if (prompt := args.prompt if args.text is None else args.text) is not None:
+            _answer(prompter, prompt, args.json)
         else:
             _chat(prompter, args.json)
     return 0
 
 
 def _schema(given: str) -> Any:
+    from precast.runtime import OptionError
+    from precast.runtime.text.encoding import decode_text, require_text
+
     try:
-        return json.loads(given if given.lstrip().startswith("{") else Path(given).read_bytes())
+        if given.lstrip().startswith("{"):
+            return json.loads(given)
+        return json.loads(require_text(decode_text(Path(given).read_bytes()), given, "json_schema"))
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot read {given}: {error.strerror}") from None
+    except OptionError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"the schema is not valid JSON: {error}") from None
 
@@ -139,16 +151,3 @@ def _chat(prompter: "Prompter", as_json: bool) -> None:
                 if not interactive:
                     raise
                 print(f"error: {error} /clear starts again." if str(error) else "", file=sys.stderr)
-
-
-def _print_records(records: Iterable[dict[str, Any]], count: int) -> int:
-    from tqdm import tqdm
-
-    failed = 0
-    for record in tqdm(records, total=count, unit="prompt", disable=None):
-        failed += "error" in record
-        with tqdm.external_write_mode():
-            print(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace").decode(), flush=True)
-    if failed:
-        print(f"error: {failed} of {count} prompts failed; their records say why.", file=sys.stderr)
-    return 2 if failed else 0

@@ -23,6 +23,7 @@ REQUIREMENTS = (
     "tokenizers",
     "tqdm",
     "uvicorn",
+    "webencodings",
     "xxhash",
 )
 CUDA_REQUIREMENT = "nvidia-cuda-runtime==13.0.*"

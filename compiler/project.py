@@ -1,6 +1,7 @@
 """Read `precast.toml`, which declares a project's plans."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,6 +17,7 @@ from precast.runtime.errors import OptionError
 from precast.targets.catalog import resolve_targets
 
 FILE_NAME = "precast.toml"
+BACKSLASH_REMEDY = "In double quotes a backslash starts an escape: write paths with / or in single quotes."
 
 
 class _Table(msgspec.Struct, kw_only=True):
@@ -43,10 +45,11 @@ def read_project(path: Path | None) -> dict[str, Spec]:
     """The plans by name, with paths taken from the file's folder."""
     if (path := path or find_project()) is None:
         raise OptionError(f"There is no {FILE_NAME} here or above. Name a model or plan, or write one (docs/ci.md).")
+    text = read_text(path, "config")
     try:
-        document = tomllib.loads(read_text(path, "config"))
+        document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise OptionError(f"{path} is not valid TOML: {error}. Correct it.", field="config") from None
+        raise OptionError(f"{path} is not valid TOML: {error}. {_remedy(text, error)}", field="config") from None
     _require_known(document, ["plans"], str(path))
     tables = document.get("plans")
     if not isinstance(tables, dict) or not tables or not all(isinstance(table, dict) for table in tables.values()):
@@ -59,11 +62,21 @@ def read_project(path: Path | None) -> dict[str, Spec]:
     return specs
 
 
+def _remedy(text: str, error: tomllib.TOMLDecodeError) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1] if place else ""
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        return "Replace the curly quotes with straight ones."
+    return BACKSLASH_REMEDY if "\\" in line else "Correct it."
+
+
 def _read_table(name: str, fields: dict[str, Any], path: Path) -> Spec:
     where = f"{path}, [plans.{name}]"
     _require_known(fields, _Table.__struct_fields__, where)
 
     def beside(relative: str) -> Path:
+        if re.search(r"[\x00-\x1f]", relative):
+            raise OptionError(f"In {where}, {relative!r} holds a control character. {BACKSLASH_REMEDY}", field="config")
         return path.parent / Path(relative.replace("\\", "/")).expanduser()
 
     try:
@@ -94,5 +107,5 @@ def _read_table(name: str, fields: dict[str, Any], path: Path) -> Spec:
 def _require_known(fields: dict[str, Any], known: Iterable[str], where: str) -> None:
     for key in fields:
         if key not in known:
-            (nearest,) = difflib.get_close_matches(key, known, n=1, cutoff=0)
+            (nearest,) = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
             raise OptionError(f"{where} has an unknown key '{key}'. Did you mean '{nearest}'?", field=key)

@@ -1,11 +1,10 @@
 """Read a user's text, and cut it into sequences that a model can take."""
 
-import codecs
 from collections.abc import Sequence
 from pathlib import Path
 
 from precast.runtime.errors import OptionError
-from precast.runtime.text.encoding import text_encoding
+from precast.runtime.text.encoding import decode_text, require_text
 from precast.runtime.text.tokenizer import Tokenizer
 
 MOST_BYTES = 1 << 22  # far more than is ever used; a whole corpus would take minutes and gigabytes to tokenize
@@ -18,17 +17,12 @@ def read_text(path: Path, field: str) -> str:
             content, whole = file.read(MOST_BYTES), not file.read(1)
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}. Check the path.", field=field) from error
-    encoding = text_encoding(content)
-    if "\0" in content.decode(encoding, "replace"):
-        raise OptionError(f"{path} is binary, not text. Give a text file saved as UTF-8.", field=field)
-    try:
-        text = codecs.getincrementaldecoder(encoding)().decode(content, final=whole)
-    except UnicodeDecodeError as error:
-        raise OptionError(f"{path} is not UTF-8 (byte {error.start:,}). Save it as UTF-8.", field=field) from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
+    text = decode_text(content)
+    if not whole:
+        text = text.rpartition("\n")[0] or text[:-1]  # the last character may be cut in two
+    if not require_text(text, str(path), field).strip():
         raise OptionError(f"{path} is empty. Give a file with text in it.", field=field)
-    return text if whole else text.rpartition("\n")[0] or text
+    return text
 
 
 def cut_text(text: str, tokenizer: Tokenizer, length: int, vocabulary: int) -> list[list[int]]:

@@ -1,25 +1,26 @@
-"""A user's calibration text: plain, or chats and documents as JSON."""
+"""A user's calibration text: plain, or chats and documents as JSON or in a table."""
 
-import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from precast.compiler.text_file import cut_text, embeddable
+from precast.compiler.text_file import MOST_BYTES, cut_text, embeddable
+from precast.runtime.batch import table_file
+from precast.runtime.batch.entries import fold_name
+from precast.runtime.batch.fields import read_cell
+from precast.runtime.batch.json_file import is_json, json_entries
 from precast.runtime.errors import OptionError
-from precast.runtime.prompt_file import JSON_SUFFIXES
 from precast.runtime.text.tokenizer import Tokenizer, is_conversation
 
 FIELD = "calibration_text"
 FEWEST_TOKENS = 256
+KEYS = ("messages", "text", "prompt")
 
 
 def tokenize_given(path: Path, text: str, tokenizer: Tokenizer, length: int, vocabulary: int) -> list[list[int]]:
     """The file's `text` as sequences of up to `length` tokens. Each chat or document starts a new one."""
-    is_json = path.suffix.lower() in JSON_SUFFIXES or text.lstrip()[:80].replace(" ", "").startswith(('{"', '[{"'))
     sequences = []
-    for where, record in _records(path, text) if is_json else [(str(path), text)]:
-        if isinstance(record, dict):
-            record = next((record[key] for key in ("messages", "text", "prompt") if key in record), None)
+    for where, record in _records(path, text):
         if isinstance(record, str):
             sequences += cut_text(record, tokenizer, length, vocabulary)
         elif is_conversation(record):
@@ -36,22 +37,31 @@ def tokenize_given(path: Path, text: str, tokenizer: Tokenizer, length: int, voc
     return sequences
 
 
-def _records(path: Path, text: str) -> list[tuple[str, Any]]:
-    """Of one JSON document, or else of JSON Lines, each with its place for errors."""
+def _records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    """Yield each chat or document, or None for an entry that has neither, with its place for errors."""
+    name = str(path)
+    header = table_file.find_header(name, text, KEYS) if name.lower().endswith(table_file.SUFFIXES) else None
+    if not header and not is_json(name, text):
+        yield name, text
+        return
+    entries = []
     try:
-        whole = json.loads(text)
-    except (ValueError, RecursionError):
-        lines = [(f"{path}, line {i},", line) for i, line in enumerate(text.split("\n"), 1) if line.strip()]
-        return [(where, _parse(where, line)) for where, line in lines]
-    is_list = isinstance(whole, list) and not (is_conversation(whole) and "role" in whole[0])
-    return [(f"{path}, item {i},", record) for i, record in enumerate(whole if is_list else [whole], 1)]
-
-
-def _parse(where: str, line: str) -> Any:
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
-        raise OptionError(f"{where} is not valid JSON. Write one object a line, or plain text.", field=FIELD) from None
+        for entry in table_file.table_entries(name, text, header, FIELD) if header else json_entries(name, text, FIELD):
+            entries.append(entry)
+    except OptionError:
+        if not entries or path.stat().st_size <= MOST_BYTES:  # a longer file was cut, in the middle of an entry
+            raise
+    for entry in entries:
+        where, record = f"{path}, {entry.unit} {entry.number},", entry.value
+        if entry.problem:
+            raise OptionError(f"{where} {entry.problem}", field=FIELD)
+        if isinstance(record, dict):
+            fields = {fold_name(key): value for key, value in record.items()}
+            if header:
+                fields["messages"] = read_cell("messages", fields.get("messages", ""))
+            present = [fields[key] for key in KEYS if fields.get(key) is not None]
+            record = next(filter(None, present), "") if present else None
+        yield where, record
 
 
 def _encode_chat(where: str, messages: Any, tokenizer: Tokenizer) -> list[int]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from precast.runtime.batch.prompt_file import read_jobs
 from precast.runtime.errors import OptionError
-from precast.runtime.prompt_file import read_jobs
+from precast.runtime.params import SamplingParams
 from precast.runtime.text.tokenizer import is_conversation
 
 WORDS = (
@@ -39,8 +40,11 @@ def file_queries(name: str, output_tokens: int, *, raw: bool) -> Iterator[Query]
     for job in read_jobs(name):
         if job.error or not (isinstance(job.prompt, str) or is_conversation(job.prompt)):
             raise OptionError(f"{name}, line {job.line}: {job.error or 'Give text or messages.'}", field="input")
-        limit, ignore_eos = job.overrides.get("max_tokens", output_tokens), job.overrides.get("ignore_eos", False)
-        queries.append(Query(_wrapped(job.prompt, raw), limit, ignore_eos))
+        try:
+            params = SamplingParams(**{"max_tokens": output_tokens, **job.overrides})
+        except OptionError as error:
+            raise OptionError(f"{name}, line {job.line}: {error}", field="input") from None
+        queries.append(Query(_wrapped(job.prompt, raw), params.max_tokens or 0, params.ignore_eos))
     return itertools.cycle(queries)
 
 

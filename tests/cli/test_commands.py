@@ -31,6 +31,11 @@ def test_run_prints_what_the_api_returns(run, tiny_plan):
     assert run("-p", "Hi", "--raw", "--temperature", 0.7, "--seed", 4, "--json")[1][0]["token_ids"] == raw.token_ids
 
 
+def test_a_prompt_can_be_a_plain_argument(run, tiny_plan, capsys):
+    assert main(["run", str(tiny_plan()), "Hi there", "--max-tokens", "6"]) == 0
+    assert (0, capsys.readouterr().out) == run("-p", "Hi there")
+
+
 def test_a_chat_remembers_until_it_is_cleared(run, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\n/clear\none\n"))
     _, (first, second, again) = run("--json")

@@ -57,6 +57,17 @@ def test_chats_go_through_the_template_however_the_file_was_saved(encoding, tmp_
         assert tokenize(tmp_path / name) == [chat, [256, *PROSE[:300].encode()]]
 
 
+def test_a_spreadsheet_calibrates_on_its_text_column(tmp_path):
+    document = "One; two,\nand three. " * 15
+    (tmp_path / "a.csv").write_text(f'Samples;\n;\nID;Text\n1;"{document}"\n;\n', encoding="utf-16", newline="\r\n")
+    assert tokenize(tmp_path / "a.csv") == [[256, *document.encode()]]
+
+
+def test_an_array_too_long_to_read_whole_gives_its_first_items(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"Text": "a" * 300, "padding": "x" * 1_000_000}] * 6))
+    assert tokenize(tmp_path / "a.json") == [[256, *b"a" * 300]] * 4
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

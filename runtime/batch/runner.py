@@ -1,0 +1,90 @@
+"""Run jobs together, and hand over each outcome as soon as it is known."""
+
+import queue
+import time
+from collections import deque
+from collections.abc import Generator, Iterable
+
+from precast.runtime.batch.prompt_file import Job
+from precast.runtime.errors import EngineError, PrecastError
+from precast.runtime.generation import Event, Generation, is_last
+from precast.runtime.prompter import Prompter
+from precast.runtime.results import Completion, Piece, join_pieces
+
+MAX_JOBS_IN_FLIGHT = 1024  # bounds memory, and is several full steps' worth
+PREPARE_SECONDS = 0.25  # the longest that finished jobs wait while others are prepared
+
+Outcome = tuple[Job, Completion | str]
+"""A job with its reply, or with the message of its error."""
+
+
+class Runner:
+    """Keeps the engine supplied: each job that finishes makes room for another, whatever the earlier ones do."""
+
+    def __init__(self, prompter: Prompter) -> None:
+        self.stopped = False
+        self._prompter = prompter
+        self._running: dict[Generation, tuple[Job, list[Piece]]] = {}
+        self._finished: queue.SimpleQueue[tuple[Generation, Event] | None] = queue.SimpleQueue()
+
+    def stop(self) -> None:
+        """Have `run` yield what is finished and then end. A signal handler may call this."""
+        self.stopped = True
+        self._finished.put(None)
+
+    def run(self, jobs: Iterable[Job]) -> Generator[Outcome, None, None]:
+        """Yield outcomes in the order that they finish."""
+        waiting = deque(jobs)
+        try:
+            while (waiting or self._running) and not self.stopped:
+                yield from self._submit(waiting)
+                is_supplied = not waiting or len(self._running) >= MAX_JOBS_IN_FLIGHT
+                yield from self._collect(wait=is_supplied and bool(self._running))
+        except EngineError:
+            yield from self._collect(wait=False)
+            raise
+        finally:
+            self._prompter.core.loop.cancel(list(self._running))
+        yield from self._collect(wait=False)
+
+    def _submit(self, waiting: deque[Job]) -> Generator[Outcome, None, None]:
+        """Start as many jobs as there is room and time for, and yield those that cannot run."""
+        generations = []
+        deadline = time.monotonic() + PREPARE_SECONDS
+        while waiting and len(self._running) < MAX_JOBS_IN_FLIGHT and not self.stopped:
+            job = waiting.popleft()
+            if isinstance(prepared := self._prepare(job), str):
+                yield job, prepared
+            else:
+                self._running[prepared] = job, []
+                generations.append(prepared)
+            if time.monotonic() > deadline:
+                break
+        if generations:
+            self._prompter.core.loop.submit(generations, self._listen)
+
+    def _prepare(self, job: Job) -> Generation | str:
+        try:
+            return job.error or self._prompter.prepare(job.prompt, **job.overrides)
+        except EngineError:
+            raise
+        except PrecastError as error:
+            return str(error)
+        except Exception as error:  # whatever one line holds, the others still run
+            return f"This prompt could not be prepared ({error!r}). Check its fields."
+
+    def _listen(self, generation: Generation, event: Event) -> None:
+        if isinstance(event, Piece):
+            self._running[generation][1].append(event)
+        if is_last(event):  # waking the caller for every token would take a core from the kernels
+            self._finished.put((generation, event))
+
+    def _collect(self, *, wait: bool) -> Generator[Outcome, None, None]:
+        for _ in range(max(self._finished.qsize(), wait)):
+            if finished := self._finished.get():
+                generation, event = finished
+                job, pieces = self._running.pop(generation)
+                if isinstance(event, Piece):
+                    yield job, join_pieces(pieces, generation.num_prompt_tokens, generation.num_cached_tokens)
+                else:
+                    yield job, str(event)
