@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from precast.compiler import onnx_file
 from precast.compiler.cache import digest
-from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.families import describe_checkpoint
+from precast.compiler.export.read import export_checkpoint
 from precast.compiler.gguf import read_gguf
 from precast.compiler.normalize.context import limit_context
 from precast.compiler.normalize.foreign import normalize
@@ -51,4 +51,4 @@ def read_graph(source: Source, display: Progress, max_context: int | None = None
     decoder, unknown = describe_checkpoint(source.folder)
     if unknown:
         display.note(f"config.json has fields that are no part of this architecture: {', '.join(unknown)}.")
-    return decoder.export(Checkpoint.open(source.folder, display.note))
+    return export_checkpoint(decoder, source.folder, display.note)

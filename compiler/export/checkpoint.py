@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from precast.compiler.file_tensor import FileTensor
 from precast.compiler.files import ModelFolder
+from precast.compiler.shards import find_shards
 from precast.runtime.errors import ModelError
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+Item = TypeVar("Item")
+
 DTYPES = {
     "F32": ir.DataType.FLOAT,
     "F16": ir.DataType.FLOAT16,
@@ -45,20 +47,14 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: ModelFolder, note: Callable[[str], object] = lambda _: None) -> "Checkpoint":
         """Read the headers of a folder's safetensors."""
-        tensors = {name: tensor for shard in _shards(folder) for name, tensor in _index(folder.file(shard)).items()}
-        return cls(folder.path, tensors, note)
+        return cls(folder.path, read_shards(folder), note)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def keep_only(self, prefixes: Mapping[str, str]) -> None:
         """Forget the tensors whose names start with none of these, and replace the prefix of the rest."""
-        self._tensors = {
-            new + name.removeprefix(old): tensor
-            for name, tensor in self._tensors.items()
-            for old, new in prefixes.items()
-            if name.startswith(old)
-        }
+        self._tensors = renamed(self._tensors, prefixes)
         self._unused = set(self._tensors)
 
     def tie_head(self, embedding: str) -> None:
@@ -130,23 +126,24 @@ class Checkpoint:
         return self._tensors[name]
 
 
-def _shards(folder: ModelFolder) -> list[str]:
-    if folder.has(SINGLE):
-        return [SINGLE]
-    if folder.has(INDEX):
-        files = folder.read_json(INDEX).get("weight_map")
-        if not isinstance(files, dict):
-            raise ModelError(f"{folder.path / INDEX} has no weight_map. Download the model again.")
-        return sorted({str(name) for name in files.values()})
-    if any(folder.path.glob("model-*.safetensors")):
-        raise ModelError(f"{folder.path / INDEX} is missing. Copy it there, or download the model again.")
-    raise ModelError(
-        f"{folder.path} has no {SINGLE}. Precast never opens pickled weights (.bin, .pt), which can run code: "
-        "if you trust them, load and save the model with transformers, which writes safetensors."
-    )
+def renamed(named: Mapping[str, Item], prefixes: Mapping[str, str]) -> dict[str, Item]:
+    """The items whose names start with one of the prefixes, with that prefix replaced."""
+    return {
+        new + name.removeprefix(old): item
+        for name, item in named.items()
+        for old, new in prefixes.items()
+        if name.startswith(old)
+    }
 
 
-def _index(path: Path) -> dict[str, FileTensor]:
+def read_shards(folder: ModelFolder) -> dict[str, FileTensor]:
+    """The tensors of all of a checkpoint's files."""
+    shards = [read_safetensors(folder.file(shard)) for shard in find_shards(folder)]
+    return {name: tensor for shard in shards for name, tensor in shard.items()}
+
+
+def read_safetensors(path: Path) -> dict[str, FileTensor]:
+    """The tensors that a file's header lists."""
     try:
         with path.open("rb") as file:
             header_size = int.from_bytes(file.read(8), "little")

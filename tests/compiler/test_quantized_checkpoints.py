@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import adapters
 import numpy as np
 import pytest
 import tiny
@@ -10,7 +11,7 @@ from harness import plan_logits
 from oracles import divergence, onnx_logits
 
 from precast.compiler import compile_model, export_model
-from precast.compiler.export.checkpoint import _index
+from precast.compiler.export.checkpoint import read_safetensors
 from precast.compiler.lower.program import read_program
 from precast.compiler.model import Model
 from precast.compiler.progress import Progress
@@ -40,7 +41,7 @@ def write(folder, fixture, edit=lambda tensors, settings: None):
     content = path.read_bytes()
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     settings = json.loads(header["__metadata__"]["quantization_config"])
-    tensors = {name: tensor.read() for name, tensor in _index(path).items()}
+    tensors = {name: tensor.read() for name, tensor in read_safetensors(path).items()}
     expected = {name[9:]: tensors.pop(name) for name in list(tensors) if name.startswith("expected.")}
     tensors |= {name: x for name, x in tiny.tensors({**tiny.LLAMA, **tiny.EVEN}).items() if "_proj" not in name}
     edit(tensors, settings)
@@ -146,3 +147,10 @@ def test_the_zero_biases_that_autogptq_saves_change_nothing(tmp_path):
     plain = export_model(write(tmp_path / "plain", "gptq-act-order")[0], tmp_path / "a")
     biased = export_model(write(tmp_path / "biased", "gptq-act-order", add_biases)[0], tmp_path / "b")
     assert np.array_equal(onnx_logits(plain, tiny.TOKENS), onnx_logits(biased, tiny.TOKENS))
+
+
+@pytest.mark.parametrize("fixture", ["gptq-act-order", "fp8-blocks"])
+def test_an_adapter_on_quantized_weights_is_refused(fixture, tmp_path):
+    folder = adapters.write_adapter(write(tmp_path / "model", fixture)[0], "plain")
+    with pytest.raises(ModelError, match="q_proj, which the base model has quantized"):
+        export_model(folder, tmp_path / "onnx")
