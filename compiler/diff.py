@@ -41,7 +41,7 @@ def _facts(path: Path) -> Iterator[tuple[tuple[str, str], Any]]:
     quality = summary["quality"] or {}
     sections = {
         "inputs": {f"{name} ({file_kind(name)})": info.xxh3[:12] for name, info in plan.manifest.source.items()}
-        | {"hub revision": plan.report.get("revision")},
+        | {"hub revision": plan.report.get("revision"), "base revision": plan.report.get("base", {}).get("revision")},
         "options": plan.manifest.options | {"targets": ", ".join(target.name for target in plan.manifest.targets)},
         "compiler": plan.manifest.toolchain,
         "size": {

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from precast.compiler import hub
-from precast.compiler.files import describe_file
+from precast.compiler.adapter_files import ADAPTER_FILES, BASE, blaming_base, named_base
+from precast.compiler.files import ModelFolder, describe_file
 from precast.compiler.source import local_source, split_tag
 from precast.compiler.spec import Spec
 from precast.compiler.versions import toolchain
@@ -39,6 +40,8 @@ class Change:
 
 def file_kind(name: str) -> str:
     """What part of a model a source file is."""
+    if name in ADAPTER_FILES or name.startswith(BASE):
+        return "adapter" if name in ADAPTER_FILES else "base model"
     return TEXT_KINDS.get(name) or ("config" if name == "config.json" else "weights")
 
 
@@ -61,7 +64,7 @@ def check_plan(path: Path, model: str | None, revision: str | None) -> list[Chan
         model, revision = plan.report.get("source"), revision or plan.report.get("requested_revision")
     if not model:
         raise ModelError(f"{path} does not say where its source is. Name it with --model.")
-    return [*_compiler_changes(plan), *source_changes(plan, model, revision)]
+    return [*compiler_changes(plan), *source_changes(plan, model, revision)]
 
 
 def open_whole(path: Path) -> Plan:
@@ -74,7 +77,7 @@ def open_whole(path: Path) -> Plan:
 
 def spec_changes(plan: Plan, spec: Spec) -> list[Change]:
     """For a plan that is whole."""
-    changes = [*_compiler_changes(plan), *source_changes(plan, spec.model, spec.revision)]
+    changes = [*compiler_changes(plan), *source_changes(plan, spec.model, spec.revision)]
     changes += _differences("options", plan.manifest.options, spec.recorded_options())
     built, wanted = [target.name for target in plan.manifest.targets], resolve_targets(spec.targets)
     if built != wanted:
@@ -84,15 +87,31 @@ def spec_changes(plan: Plan, spec: Spec) -> list[Change]:
 
 def source_changes(plan: Plan, model: str, revision: str | None) -> list[Change]:
     """Raises if the source cannot be reached, since that is no proof that it is unchanged."""
-    if (source := local_source(model, revision)) is None:
-        (repository, tag), built_from = split_tag(model), str(plan.report.get("source"))
-        was, now = plan.report.get("revision"), hub.current_commit(repository, revision)
-        if was == now and tag != split_tag(built_from)[1]:
-            return [Change("weights", f"it was built from {built_from}, not {model}")]
-        return (
-            [] if was == now else [Change("hub revision", f"{model} is at {now}, and was built from {was or 'files'}")]
-        )
-    folder, recorded = source.folder, plan.manifest.source
+    model, revision = hub.from_address(model, revision)
+    own = {name: info for name, info in plan.manifest.source.items() if not name.startswith(BASE)}
+    of_base = {name.removeprefix(BASE): info for name, info in plan.manifest.source.items() if name not in own}
+    source = local_source(model, revision)
+    changes = _file_changes(plan, source.folder, own) if source else _hub_changes(plan.report, model, revision)
+    if not of_base or changes:
+        return changes
+    built = plan.report.get("base") or {}
+    name, pinned = named_base(source.folder) if source else (str(built.get("source")), built.get("requested_revision"))
+    with blaming_base(model, name):
+        base = local_source(name, pinned)
+        found = _file_changes(None, base.folder, of_base) if base else _hub_changes(built, name, pinned)
+    return [Change("base model", change.detail) for change in found]
+
+
+def _hub_changes(built: dict[str, Any], model: str, revision: str | None) -> list[Change]:
+    (repository, tag), built_from = split_tag(model), str(built.get("source"))
+    was, now = built.get("revision"), hub.current_commit(repository, revision)
+    if was == now and tag != split_tag(built_from)[1]:
+        return [Change("weights", f"it was built from {built_from}, not {model}")]
+    return [] if was == now else [Change("hub revision", f"{model} is at {now}, and was built from {was or 'files'}")]
+
+
+def _file_changes(plan: Plan | None, folder: ModelFolder, recorded: dict[str, FileInfo]) -> list[Change]:
+    """`plan` is given if it holds this folder's tokenizer, which tells a new template from a new tokenizer."""
     present = folder.describe() | {
         name: describe_file(folder.file(name)) for name in recorded.keys() - folder.used if folder.has(name)
     }
@@ -100,7 +119,10 @@ def source_changes(plan: Plan, model: str, revision: str | None) -> list[Change]
     for name in sorted(recorded.keys() | present.keys()):
         if (what := file_change(recorded.get(name), present.get(name))) is not None:
             only_template = (
-                name == "tokenizer_config.json" and what == "changed" and _only_template(plan, folder.file(name))
+                plan
+                and name == "tokenizer_config.json"
+                and what == "changed"
+                and _only_template(plan, folder.file(name))
             )
             changes.append(Change("chat template" if only_template else file_kind(name), f"{name} {what}"))
     return changes
@@ -123,7 +145,8 @@ def missed_limits(plan: Plan, spec: Spec) -> Iterator[Change]:
         yield Change("limit", f"its weights take {size:.4g} MiB, over max_size_mib {spec.max_size_mib:g}")
 
 
-def _compiler_changes(plan: Plan) -> list[Change]:
+def compiler_changes(plan: Plan) -> list[Change]:
+    """How this compiler differs from the one that built the plan."""
     return _differences(
         "compiler", plan.manifest.toolchain, toolchain([target.name for target in plan.manifest.targets])
     )

@@ -1,6 +1,7 @@
 """Talk to the Hugging Face hub."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,31 @@ from pathlib import Path
 from precast.runtime.errors import ModelError
 
 TIMEOUT_SECONDS = 30
+ADDRESS = re.compile(r"\w+://.*|[\w-]+(\.\w+)+/[^/]+/.+")  # with a scheme, or else a host before owner/name
+
+
+class HubError(ModelError):
+    """The hub could not be reached, or would not answer for a repository."""
+
+
+def from_address(model: str, revision: str | None) -> tuple[str, str | None]:
+    """The hub name and revision that a pasted address stands for. Anything else is returned as it is."""
+    if not ADDRESS.fullmatch(model) or Path(model).exists():
+        return model, revision
+    from huggingface_hub import parse_hf_uri
+
+    address, tag = tagged.groups() if (tagged := re.fullmatch(r"([^?#]+):([\w.-]+)", model)) else (model, "")
+    try:
+        page = parse_hf_uri(address)
+    except ValueError:
+        return model, revision
+    tag = page.path_in_repo if page.path_in_repo.endswith(".gguf") else tag
+    if page.type != "model" or ("/" in page.path_in_repo and not tag) or ("/tree/" in address and page.path_in_repo):
+        raise ModelError(
+            f"{model} is not the page of a model or of a GGUF file. For a model in a folder of a repository, "
+            f"fetch it with `hf download {page.id} --local-dir FOLDER`, and name that folder."
+        )
+    return f"{page.id}:{tag}" if tag else page.id, revision or page.revision
 
 
 def current_commit(name: str, revision: str | None) -> str:
@@ -51,15 +77,20 @@ def download(name: str, revision: str | None, patterns: list[str], *, progress: 
 @contextmanager
 def _reaching(name: str) -> Iterator[None]:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
         yield
     except GatedRepoError as error:
-        raise ModelError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
+        raise HubError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
+    except RepositoryNotFoundError as error:  # the hub answers the same for one that is private
+        raise HubError(
+            f"{name} is not on disk, and the hub has no such model that you may read. Check the name. "
+            "If it is private, log in with `hf auth login`, or set HF_TOKEN."
+        ) from error
     except Exception as error:  # the client raises its own errors, its HTTP library's and OSError
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
-        raise ModelError(
+        raise HubError(
             f"{name} is not on disk, and could not be had from the hub: {cause}. "
             "Check the name, the revision, the network and the free space."
         ) from error

@@ -47,9 +47,7 @@ def build_plan(spec: Spec, output: Path, display: Progress) -> None:
         require_within(quality, options.max_kld, options.remedy())
         report = {
             "name": source.name,
-            "source": source.location,
-            "requested_revision": spec.revision,
-            "revision": source.revision,
+            **source.record(),
             "notes": display.notes,
             "quality": quality and asdict(quality),
             "fully_measured": options.max_kld is not None,

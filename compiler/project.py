@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from precast.compiler.hub import ADDRESS
 from precast.compiler.options import Options
 from precast.compiler.source import HUB_NAME
 from precast.compiler.spec import Spec
@@ -92,7 +93,8 @@ def _read_table(name: str, fields: dict[str, Any], path: Path) -> Spec:
         ).for_new_plan()
     except (msgspec.ValidationError, OptionError) as error:
         raise OptionError(f"In {where}: {str(error).replace('`$.', '`')}", field="config") from None
-    on_hub = HUB_NAME.fullmatch(table.model) and not beside(table.model.partition("/")[0]).exists()
+    is_name = HUB_NAME.fullmatch(table.model) or ADDRESS.fullmatch(table.model)
+    on_hub = is_name and not beside(table.model.partition("/")[0]).exists()
     return Spec(
         model=table.model if on_hub else str(beside(table.model).absolute()),
         output=beside(table.output or f"artifacts/{name}"),

@@ -40,7 +40,7 @@ def update_plan(spec: Spec, display: Progress) -> Path:
         display.say(f"Rebuilding {output}. {str(change)[:1].upper()}{str(change)[1:]}")
     kinds = {change.kind for change in changes}
     follows_text = spec.options.calibrate or spec.options.quant == "auto"  # the tokenizer then shapes the weights
-    if old and kinds <= set(TEXT_KINDS.values()) and not follows_text:
+    if old and kinds <= set(TEXT_KINDS.values()) and not follows_text and "base" not in old.report:
         _replace_text_files(old, spec)
         display.say("Reused the graph, the weights and the kernels.")
     elif old and kinds == {"targets"}:

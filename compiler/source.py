@@ -5,21 +5,35 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from fnmatch import fnmatch
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from precast.compiler import hub
+from precast.compiler.adapter_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    ADAPTER_WEIGHTS,
+    AdapterFolder,
+    blaming_base,
+    has_adapter,
+    named_base,
+    pickled_adapter,
+)
+from precast.compiler.export.lora_config import read_lora_config
 from precast.compiler.files import GGUF_MAGIC, GGUF_PART, ModelFolder, split_parts
+from precast.compiler.shards import INDEX, SINGLE, find_shards, weights_entry
 from precast.runtime.errors import ModelError, OptionError
 from precast.runtime.text import tokenizer
 
 HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*(:[\w./-]+)?)?")  # a tag after the colon picks a GGUF file
 HUB_SETTINGS = ["config.json", "chat_template.json", *tokenizer.FILES]
-HUB_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 GENAI_CONFIG = "genai_config.json"  # what the ONNX Runtime GenAI builder writes in place of config.json
+WEIGHTS = re.compile(r"(model|pytorch_model|.*-of-\d+)\.(safetensors|bin)(\.index\.json)?")
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 OLD_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt")
+
+Vet = Callable[[ModelFolder], object]
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,14 @@ class Source:
     folder: ModelFolder
     onnx_file: str | None = None
     revision: str | None = None  # the hub's commit
+    requested_revision: str | None = None
+    needs_base: bool = False  # it is an adapter, for a model that is elsewhere
+    base: "Source | None" = None  # that model, once `find_source` has found it
+
+    def record(self) -> dict[str, Any]:
+        """Where it came from, for a plan's report."""
+        own = {"source": self.location, "requested_revision": self.requested_revision, "revision": self.revision}
+        return own | ({"base": self.base.record()} if self.base else {})
 
     @property
     def gguf_file(self) -> str | None:
@@ -38,27 +60,53 @@ class Source:
         return self.folder.gguf_file
 
 
-def find_source(
-    model: str | os.PathLike[str], revision: str | None, *, vet: Callable[[ModelFolder], object], progress: bool
-) -> Source:
+def find_source(model: str | os.PathLike[str], revision: str | None, *, vet: Vet, progress: bool) -> Source:
     """`vet` sees a hub checkpoint's settings before its weights are downloaded, and raises if they are no use."""
+    source = _find(*hub.from_address(os.fspath(model), revision), vet, progress)
+    if not source.needs_base:
+        return source
+    if not source.folder.has(ADAPTER_WEIGHTS):
+        raise pickled_adapter(source.location)
+    read_lora_config(source.folder.read_json(ADAPTER_CONFIG))  # refuses a variant before its base is downloaded
+    name, pinned = named_base(source.folder)
+    with blaming_base(source.location, name):
+        base = _find(name, pinned, vet, progress, needs_tokenizer=not source.folder.has("tokenizer.json"))
+        if base.gguf_file or base.onnx_file or has_adapter(base.folder):
+            raise ModelError("It is not a plain checkpoint.")
+    return replace(source, folder=AdapterFolder(source.folder, base.folder), base=base)
+
+
+def _find(model: str, revision: str | None, vet: Vet, progress: bool, *, needs_tokenizer: bool = True) -> Source:
     if source := local_source(model, revision):
         return source
-    repository, tag = split_tag(str(model))
+    repository, tag = split_tag(model)
     settings = hub.download(repository, revision, HUB_SETTINGS, progress=False)
-    files = hub.list_files(repository, settings)
-    has_checkpoint = any(fnmatch(name, pattern) for name in files for pattern in HUB_WEIGHTS)
-    if gguf_file := _choose_gguf(repository, tag, files) if tag or not has_checkpoint else None:
-        weights = [glob.escape(part) for part in split_parts(gguf_file)]
-    elif not has_checkpoint:
-        raise _no_weights(repository, files)
-    else:
+    files, commit = hub.list_files(repository, settings), settings.name  # a branch could move between downloads
+    entry = weights_entry(ModelFolder(settings)) or next((name for name in (SINGLE, INDEX) if name in files), None)
+    needs_base = False
+    if gguf_file := _choose_gguf(repository, tag, files) if tag or not entry else None:
+        weights = split_parts(gguf_file)
+    elif ADAPTER_CONFIG in files and (not entry or _names_another_base(repository, commit)):
+        weights, needs_base = list(ADAPTER_FILES), True
+    elif entry:
         vet(ModelFolder(settings))
-        if "tokenizer.json" not in files:
+        if needs_tokenizer and "tokenizer.json" not in files:
             raise _no_tokenizer(repository, files)
-        weights = HUB_WEIGHTS
-    path = hub.download(repository, revision, [*HUB_SETTINGS, *weights], progress=progress)
-    return _watched(Source(hub_model_name(str(model)), str(model), ModelFolder(path, gguf_file), revision=path.name))
+        weights = [entry, *ADAPTER_FILES]
+        if entry.endswith(".index.json"):
+            index = hub.download(repository, commit, [glob.escape(entry)], progress=False)
+            weights += find_shards(ModelFolder(index))
+    else:
+        raise _no_weights(repository, files)
+    path = hub.download(repository, commit, [*HUB_SETTINGS, *map(glob.escape, weights)], progress=progress)
+    source = Source(hub_model_name(model), model, ModelFolder(path, gguf_file), needs_base=needs_base)
+    return _watched(replace(source, revision=path.name, requested_revision=revision))
+
+
+def _names_another_base(repository: str, commit: str) -> bool:
+    """transformers then loads that base, and not the repository's own weights, which often have the adapter in them."""
+    folder = ModelFolder(hub.download(repository, commit, [ADAPTER_CONFIG], progress=False))
+    return folder.read_json(ADAPTER_CONFIG).get("base_model_name_or_path") not in (None, "", repository)
 
 
 def split_tag(model: str) -> tuple[str, str]:
@@ -88,8 +136,8 @@ def local_source(model: str | os.PathLike[str], revision: str | None) -> Source 
 
 def _watched(source: Source) -> Source:
     """Count as inputs the files whose mere presence can change a build, whether or not this build reads them."""
-    weights = source.onnx_file or "model.safetensors"
-    for name in (*tokenizer.FILES, source.gguf_file) if source.gguf_file else (*HUB_SETTINGS, GENAI_CONFIG, weights):
+    weights = [source.onnx_file] if source.onnx_file else [SINGLE, INDEX, *ADAPTER_FILES]
+    for name in (*tokenizer.FILES, source.gguf_file) if source.gguf_file else (*HUB_SETTINGS, GENAI_CONFIG, *weights):
         if source.folder.has(name):
             source.folder.file(name)
     return source
@@ -99,15 +147,17 @@ def _local(path: Path) -> Source:
     if path.is_file():
         return _local_file(path)
     name, files = path.resolve().name, sorted(file.name for file in path.glob("*"))
-    if any(file.endswith(".safetensors") for file in files):
-        return Source(name, str(path), ModelFolder(path))
     graphs, ggufs = [file for file in files if file.endswith(".onnx")], _gguf_models(files)
+    if any(file.endswith(".safetensors") for file in files) or not (graphs or ggufs):
+        folder = ModelFolder(path)
+        alone = has_adapter(folder) and not any(map(WEIGHTS.fullmatch, files)) and weights_entry(folder) not in files
+        return Source(name, str(path), folder, needs_base=alone)
     if len(found := graphs or ggufs) > 1:
         kind = "ONNX" if graphs else "GGUF"
         raise ModelError(f"{path} holds several {kind} files ({', '.join(found)}). Name the one to compile.")
     if graphs:
         return Source(name, str(path), ModelFolder(path), onnx_file=graphs[0])
-    return Source(name, str(path), ModelFolder(path, next(iter(ggufs), None)))
+    return Source(name, str(path), ModelFolder(path, ggufs[0]))
 
 
 def _local_file(path: Path) -> Source:

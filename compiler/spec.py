@@ -7,6 +7,7 @@ from typing import Any
 
 import xxhash
 
+from precast.compiler import hub
 from precast.compiler.options import Options
 from precast.compiler.text_file import read_text
 
@@ -22,6 +23,10 @@ class Spec:
     options: Options = field(default_factory=Options)
     calibration_text: Path | None = None
     max_size_mib: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in zip(("model", "revision"), hub.from_address(self.model, self.revision), strict=True):
+            object.__setattr__(self, name, value)
 
     @cached_property
     def calibration_content(self) -> str | None:
