@@ -6,6 +6,7 @@ or misplaced one is only a miss. Any entry may be deleted at any time, even duri
 
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from precast.compiler.progress import Progress
 from precast.compiler.versions import toolchain
 
 STAGES = ("weights", "calibration", "samples", "sensitivity", "kernels", "references")
+PLANS = "plans"  # whole plans, each a folder, that `run` compiled when the default folder was taken
 SEAL_BYTES = 16
 
 
@@ -30,6 +32,17 @@ def cache_folder() -> Path:
 def digest(*inputs: object) -> str:
     """A name for anything that JSON can hold."""
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(inputs, order="deterministic"))
+
+
+def plan_folder(name: str, *identity: object) -> Path:
+    """The place for the plan that `run` compiles for a model. `identity` tells apart models of one name."""
+    return cache_folder() / PLANS / f"{digest(identity)}-{name}"
+
+
+def mark_used(path: Path) -> None:
+    """Put off its pruning, which takes the least recently used first."""
+    with suppress(OSError):
+        os.utime(path)
 
 
 class Entry:
@@ -47,8 +60,7 @@ class Entry:
             return None
         if sealed[-SEAL_BYTES:] != self._seal(content := sealed[:-SEAL_BYTES]):
             return None
-        with suppress(OSError):
-            os.utime(self._path)  # pruning takes the least recently used first
+        mark_used(self._path)
         return content
 
     def write(self, content: bytes) -> None:
@@ -86,21 +98,25 @@ def _files(stage: str) -> Iterator[_File]:
     """Only files named as entries are, in case the cache was pointed at a folder that holds something else."""
     for path in (cache_folder() / stage).glob("[0-9a-f]" * 32 + "*"):
         with suppress(OSError):
-            yield _File(path.stat().st_mtime, path.stat().st_size, path)
+            parts = [part for part in path.rglob("*") if part.is_file()] if stage == PLANS else [path]
+            yield _File(path.stat().st_mtime, sum(part.stat().st_size for part in parts), path)
 
 
 def usage() -> dict[str, dict[str, int]]:
     """Entries and bytes, by stage."""
-    sizes = {stage: [file.size for file in _files(stage)] for stage in STAGES}
+    sizes = {stage: [file.size for file in _files(stage)] for stage in (*STAGES, PLANS)}
     return {stage: {"entries": len(own), "bytes": sum(own)} for stage, own in sizes.items()}
 
 
 def prune(most_bytes: float) -> int:
     """Remove the least recently used entries until the rest fit. Returns the bytes freed."""
-    files = sorted(file for stage in STAGES for file in _files(stage))
+    files = sorted(file for stage in (*STAGES, PLANS) for file in _files(stage))
     excess, freed = sum(file.size for file in files) - most_bytes, 0
     for file in files:
         if freed < excess or not most_bytes:
-            file.path.unlink(missing_ok=True)
+            if file.path.parent.name == PLANS:
+                shutil.rmtree(file.path, ignore_errors=True)
+            else:
+                file.path.unlink(missing_ok=True)
             freed += file.size
     return freed

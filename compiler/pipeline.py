@@ -48,6 +48,7 @@ def build_plan(spec: Spec, output: Path, display: Progress) -> None:
         report = {
             "name": source.name,
             **source.record(),
+            "made_by_run": spec.for_run,
             "notes": display.notes,
             "quality": quality and asdict(quality),
             "fully_measured": options.max_kld is not None,

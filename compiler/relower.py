@@ -50,7 +50,7 @@ def lower_again(
         plan.write_targets(chosen)
         plan.write_graph(graph)
         plan.write_manifest(old.manifest.source, options, context)
-        report = dict(old.report)
+        report = old.report | {"made_by_run": False}
         if measure:
             report |= {"quality": measure(folder), "fully_measured": True}
         elif options["kv_dtype"] != old.manifest.options["kv_dtype"]:

@@ -4,19 +4,21 @@ Every route gives the same bytes. The pipeline is imported only when it is neede
 """
 
 import os
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
-from precast.compiler.freshness import TEXT_KINDS, Change, open_whole, source_changes, spec_changes
+from precast.compiler.cache import mark_used, plan_folder
+from precast.compiler.freshness import TEXT_KINDS, Change, compiler_changes, open_whole, source_changes, spec_changes
+from precast.compiler.hub import HubError
 from precast.compiler.options import Options
 from precast.compiler.outputs import foreign_to_plan, write_report
 from precast.compiler.progress import Progress
 from precast.compiler.source import checked_tokenizer_files, hub_model_name, local_source
 from precast.compiler.spec import Spec
 from precast.compiler.staging import check_output, staged
-from precast.runtime.errors import ModelError, PlanError, PrecastError
+from precast.runtime.errors import PlanError, PrecastError
 from precast.runtime.manifest import FileInfo
 from precast.runtime.plan import MANIFEST, TOKENIZER, Plan, is_plan
 from precast.targets.catalog import resolve_targets
@@ -30,7 +32,7 @@ def update_plan(spec: Spec, display: Progress) -> Path:
 
         return compile_plan(spec, display)
     spec.recorded_options()  # so that bad options are refused before anything is downloaded
-    output = _output_of(spec)
+    output = spec.output_for(_identify(spec)[0])
     check_output(output, foreign_to_plan)
     old, changes = _compare(spec, output)
     if old and not changes:
@@ -57,24 +59,49 @@ def update_plan(spec: Spec, display: Progress) -> Path:
 
 
 def ensure_plan(model: str) -> Path:
-    """The default plan for `model`, however it was built, unless the model's files have changed since."""
-    spec = Spec(model=model, options=Options(evaluate=False))
-    output = _output_of(spec)
-    with suppress(PlanError):
-        (plan := Plan(output)).choose_target()
-        try:
-            if not source_changes(plan, model, None):
-                return output
-        except ModelError:
-            if plan.report.get("source") == model:  # a hub that is out of reach is no reason not to answer
-                return output
+    """Return a fresh plan of `model` for `run`: in the default folder, or in the cache if that folder is taken."""
+    spec = Spec(model=model, options=Options(evaluate=False), for_run=True)
+    name, location = _identify(spec)
+    default = spec.output_for(name)
+    cached = plan_folder(name, location, spec.revision)
+    for path in (default, cached):
+        if _can_answer_for(path, spec):
+            mark_used(cached)
+            return path
+    output = default if not default.exists() or _run_made(default, spec) else cached
     (display := Progress(visible=True)).say(f"Compiling {model} to {output}")
-    return update_plan(spec, display)
+    return update_plan(replace(spec, output=output), display)
 
 
-def _output_of(spec: Spec) -> Path:
+def _can_answer_for(path: Path, spec: Spec) -> bool:
+    try:
+        (plan := Plan(path)).choose_target()
+    except PlanError:
+        return False
+    try:
+        return not (compiler_changes(plan) or source_changes(plan, spec.model, spec.revision))
+    except HubError:  # a hub that is out of reach is no reason not to answer
+        return _names_same_source(plan, spec)
+
+
+def _run_made(path: Path, spec: Spec) -> bool:
+    """Whether the folder holds a plan that `run` made for this model, and that `compile` has not changed since."""
+    try:
+        plan = Plan(path)
+    except PlanError:
+        return False
+    return bool(plan.report.get("made_by_run")) and _names_same_source(plan, spec)
+
+
+def _names_same_source(plan: Plan, spec: Spec) -> bool:
+    built_from = plan.report.get("source"), plan.report.get("requested_revision")
+    return built_from == (_identify(spec)[1], spec.revision)
+
+
+def _identify(spec: Spec) -> tuple[str, str]:
+    """Return the model's name and its location, found without a download."""
     source = local_source(spec.model, spec.revision)
-    return spec.output_for(source.name if source else hub_model_name(spec.model))
+    return (source.name, source.location) if source else (hub_model_name(spec.model), spec.model)
 
 
 def _compare(spec: Spec, output: Path) -> tuple[Plan | None, list[Change]]:
@@ -110,7 +137,7 @@ def _replace_text_files(old: Plan, spec: Spec) -> None:
             manifest, source=dict(sorted(inputs.items())), files=dict(sorted(files.items()))
         )
         (folder / MANIFEST).write_bytes(manifest.encode())
-        write_report(folder, {**old.report, "source": source.location})
+        write_report(folder, {**old.report, **source.record(), "made_by_run": spec.for_run})
 
 
 def _link_or_copy(plan: Plan, name: str, destination: Path) -> None:

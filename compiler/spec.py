@@ -23,6 +23,7 @@ class Spec:
     options: Options = field(default_factory=Options)
     calibration_text: Path | None = None
     max_size_mib: float | None = None
+    for_run: bool = False  # `run` asked for it, and so may replace it later
 
     def __post_init__(self) -> None:
         for name, value in zip(("model", "revision"), hub.from_address(self.model, self.revision), strict=True):
