@@ -20,9 +20,11 @@ from precast.runtime.bench.workload import Query, made_up_queries
 
 
 @contextmanager
-def running_server(plan: str, *options: str) -> Iterator[tuple[str, int]]:
+def running_server(plan: str, *options: str, descriptors: int | None = None) -> Iterator[tuple[str, int]]:
     """A server on a free loopback port: its URL and its process id."""
     command = [Path(sys.executable).with_name("precast"), "serve", plan, "--port", "0", *options]
+    if descriptors:
+        command = ["prlimit", f"--nofile={descriptors}", *command]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         try:
             while not (found := re.search(r"http://\S+", Path(log.name).read_text())):

@@ -1,25 +1,37 @@
-"""Mixed requests, many at once and a third of them cancelled, on a small pool. Exits 1 if anything is amiss."""
+"""Good clients among ones that leave, stall, never read and ask the most, on 1,024 descriptors and a small pool.
+
+It exits with 1 if anything is amiss.
+"""
 
 import argparse
 import http.client
 import json
+import os
 import random
 import re
+import resource
+import signal
+import socket
+import threading
 import time
 import urllib.request
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from bad_clients import BAD_CLIENTS, PAST_A_LIMIT, Victim, request
 from serving import running_server
-from tqdm import tqdm
 
 from precast.runtime.bench.workload import WORDS
+from precast.runtime.plan import Plan
 
+DESCRIPTORS = 1024
+DRAIN_SECONDS = 3
 PATIENCE_SECONDS = 600
-ALLOWED_GROWTH_MB = 20
+ALLOWED_GROWTH_MB = 1000  # at the peak, over the idle server
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 99}}, "required": ["n"]}
 Json = dict[str, Any]
 
@@ -64,8 +76,44 @@ def read_metrics(url: str) -> dict[str, float]:
     return {name: float(value) for name, value in found}
 
 
-def resident_mb(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]) * 1024 / 1e6
+def memory_mb(pid: int, kind: str) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().split(f"{kind}:")[1].split()[0]) * 1024 / 1e6
+
+
+def time_refusal(port: int, sent: bytes) -> float:
+    """Return the seconds until a request is refused, or infinity if it is not."""
+    started = time.perf_counter()
+    with socket.create_connection(("127.0.0.1", port)) as client:
+        client.sendall(sent)
+        return time.perf_counter() - started if client.recv(10) == b"HTTP/1.1 4" else float("inf")
+
+
+def time_shutdown(victim: Victim, pid: int) -> tuple[float, int]:
+    """Return the seconds from SIGTERM to the exit, with stalled and unread requests open, and the exit code."""
+    endless = request(prompt="a", n=64, max_tokens=1000, ignore_eos=True, stream=True)
+    with victim.connections(100, endless[:-1]), victim.connections(2, endless):
+        time.sleep(1)
+        started = time.perf_counter()
+        os.kill(pid, signal.SIGTERM)
+        ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        return time.perf_counter() - started, ended.si_status
+
+
+def outcome(url: str, number: int, alone: list[list[str] | None]) -> str:
+    """Send one of the good clients' requests, a third of which leave early."""
+    chooser = random.Random(-number)
+    body = make_body(number) | {"stream": chooser.random() < 0.5}
+    body["service_tier"] = chooser.choice(["priority", "default", "default", "flex"])
+    try:
+        texts = send(url, body, chooser.random() if number % 3 == 0 else None)
+    except (OSError, KeyError):
+        return "unanswered"
+    return "left" if texts is None else "same" if texts and texts == alone[number % len(alone)] else "wrong"
+
+
+def repeat(client: Callable[[Victim], None], victim: Victim) -> None:
+    while not victim.stop.is_set():
+        client(victim)
 
 
 def main() -> int:
@@ -75,33 +123,42 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=128)
     parser.add_argument("--kv-cache-tokens", default="2048")
     args = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4 * DESCRIPTORS, 4 * DESCRIPTORS))
     with running_server(args.plan, "--no-prefix-cache") as (url, _):
-        alone = [send(url, make_body(number)) for number in tqdm(range(250), "alone", disable=None)]
-    with running_server(args.plan, "--kv-cache-tokens", args.kv_cache_tokens) as (url, pid):
-
-        def one(number: int) -> tuple[str, float]:
-            chooser = random.Random(-number)
-            body = make_body(number) | {"stream": chooser.random() < 0.5}
-            body["service_tier"] = chooser.choice(["priority", "default", "default", "flex"])
-            texts = send(url, body, chooser.random() if number % 3 == 0 else None)
-            return "left" if texts is None else "same" if texts and texts == alone[
-                number % 250
-            ] else "wrong", resident_mb(pid)
-
-        with ThreadPoolExecutor(args.clients) as clients:
-            results = list(tqdm(clients.map(one, range(args.requests)), "together", args.requests, disable=None))
-        time.sleep(1)
+        alone = [send(url, make_body(number)) for number in range(250)]
+    options = "--kv-cache-tokens", args.kv_cache_tokens, "--drain-seconds", str(DRAIN_SECONDS)
+    with running_server(args.plan, *options, descriptors=DESCRIPTORS) as (url, pid):
+        victim = Victim(urlsplit(url).port, Plan(args.plan).manifest.vocabulary, threading.Event())
+        send(url, make_body(0))
+        idle = memory_mb(pid, "VmRSS")
+        with ThreadPoolExecutor(len(BAD_CLIENTS)) as bad, ThreadPoolExecutor(args.clients) as good:
+            rounds = [bad.submit(repeat, client, victim) for client in BAD_CLIENTS]
+            try:
+                outcomes = Counter(good.map(lambda number: outcome(url, number, alone), range(args.requests)))
+            finally:
+                victim.stop.set()
+        for finished in rounds:
+            finished.result()
+        time.sleep(2)
         metrics = read_metrics(url)
-    outcomes, quarter = Counter(outcome for outcome, _ in results), args.requests // 4
-    memory = [round(max(mb for _, mb in results[i * quarter : (i + 1) * quarter])) for i in range(4)]
+        refusals = {name: time_refusal(victim.port, sent) for name, sent in PAST_A_LIMIT.items()}
+        peak = memory_mb(pid, "VmHWM")
+        seconds, code = time_shutdown(victim, pid)
     left_over = {
         name: metrics[name] for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
     }
-    print(f"{outcomes['same']} equal to their output alone, {outcomes['wrong']} not, {outcomes['left']} clients left")
-    cancelled = metrics.get('requests_finished_total{reason="cancelled"}', 0)
-    print(f"{metrics['num_preemptions_total']:.0f} preemptions, {cancelled:.0f} cancelled; afterwards {left_over}")
-    print(f"resident MB by quarter: {memory}")
-    return int(outcomes["wrong"] > 0 or any(left_over.values()) or memory[3] - memory[1] > ALLOWED_GROWTH_MB)
+    slowest = max(refusals, key=refusals.__getitem__)
+    print(f"good clients' replies, against their output alone: {dict(outcomes)}")
+    print(f"{metrics['num_preemptions_total']:.0f} preemptions; afterwards {left_over}")
+    print(f"resident MB: {idle:.0f} when idle, {peak:.0f} at the peak")
+    print(f"slowest refusal: {refusals[slowest]:.2f} s ({slowest})")
+    print(f"exit code {code}, {seconds:.1f} s after SIGTERM, with {DRAIN_SECONDS} s of draining")
+    return int(
+        bool(outcomes["wrong"] or outcomes["unanswered"] or any(left_over.values()) or code)
+        or peak - idle > ALLOWED_GROWTH_MB
+        or refusals[slowest] > 1
+        or seconds > DRAIN_SECONDS + 5
+    )
 
 
 if __name__ == "__main__":
