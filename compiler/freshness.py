@@ -14,14 +14,15 @@ from precast.compiler.versions import toolchain
 from precast.runtime.errors import ModelError, PlanError
 from precast.runtime.manifest import FileInfo
 from precast.runtime.plan import Plan
-from precast.runtime.text.tokenizer import parse_json
+from precast.runtime.text.tokenizer import TEMPLATE_FILES, parse_json
 from precast.targets.catalog import resolve_targets
 
 TEXT_KINDS = {
     "tokenizer.json": "tokenizer",
     "tokenizer_config.json": "tokenizer",
     "special_tokens_map.json": "tokenizer",
-    "chat_template.jinja": "chat template",
+    "added_tokens.json": "tokenizer",
+    **dict.fromkeys(TEMPLATE_FILES, "chat template"),
     "chat_template.json": "chat template",
     "generation_config.json": "generation defaults",
 }

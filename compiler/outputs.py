@@ -15,7 +15,7 @@ PRODUCER = "precast"
 
 def foreign_to_plan(folder: Path) -> list[str]:
     """What a folder holds besides a plan."""
-    present = [str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()]
+    present = _contents(folder)
     if not plan.is_plan(folder):
         return present
     try:
@@ -29,13 +29,17 @@ def foreign_to_plan(folder: Path) -> list[str]:
 
 def foreign_to_export(folder: Path) -> list[str]:
     """What a folder holds besides an export."""
-    names, model = [path.name for path in folder.iterdir()], folder / MODEL_FILE
+    names, model = _contents(folder), folder / MODEL_FILE
     if not model.is_file():
         return names
     with model.open("rb") as file:
         ours = PRODUCER.encode() in file.read(32)
     own = (MODEL_FILE, DATA_FILE, *tokenizer.FILES) if ours else ()
     return [name for name in names if name not in own]
+
+
+def _contents(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()]
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:

@@ -92,6 +92,7 @@ def export_onnx(model: str, output: Path, quant: str, revision: str | None, disp
     formats = default_formats(graph, quant)
     with quantized(graph, formats, display), staged(output, foreign_to_export) as folder:
         for name, content in read_tokenizer_files(source.folder).items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
         onnx_file.save_onnx(graph, folder, display)
     return output / MODEL_FILE

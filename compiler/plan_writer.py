@@ -112,7 +112,9 @@ class PlanWriter:
 
     def write_tokenizer(self, files: dict[str, bytes]) -> None:
         for name, content in files.items():
-            (self._folder / plan.TOKENIZER / name).write_bytes(content)
+            path = self._folder / plan.TOKENIZER / name
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(content)
 
     def write_manifest(self, source: dict[str, FileInfo], options: dict[str, Any], max_context: int) -> None:
         """Describe all that has been written."""

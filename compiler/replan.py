@@ -128,7 +128,7 @@ def _replace_text_files(old: Plan, spec: Spec) -> None:
     files = kept | {name: FileInfo.of(text) for name, text in texts.items()}
     with staged(old.path, foreign_to_plan) as folder:
         for name in files:
-            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if name in texts:
                 (folder / name).write_bytes(texts[name])
             else:

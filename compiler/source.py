@@ -246,7 +246,7 @@ def checked_tokenizer_files(source: Source, vocabulary: int) -> dict[str, bytes]
     files = read_tokenizer_files(source.folder)
     loaded = tokenizer.Tokenizer(files)
     if loaded.has_chat_template:
-        _ = loaded.chat_template
+        loaded.chat_template.check_limits()
     if loaded.num_ordinary_tokens > vocabulary:
         raise ModelError(
             f"tokenizer.json has {loaded.num_ordinary_tokens:,} tokens and the model only {vocabulary:,}. "

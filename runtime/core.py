@@ -19,7 +19,7 @@ from precast.runtime.params import SamplingParams, check_number, has_format, wit
 from precast.runtime.plan import Plan
 from precast.runtime.results import Completion, Piece, join_pieces
 from precast.runtime.sampling import Bias, Sampler
-from precast.runtime.text.tokenizer import Tokenizer
+from precast.runtime.text.tokenizer import ChatPrompt, Tokenizer
 
 if TYPE_CHECKING:
     from precast.runtime.loading import Loadable
@@ -118,7 +118,14 @@ class Core:
             for own in choices:
                 sampler = Sampler(own, tokens, self._draw, bias)
                 generation = Generation(
-                    tokens.copy(), own, self.tokenizer, max_tokens=max_tokens, tier=tier, owner=owner, sampler=sampler
+                    tokens.copy(),
+                    own,
+                    self.tokenizer,
+                    max_tokens=max_tokens,
+                    tier=tier,
+                    owner=owner,
+                    sampler=sampler,
+                    starts_text=isinstance(prompt, ChatPrompt),
                 )
                 generation.constraint = constraint.copy() if constraint else None
                 yield generation

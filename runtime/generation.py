@@ -8,6 +8,7 @@ from precast.runtime.params import SamplingParams
 from precast.runtime.results import FinishReason, Piece, TokenLogprob
 from precast.runtime.sampling import Logits, Sampler, token_logprob
 from precast.runtime.scheduler import Request
+from precast.runtime.text.detokenizer import Detokenizer
 from precast.runtime.text.stream import TextStream
 from precast.runtime.text.tokenizer import Tokenizer
 
@@ -36,12 +37,15 @@ class Generation:
         tier: str,
         owner: bytes = b"",
         sampler: Sampler | None = None,
+        starts_text: bool = False,
     ) -> None:
+        """`starts_text` says that the reply is a text of its own, as in a chat, and does not continue the prompt."""
         self.request = Request(prompt, next_wanted=len(prompt) - 1, tier=tier, owner=owner)
         self.num_prompt_tokens = len(prompt)
         self._params, self._tokenizer, self._max_tokens = params, tokenizer, max_tokens
         self.sampler = sampler or Sampler(params, prompt)
         self._text = TextStream(params.stop)
+        self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
         self.constraint: Constraint | None = None
         self._watcher: Callable[[int, Logits], None] | None = None
 
@@ -83,10 +87,24 @@ class Generation:
         else:
             ended = token in self._tokenizer.end_tokens and not params.ignore_eos
         full = self.num_tokens_left == 0
-        content = b"" if self._tokenizer.is_silent(token) else self._tokenizer.token_bytes(token)
-        text = self._text.push(content, last=ended or full)
+        text = self._release(token, last=ended or full)
         reason: FinishReason | None = "stop" if ended or self._text.stopped else "length" if full else None
         return Piece(text=text, token_ids=[token], logprobs=logprobs, finish_reason=reason)
+
+    def _release(self, token: int, *, last: bool) -> str:
+        """Return the text that can be shown after this token."""
+        if self.constraint and len(self.request.tokens) == self.num_prompt_tokens + 1:
+            # A grammar counts the first token's space, so the text must keep it.
+            self._detokenizer = Detokenizer(self._tokenizer, starts_text=False)
+        text = hidden = ""
+        if not self._tokenizer.is_silent(token):
+            text = self._detokenizer.push(token)
+        elif self._text.awaits(spelling := self._tokenizer.spelling(token)):
+            hidden = spelling
+        pending = self._detokenizer.pending
+        if last or hidden or (pending and self._text.would_stop(text + pending)):
+            text += self._detokenizer.flush()
+        return self._text.push(text, hidden=hidden, last=last)
 
     def _choose(self, logits: Logits | int) -> tuple[int, list[TokenLogprob] | None]:
         if isinstance(logits, int):

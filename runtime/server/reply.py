@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from precast.runtime.server.tools import CallFormat
+from precast.runtime.text.markers import THINK_CLOSE, THINK_OPEN
 from precast.runtime.text.stream import unfinished_marker
-from precast.runtime.text.tokenizer import THINK_CLOSE, THINK_OPEN
 
 Delta = dict[str, Any]
 CALL_HEAD = re.compile(r'\{"name": "([^"]+)", "\w+": ')  # the grammar allows no other spelling

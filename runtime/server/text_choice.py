@@ -8,6 +8,7 @@ from precast.runtime.results import Piece, TokenLogprob
 from precast.runtime.sampling import Logits, token_logprob
 from precast.runtime.server.job import Json
 from precast.runtime.server.protocol import CompletionBody
+from precast.runtime.text.detokenizer import Detokenizer
 from precast.runtime.text.tokenizer import Tokenizer
 
 
@@ -19,7 +20,9 @@ class TextChoice:
         self._unsent_text = (prompt if isinstance(prompt, str) else tokenizer.decode(prompt)) if body.echo else ""
         self._unsent_entries: list[TokenLogprob] = []
         self._unscored: list[int] = []  # an echoed prompt's first token, which nothing predicts
-        self._offset, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
+        self._prompt_text = prompt if isinstance(prompt, str) else None
+        self._echoed_length = len(self._unsent_text)
+        self._reply = Detokenizer(tokenizer, starts_text=False)
         if body.echo and body.logprobs is not None:
             self._unscored = generation.request.tokens[:1]
             generation.watch_logits(self._score_prompt)
@@ -29,7 +32,7 @@ class TextChoice:
 
     def whole(self, piece: Piece) -> Json:
         echoed, self._unsent_text = self._unsent_text, ""
-        logprobs = None if piece.logprobs is None else self._logprobs(piece.logprobs, len(echoed))
+        logprobs = None if piece.logprobs is None else self._logprobs(piece.logprobs)
         return {"text": echoed + piece.text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
 
     def _score_prompt(self, position: int, logits: Logits) -> None:
@@ -37,7 +40,7 @@ class TextChoice:
             token = self.generation.request.tokens[position + 1]
             self._unsent_entries.append(token_logprob(logits, token, self._alternatives))
 
-    def _logprobs(self, generated: list[TokenLogprob], echoed_length: int) -> Json:
+    def _logprobs(self, generated: list[TokenLogprob]) -> Json:
         label, entries, nulls = (
             self._tokenizer.token_label,
             self._unsent_entries + generated,
@@ -45,10 +48,7 @@ class TextChoice:
         )
         echoed = self._unscored + [entry.token_id for entry in self._unsent_entries]
         self._unscored, self._unsent_entries = [], []
-        offsets = [min(self._advance(token), echoed_length) for token in echoed]
-        if echoed:
-            self._offset = echoed_length
-        offsets += [self._advance(entry.token_id) for entry in generated]
+        offsets = self._prompt_offsets(echoed) + [self._advance(entry.token_id) for entry in generated]
         tops = [{**entry.top, entry.token_id: entry.logprob} for entry in entries]
         return {
             "tokens": [label(token) for token in (*echoed, *(entry.token_id for entry in generated))],
@@ -58,8 +58,40 @@ class TextChoice:
         }
 
     def _advance(self, token: int) -> int:
-        """Where a token starts in the choice's text."""
-        start = self._offset
+        """Return where a generated token starts in the choice's text."""
+        start = self._echoed_length + self._reply.position
         if not self._tokenizer.is_silent(token):
-            self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
+            self._reply.push(token)
         return start
+
+    def _prompt_offsets(self, tokens: list[int]) -> list[int]:
+        """Return where each token of the prompt starts in its echo."""
+        if self._prompt_text is not None:
+            return _align(self._tokenizer, tokens, self._prompt_text)
+        echo = Detokenizer(self._tokenizer, starts_text=True)
+        offsets = []
+        for token in tokens:
+            offsets.append(echo.position)
+            echo.push(token)
+        return offsets
+
+
+def _align(tokenizer: Tokenizer, tokens: list[int], text: str) -> list[int]:
+    """Find each token in the text that it was cut from.
+
+    A tokenizer adds start tokens and spaces before a text, so this works back from the end.
+    """
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    pieces = [decoder.decode(tokenizer.token_bytes(token)) for token in tokens]
+    offsets = []
+    end = len(text)
+    for token, piece in zip(reversed(tokens), reversed(pieces), strict=True):
+        if tokenizer.is_silent(token):  # it may have been added, or have taken the white space after it
+            before = text[:end].rstrip()
+            spelling = tokenizer.spelling(token)
+            end = len(before) - len(spelling) if before.endswith(spelling) else end
+        else:
+            end -= len(piece if text.endswith(piece, 0, end) else piece.removeprefix(" "))
+        end = max(end, 0)
+        offsets.append(end)
+    return offsets[::-1]

@@ -11,6 +11,7 @@ from precast.runtime.server.formats import Rule
 from precast.runtime.server.protocol import ChatBody, Function, Tool
 from precast.runtime.text.chat import flatten_message
 from precast.runtime.text.grammar import json_rule, literal
+from precast.runtime.text.markers import trusted
 
 MAX_CALLS = 16  # in one reply
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -41,9 +42,8 @@ NOT_JSON = ("<function=", "<arg_key>", "[ARGS]")
 INSTRUCTIONS = """You can call these tools:
 {tools}
 To call one, write:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
-</tool_call>"""
+{example}"""
+EXAMPLE = TAGGED.opening + """{"name": "the tool's name", "arguments": {"an argument": "its value"}}""" + TAGGED.closing
 
 
 def native_format(template: str) -> CallFormat | None:
@@ -110,18 +110,18 @@ def spell_out(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> li
     plain: list[dict[str, Any]] = []
     for previous, message in zip([{}, *messages], messages, strict=False):
         if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            result = trusted("<tool_response>\n") + message["content"] + trusted("\n</tool_response>")
             earlier = [plain.pop()["content"]] if previous.get("role") == "tool" else []
             plain.append({"role": "user", "content": "\n".join([*earlier, result])})
         elif calls := message.get("tool_calls"):
-            written = [
-                TAGGED.opening + json.dumps(call["function"], ensure_ascii=False) + TAGGED.closing for call in calls
-            ]
+            opening, closing = trusted(TAGGED.opening), trusted(TAGGED.closing)
+            written = [opening + json.dumps(call["function"], ensure_ascii=False) + closing for call in calls]
             plain.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *written]))})
         else:
             plain.append(message)
     if tools:
-        text = INSTRUCTIONS.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        text = INSTRUCTIONS.format(tools=listed, example=trusted(EXAMPLE))
         own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
         plain.insert(0, {"role": "system", "content": "\n\n".join([*own, text])})
     return plain

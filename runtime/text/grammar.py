@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from precast.runtime.errors import OptionError
 from precast.runtime.params import SamplingParams
 from precast.runtime.text.grammar_limits import check_choices, check_grammar_length, check_schema_size
-from precast.runtime.text.tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer
+from precast.runtime.text.markers import THINK_CLOSE, THINK_OPEN
+from precast.runtime.text.tokenizer import Tokenizer
 
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """One spacing only: left free, a model that likes whitespace would never finish."""

@@ -1,6 +1,5 @@
-"""Turn a reply's bytes into text that is safe to show: whole characters, and nothing of a stop string."""
+"""Release a reply's text as soon as it cannot be part of a stop string."""
 
-import codecs
 from collections.abc import Sequence
 
 
@@ -20,17 +19,35 @@ class TextStream:
     """Streamed and plain replies both go through this, so they cannot differ."""
 
     def __init__(self, stop: Sequence[str] = ()) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stop = stop
         self._held = ""
+        self._hidden: set[int] = set()  # places in the held text
         self.stopped = False
 
-    def push(self, content: bytes, *, last: bool = False) -> str:
-        """The text that these bytes release. The `last` push holds nothing back."""
-        text = self._held + self._decoder.decode(content, last)
-        if found := [start for stop in self._stop if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        safe = len(text) if last else len(text) - unfinished_marker(text, self._stop)
-        self._held = text[safe:]
-        return text[:safe]
+    def would_stop(self, text: str) -> bool:
+        """Whether this much more text would complete a stop string."""
+        return any(stop in self._held + text for stop in self._stop)
+
+    def awaits(self, spelling: str) -> bool:
+        """Whether a stop string holds this spelling of a control token."""
+        return bool(spelling) and any(spelling in stop for stop in self._stop)
+
+    def push(self, text: str, *, hidden: str = "", last: bool = False) -> str:
+        """Return the text that can now be shown. The `last` push holds nothing back.
+
+        `hidden` follows `text`: it is a control token's spelling, which can match a stop string but is never shown.
+        """
+        if not self._stop:
+            return text
+        held = self._held + text + hidden
+        if hidden:
+            self._hidden.update(range(len(held) - len(hidden), len(held)))
+        if found := [start for stop in self._stop if (start := held.find(stop)) >= 0]:
+            self.stopped = True
+            held = held[: min(found)]
+        safe = len(held) if last or self.stopped else len(held) - unfinished_marker(held, self._stop)
+        released, self._held = held[:safe], held[safe:]
+        if self._hidden:
+            released = "".join(character for i, character in enumerate(released) if i not in self._hidden)
+            self._hidden = {i - safe for i in self._hidden if i >= safe}
+        return released
