@@ -1,6 +1,8 @@
 """Write the tokenizer in a GGUF file's metadata as the files that the runtime reads."""
 
 import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +17,13 @@ from precast.runtime.text.tokenizer import FILES, Tokenizer
 SPACE = "▁"
 ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
+END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+END_TOKENS = {
+    *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>"),
+    *("<|call|>", "<|flush|>", "<|calls|>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "</s>", "<turn|>"),
+    *("<|tool_response>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<\uff5cend▁of▁sentence\uff5c>"),
+    *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+}
 """Most files name one end token where the model has several, so llama.cpp also knows them by their spelling."""
 
 
@@ -57,11 +65,17 @@ SPLITTINGS = {
 def tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
     """The text files beside the GGUF file win over its own, but only if their tokenizer.json has its vocabulary."""
     vocabulary = _Vocabulary(read_header(folder))
-    beside = folder.has("tokenizer.json") and vocabulary.matches(folder.file("tokenizer.json").read_bytes())
-    files = {name: folder.file(name).read_bytes() for name in FILES if beside and folder.has(name)}
+    names = [name for name in FILES if folder.has(name)] if folder.has("tokenizer.json") else []
+    files = {name: folder.file(name).read_bytes() for name in names}
+    beside = bool(files) and vocabulary.matches(files)
+    files = files if beside else {}
     written = {"tokenizer_config.json": vocabulary.config(), "generation_config.json": vocabulary.generation()}
     for name in written.keys() & files.keys():
         written[name] |= {key: value for key, value in folder.read_json(name).items() if value is not None}
+    if "generation_config.json" in files:  # it may add end tokens, but llama.cpp would still stop at the file's
+        given = written["generation_config.json"]["eos_token_id"]
+        ends = [*(given if isinstance(given, list) else [given]), *vocabulary.generation()["eos_token_id"]]
+        written["generation_config.json"]["eos_token_id"] = sorted({end for end in ends if isinstance(end, int)})
     if not beside:
         written["tokenizer.json"] = vocabulary.definition()
     return files | {name: json.dumps(fields, ensure_ascii=False).encode() for name, fields in written.items()}
@@ -74,12 +88,35 @@ class _Vocabulary:
         self._types: list[int] = self._list("token_type", int) or [TokenType.NORMAL] * len(self._tokens)
         if len(self._types) != len(self._tokens):
             raise self._damaged("token_type")
+        self._ends = self._spelled_ends()
+        self._given_types = self._types
+        self._types = [TokenType.CONTROL if i in self._ends else kind for i, kind in enumerate(self._types)]
 
-    def matches(self, definition: bytes) -> bool:
-        """Whether a tokenizer.json gives each ordinary token the id that the model knows it by."""
-        other = Tokenizer({"tokenizer.json": definition})
-        ordinary = (i for i, kind in enumerate(self._types) if kind == TokenType.NORMAL)
-        return all(other.token_id(self._tokens[i]) == i for i in ordinary)
+    def _spelled_ends(self) -> set[int]:
+        """Find the tokens that end a reply by their spelling. Files often give them the type of ordinary text."""
+        ends = {text: i for i, text in enumerate(self._tokens) if text in END_TOKENS}
+        if {"<|return|>", "<|call|>"} <= ends.keys() or {"<|flush|>", "<|calls|>"} <= ends.keys():
+            ends.pop("<|end|>", None)  # there it ends one message of a reply
+        # SentencePiece puts its own "</s>" after "<s>". Elsewhere, as in Gemma and Qwen, an ordinary one is HTML.
+        if (i := ends.get("</s>")) and self._types[i] != TokenType.CONTROL and self._tokens[i - 1] != "<s>":
+            del ends["</s>"]
+        return set(ends.values())
+
+    def matches(self, files: Mapping[str, bytes]) -> bool:
+        """Whether a tokenizer gives each token, ordinary or added, the id that the model knows it by."""
+        other = Tokenizer(files)
+
+        def agrees(i: int, text: str, kind: int) -> bool:
+            if kind == TokenType.UNUSED or other.token_id(text) == i:
+                return True
+            if kind == TokenType.NORMAL:
+                return False
+            spelling = other.spelling(i)
+            if not spelling:  # converters fill the ids that a tokenizer lacks
+                return re.fullmatch(r"\[PAD\d+\]|<dummy\d+>", text) is not None
+            return spelling.replace(SPACE, " ") == text.replace(SPACE, " ")
+
+        return all(agrees(i, *typed) for i, typed in enumerate(zip(self._tokens, self._given_types, strict=True)))
 
     def config(self) -> dict[str, Any]:
         """tokenizer_config.json."""
@@ -95,8 +132,7 @@ class _Vocabulary:
 
     def generation(self) -> dict[str, Any]:
         """generation_config.json."""
-        ends = {i for role in ("eos", "eot", "eom") if (i := self._id(role)) is not None}
-        ends |= {i for i, text in enumerate(self._tokens) if text in END_TOKENS and self._types[i] in ADDED}
+        ends = self._ends | {i for role in END_ROLES if (i := self._id(role)) is not None}
         renamed = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
         stored = {name: self._metadata.get(f"general.sampling.{renamed.get(name, name)}") for name in MODEL_DEFAULTS}
         sampling = {name: round(value, 6) for name, value in stored.items() if isinstance(value, int | float)}
