@@ -1,63 +1,45 @@
 """Arguments that several commands share."""
 
-import argparse
-import os
+import functools
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Option
 
 if TYPE_CHECKING:
     from precast.runtime.core import EngineOptions
 
+MODEL_HELP = "A hub name, a checkpoint folder, or an ONNX or GGUF file."
 
-def add_model(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
-    text = "a hub name, a checkpoint folder, or an ONNX or GGUF file" + (
-        " (default: every plan in precast.toml)" if optional else ""
-    )
-    parser.add_argument("model", metavar="MODEL", nargs="?" if optional else None, help=text)
-    parser.add_argument("--revision", help="the branch, tag or commit of a hub model")
+Plan = Annotated[str, Argument(metavar="PLAN", help="A plan's folder.")]
+Revision = Annotated[str | None, Option(metavar="NAME", help="The branch, tag or commit of a hub model.")]
+Config = Annotated[Path | None, Option(metavar="FILE", help="By default, the nearest precast.toml.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+OutputFolder = Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")]
 
-
-def add_quant(parser: argparse.ArgumentParser, default: str, more: str = "") -> None:
-    parser.add_argument("--quant", help=f"none, int8, int4 or fp8{more} (default: {default})")
+_engine = functools.partial(Option, rich_help_panel="Engine")
 
 
-def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, metavar="FILE", help="default: the nearest precast.toml")
-
-
-def add_json(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-
-
-def add_api_key(parser: argparse.ArgumentParser, purpose: str) -> None:
-    parser.add_argument(
-        "--api-key",
-        default=os.environ.get("PRECAST_API_KEY"),
-        metavar="KEY",
-        help=f"{purpose} (or set PRECAST_API_KEY)",
-    )
-
-
-def add_engine_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("engine")
-    group.add_argument("--target", help="which of the plan's targets to run (default: the fastest that can)")
-    group.add_argument("--threads", type=int, metavar="N", help="default: the physical cores available")
-    group.add_argument("--max-context", type=int, metavar="N", help="the most tokens in a prompt and its reply")
-    group.add_argument("--kv-cache-tokens", type=int, metavar="N", help="room for all running requests together")
-    group.add_argument("--no-prefix-cache", action="store_true", help="never reuse work from earlier prompts")
-    group.add_argument("--speculate", choices=["ngram"], help="guess the next tokens from the text so far")
-    group.add_argument("--draft", metavar="PLAN", help="guess the next tokens with this smaller model")
-
-
-def engine_options(args: argparse.Namespace) -> "EngineOptions":
+def engine_options(
+    target: Annotated[
+        str | None, _engine(metavar="NAME", help="Which of the plan's targets; by default the fastest that can run.")
+    ] = None,
+    threads: Annotated[int | None, _engine(metavar="N", help="By default, the physical cores available.")] = None,
+    max_context: Annotated[int | None, _engine(metavar="N", help="The most tokens in a prompt and its reply.")] = None,
+    kv_cache_tokens: Annotated[int | None, _engine(metavar="N", help="Room for all running requests together.")] = None,
+    no_prefix_cache: Annotated[bool, _engine("--no-prefix-cache", help="Never reuse earlier prompts' work.")] = False,
+    speculate: Annotated[Literal["ngram"] | None, _engine(help="Draft tokens from the text so far.")] = None,
+    draft: Annotated[str | None, _engine(metavar="PLAN", help="Draft tokens with this smaller model.")] = None,
+) -> "EngineOptions":
+    """Gather the flags of every command that runs a plan."""
     from precast.runtime.core import EngineOptions
 
     return EngineOptions(
-        target=args.target,
-        threads=args.threads,
-        max_context=args.max_context,
-        kv_cache_tokens=args.kv_cache_tokens,
-        prefix_cache=not args.no_prefix_cache,
-        speculate=args.speculate,
-        draft=args.draft,
+        target=target,
+        threads=threads,
+        max_context=max_context,
+        kv_cache_tokens=kv_cache_tokens,
+        prefix_cache=not no_prefix_cache,
+        speculate=speculate,
+        draft=draft,
     )

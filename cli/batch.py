@@ -7,12 +7,11 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from tqdm import tqdm
-
 from precast.runtime.batch.output import FileOutput, OrderedOutput
 from precast.runtime.batch.prompt_file import Job
 from precast.runtime.batch.records import encode_record, fingerprint_jobs
 from precast.runtime.batch.runner import Runner
+from precast.runtime.progress_bar import progress_bar
 from precast.runtime.prompter import Prompter
 
 
@@ -29,9 +28,11 @@ def answer_file(prompter: Prompter, jobs: list[Job], path: Path | None) -> int:
         _stopping_on_signals(runner),
         contextlib.closing(output),
         contextlib.closing(runner.run(job for job in jobs if job.line not in output.done)) as outcomes,
+        progress_bar("Answering", len(jobs), done=finished, visible=bool(path) or not sys.stdout.isatty()) as bar,
     ):
-        for job, outcome in tqdm(outcomes, initial=finished, total=len(jobs), unit="prompt", disable=None):
+        for job, outcome in outcomes:
             output.write(job.line, encode_record(job, outcome, fingerprints[job.line]))
+            bar.update()
             finished += 1
             if isinstance(outcome, str):
                 failed += 1
@@ -49,8 +50,7 @@ def answer_file(prompter: Prompter, jobs: list[Job], path: Path | None) -> int:
 
 
 def _print_record(record: bytes) -> None:
-    with tqdm.external_write_mode():
-        print(record.decode(), end="", flush=True)
+    print(record.decode(), end="", flush=True)
 
 
 @contextlib.contextmanager

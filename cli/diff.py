@@ -1,39 +1,39 @@
 """Show what differs between two plans."""
 
-import argparse
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Argument, Option
 
 from precast.cli import arguments, display
+from precast.cli.parsing import at_most_one
 
 MOST_FORMAT_ROWS = 12
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("old", metavar="OLD", type=Path)
-    parser.add_argument("new", metavar="NEW", type=Path)
-    parser.add_argument("--speed", action="store_true", help="also time both plans here")
-    style = parser.add_mutually_exclusive_group()
-    style.add_argument("--markdown", action="store_true", help="print a table for a pull request")
-    arguments.add_json(style)
-
-
-def run(args: argparse.Namespace) -> None:
+def command(
+    old: Annotated[Path, Argument(metavar="OLD", help="The earlier plan.")],
+    new: Annotated[Path, Argument(metavar="NEW", help="The later plan.")],
+    speed: Annotated[bool, Option("--speed", help="Also time both plans here.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print a table for a pull request.")] = False,
+    as_json: arguments.Json = False,
+) -> None:
     from precast.compiler.diff import diff_plans
 
-    rows = diff_plans(args.old, args.new, speed=args.speed)
-    if args.json:
+    at_most_one({"--markdown": markdown, "--json": as_json})
+    rows = diff_plans(old, new, speed=speed)
+    if as_json:
         display.print_json(list(map(asdict, rows)))
         return
     hidden = [row for row in rows if row.section == "formats"][MOST_FORMAT_ROWS:]
-    table = [["", "", str(args.old), str(args.new), "change"]]
+    table = [["", "", str(old), str(new), "change"]]
     for row in rows:
         if row not in hidden:
             table.append([row.section, row.name, _shown(row.old), _shown(row.new), _change(row.old, row.new)])
         elif row is hidden[0]:
             table.append([row.section, f"{len(hidden)} more, which --json lists", "", "", ""])
-    if args.markdown:
+    if markdown:
         for cells in (table[0], ["---"] * len(table[0]), *table[1:]):
             print("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
     else:

@@ -1,8 +1,11 @@
-"""Plain-text and JSON output."""
+"""Print results as tables or as JSON."""
 
 import json
+import sys
 from collections.abc import Sequence
 from typing import Any
+
+UNWRAPPED = 1 << 16  # a width for pipes and files, where a row stays one line
 
 
 def print_json(value: Any) -> None:
@@ -10,10 +13,19 @@ def print_json(value: Any) -> None:
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    """Left-aligned columns."""
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    """Print left-aligned columns, wrapped to fit a terminal. A cell is plain text, never markup."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    if not rows:
+        return
+    table = Table.grid(*(Column(overflow="fold") for _ in rows[0]), padding=(0, 2))
     for row in rows:
-        print("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        table.add_row(*(Text(str(cell)) for cell in row))
+    console = Console() if sys.stdout.isatty() else Console(width=UNWRAPPED, height=UNWRAPPED)
+    for line in console.render_lines(table, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
 
 
 def size(count: float) -> str:

@@ -1,28 +1,31 @@
 """Measure how far a plan's predictions are from the unquantized model's."""
 
-import argparse
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from precast.cli import arguments, display
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("plan", metavar="PLAN")
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: built-in prose, code and several languages")
-    parser.add_argument("--model", metavar="MODEL", help="what to compare with (default: the plan's source)")
-    arguments.add_json(parser)
-
-
-def run(args: argparse.Namespace) -> None:
+def command(
+    plan: arguments.Plan,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="By default, built-in prose, code and several languages.")
+    ] = None,
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="What to compare with; by default the plan's source.")
+    ] = None,
+    as_json: arguments.Json = False,
+) -> None:
     from precast.compiler.evaluate.meter import evaluate_plan
     from precast.compiler.evaluate.texts import Text
     from precast.compiler.progress import Progress
 
-    text = Text.read(args.text) if args.text else Text.builtin(quick=False)
-    quality = evaluate_plan(Path(args.plan), text, args.model, Progress(visible=True))
-    (display.print_json if args.json else print_quality)(dataclasses.asdict(quality))
+    sample = Text.read(text) if text else Text.builtin(quick=False)
+    quality = evaluate_plan(Path(plan), sample, model, Progress(visible=True))
+    (display.print_json if as_json else print_quality)(dataclasses.asdict(quality))
 
 
 def print_quality(quality: dict[str, Any]) -> None:

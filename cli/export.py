@@ -1,23 +1,24 @@
 """Write a model as ONNX, with its tokenizer."""
 
-import argparse
+from typing import Annotated
+
+from typer import Argument, Option
 
 from precast.cli import arguments, display
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_model(parser)
-    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to write")
-    arguments.add_quant(parser, "none")
-    arguments.add_json(parser)
-
-
-def run(args: argparse.Namespace) -> None:
+def command(
+    model: Annotated[str, Argument(metavar="MODEL", help=arguments.MODEL_HELP)],
+    output: arguments.OutputFolder,
+    revision: arguments.Revision = None,
+    quant: Annotated[str, Option(metavar="FORMAT", help="none, int8, int4 or fp8.")] = "none",
+    as_json: arguments.Json = False,
+) -> None:
     from precast.compiler import export_model
 
-    path = export_model(args.model, args.output, quant=args.quant or "none", revision=args.revision, progress=True)
+    path = export_model(model, output, quant=quant, revision=revision, progress=True)
     size = sum(file.stat().st_size for file in path.parent.iterdir())
-    if args.json:
+    if as_json:
         display.print_json({"model": str(path), "bytes": size})
     else:
         print(f"{path} ({display.size(size)} with its data and tokenizer)")

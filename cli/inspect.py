@@ -1,6 +1,5 @@
 """Show what a plan holds and what it needs."""
 
-import argparse
 import re
 from collections import defaultdict
 from itertools import groupby
@@ -10,15 +9,10 @@ from precast.cli import arguments, display
 from precast.cli.eval import caveats
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("plan", metavar="PLAN")
-    arguments.add_json(parser)
-
-
-def run(args: argparse.Namespace) -> None:
+def command(plan: arguments.Plan, as_json: arguments.Json = False) -> None:
     from precast.runtime.summary import summarize
 
-    (display.print_json if args.json else print_summary)(summarize(args.plan))
+    (display.print_json if as_json else print_summary)(summarize(plan))
 
 
 def print_summary(plan: dict[str, Any]) -> None:

@@ -1,45 +1,57 @@
 """Serve a plan behind the OpenAI API."""
 
-import argparse
+import functools
 import os
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
 
 from precast.cli import arguments
+from precast.cli.parsing import option_group
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("plan", metavar="PLAN")
-    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
-    parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free port")
-    parser.add_argument(
-        "--api-key", action="append", metavar="KEY", help="require this key; may be repeated (or set PRECAST_API_KEY)"
-    )
-    parser.add_argument("--allow-anonymous", action="store_true", help="serve other machines with no key")
-    parser.add_argument(
-        "--allowed-origin", action="append", metavar="ORIGIN", help="let this site's pages in; may be repeated"
-    )
-    parser.add_argument("--allowed-host", action="append", metavar="NAME", help="answer to this name; may be repeated")
-    parser.add_argument("--max-queue", type=int, default=1024, metavar="N", help="unfinished sequences (default: 1024)")
-    parser.add_argument("--drain-seconds", type=int, default=30, metavar="N", help="after SIGTERM (default: 30)")
-    arguments.add_engine_options(parser)
-
-
-def run(args: argparse.Namespace) -> None:
+if TYPE_CHECKING:
+    from precast.runtime.core import EngineOptions
     from precast.runtime.server.access import Access
+
+_access = functools.partial(Option, rich_help_panel="Access")
+
+
+def access_options(
+    api_key: Annotated[
+        list[str] | None, _access(metavar="KEY", help="Require this key; may be repeated. Or set PRECAST_API_KEY.")
+    ] = None,
+    allow_anonymous: Annotated[bool, _access("--allow-anonymous", help="Serve other machines with no key.")] = False,
+    allowed_origin: Annotated[
+        list[str] | None, _access(metavar="ORIGIN", help="Let this site's pages in; may be repeated.")
+    ] = None,
+    allowed_host: Annotated[
+        list[str] | None, _access(metavar="NAME", help="Answer to this name; may be repeated.")
+    ] = None,
+) -> "Access":
+    """Gather the flags that say who may use the server."""
+    from precast.runtime.server.access import Access
+
+    key = os.environ.get("PRECAST_API_KEY")  # Typer would split it at spaces, and take an empty one for none
+    return Access(
+        api_keys=tuple(api_key or ([] if key is None else [key])),
+        allow_anonymous=allow_anonymous,
+        allowed_origins=tuple(allowed_origin or ()),
+        allowed_hosts=tuple(allowed_host or ()),
+    )
+
+
+@option_group("engine", arguments.engine_options)
+@option_group("access", access_options)
+def command(
+    plan: arguments.Plan,
+    host: Annotated[str, Option(metavar="ADDRESS", help="The default serves this machine only.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", help="0 takes any free port.")] = 8000,
+    max_queue: Annotated[int, Option(metavar="N", help="The most unfinished sequences.")] = 1024,
+    drain_seconds: Annotated[int, Option(metavar="N", help="How long replies may go on after SIGTERM.")] = 30,
+    *,
+    access: "Access",
+    engine: "EngineOptions",
+) -> None:
     from precast.runtime.server.serve import serve
 
-    key = os.environ.get("PRECAST_API_KEY")
-    access = Access(
-        api_keys=tuple(args.api_key or ([] if key is None else [key])),
-        allow_anonymous=args.allow_anonymous,
-        allowed_origins=tuple(args.allowed_origin or ()),
-        allowed_hosts=tuple(args.allowed_host or ()),
-    )
-    serve(
-        args.plan,
-        arguments.engine_options(args),
-        access,
-        host=args.host,
-        port=args.port,
-        max_queue=args.max_queue,
-        drain_seconds=args.drain_seconds,
-    )
+    serve(plan, engine, access, host=host, port=port, max_queue=max_queue, drain_seconds=drain_seconds)

@@ -1,20 +1,14 @@
 """List the targets that can be built, and which of them run here."""
 
-import argparse
-
 from precast.cli import arguments, display
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_json(parser)
-
-
-def run(args: argparse.Namespace) -> None:
+def command(as_json: arguments.Json = False) -> None:
     from precast.targets.catalog import NEEDS, resolve_targets
 
     (default,) = resolve_targets(["cpu"])
     rows = [{"name": name, "default": name == default, "unmet": needs.unmet()} for name, needs in NEEDS.items()]
-    if args.json:
+    if as_json:
         display.print_json(rows)
     else:
         runs = {False: "runs here", True: "runs here (the default)"}

@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
-from tqdm import tqdm
+from precast.runtime.progress_bar import Bar, progress_bar
 
 Item = TypeVar("Item")
 
@@ -36,16 +36,14 @@ class Progress:
     def say(self, text: str) -> None:
         """A line on standard error."""
         if self.visible:
-            tqdm.write(text, file=sys.stderr)
+            print(text, file=sys.stderr)
 
     @contextmanager
-    def bar(self, title: str, total: int) -> Iterator["tqdm[NoReturn]"]:
+    def bar(self, title: str, total: int) -> Iterator[Bar]:
         """A bar to `update`."""
-        drawn = self.visible and sys.stderr.isatty()
-        if not drawn:
+        if not sys.stderr.isatty():
             self.say(title)
-        style = "{desc:<32}{percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}"
-        with tqdm(desc=title, total=total, disable=not drawn, bar_format=style) as bar:
+        with progress_bar(title, total, visible=self.visible) as bar:
             yield bar
 
     def track(self, title: str, items: Sequence[Item]) -> Iterable[Item]:

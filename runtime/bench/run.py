@@ -6,14 +6,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tqdm import tqdm
-
 from precast.runtime import hardware, native
 from precast.runtime.bench import limit
 from precast.runtime.bench.clients import Client, PlanClient, Trace
 from precast.runtime.bench.load import Load, apply_load, summarize_load
 from precast.runtime.bench.workload import Query
 from precast.runtime.core import Core
+from precast.runtime.progress_bar import progress_bar
 
 
 def run_benchmark(
@@ -25,7 +24,7 @@ def run_benchmark(
     results = []
     for load in loads:
         count = requests or max(8, math.ceil(load.level * (3 if load.kind == "concurrency" else 20)))
-        with tqdm(total=count, desc=f"{load.kind} {load.level:g}", unit="request", disable=None, leave=False) as bar:
+        with progress_bar(f"{load.kind.capitalize()} {load.level:g}", count, keep=False) as bar:
             results.append(
                 summarize_load(load, apply_load(client, list(itertools.islice(queries, count)), load, bar.update))
             )

@@ -191,8 +191,7 @@ def test_a_package_runs_and_serves_with_its_requirements_alone(tiny_plan, tmp_pa
         subprocess.check_output([*command, "run", "plan", *asked], text=True, **options)
         == precast("run", tiny_plan(), *asked).stdout
     )
-    assert (
-        "compile" not in subprocess.check_output([*command, "--help"], text=True, **options).partition("COMMAND\n")[2]
-    )
+    listed = subprocess.check_output([*command, "--help"], text=True, **options).partition("Commands")[2]
+    assert "serve" in listed and "compile" not in listed
     with Server("plan", command=command, **options) as server:
         assert server.chat().usage.completion_tokens == 12
