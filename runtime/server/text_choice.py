@@ -87,9 +87,11 @@ def _align(tokenizer: Tokenizer, tokens: list[int], text: str) -> list[int]:
     end = len(text)
     for token, piece in zip(reversed(tokens), reversed(pieces), strict=True):
         if tokenizer.is_silent(token):  # it may have been added, or have taken the white space after it
-            before = text[:end].rstrip()
             spelling = tokenizer.spelling(token)
-            end = len(before) - len(spelling) if before.endswith(spelling) else end
+            stripped = end
+            while stripped and text[stripped - 1].isspace():
+                stripped -= 1
+            end = stripped - len(spelling) if text.endswith(spelling, 0, stripped) else end
         else:
             end -= len(piece if text.endswith(piece, 0, end) else piece.removeprefix(" "))
         end = max(end, 0)
