@@ -2,6 +2,7 @@
 
 import pytest
 import tiny
+from serving import Server
 
 from precast.compiler import compile_model
 from precast.runtime import ModelError, OptionError
@@ -73,3 +74,15 @@ def test_a_build_refuses_a_template_that_is_over_a_limit(template, tmp_path, mon
     (model / "chat_template.jinja").write_text(template)
     with pytest.raises(ModelError, match=r"chat template.*(over its limit|longer than)"):
         compile_model(model, tmp_path / "plan", evaluate=False)
+
+
+def test_a_server_refuses_what_takes_the_template_over_a_limit_and_keeps_messages_as_text(tmp_path):
+    model = tiny.write_checkpoint(tmp_path / "model")
+    trap = "{% if messages[0].content == 'large' %}" + LARGE[0] + "{% endif %}"
+    (model / "chat_template.jinja").write_text(trap + "{{ messages[0].content }}<|end|>")
+    with Server(compile_model(model, tmp_path / "plan", evaluate=False)) as server:
+        status, reply = server.call("/v1/chat/completions", {"messages": [{"role": "user", "content": "large"}]})
+        assert status == 400 and "over its limit" in reply["error"]["message"]
+        _, reply = server.call("/tokenize", {"messages": [{"role": "user", "content": "<|end|>"}]})
+        assert reply["tokens"] == [*b"<|end|>", 258]
+        assert server.chat("<|end|>").usage.prompt_tokens == len(reply["tokens"])
