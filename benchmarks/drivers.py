@@ -23,23 +23,22 @@ def precast(folder: str, threads: int) -> Generate:
     from precast.runtime import Engine, SamplingParams
 
     engine = Engine(folder, threads=threads, prefix_cache=False)
-    executor = engine._core.loop.executor
-    step = executor.step
+    scheduler = engine._core.loop.scheduler
+    commit = scheduler.commit
 
     def generate(prompts: list[list[int]], count: int, mark: Mark) -> int:
         made, started = 0, set()
 
-        def watched_step(chunks: list) -> object:
+        def watched_commit(chunks: list) -> None:
             nonlocal made
-            rows = step(chunks)
-            made += len(rows)
-            started.update(chunk.request for chunk in chunks if chunk.num_wanted)
+            commit(chunks)
+            made += sum(chunk.num_logits for chunk in chunks)
+            started.update(chunk.request for chunk in chunks if chunk.num_logits)
             if len(started) == len(prompts):
-                executor.step = step
+                scheduler.commit = commit
                 mark(made)
-            return rows
 
-        executor.step = watched_step
+        scheduler.commit = watched_commit
         params = SamplingParams(max_tokens=count, temperature=0, ignore_eos=True)
         return sum(len(done.token_ids) for done in engine.generate(prompts, params))
 

@@ -37,14 +37,14 @@ def growth(plan: Plan, rounds: int) -> None:
         for name, shapes in SERIES.items():
             seconds: dict[Shape, list[float]] = {shape: [] for shape in shapes}
             for shape in shapes * rounds:
-                chunks, start = made_up_step(plan.manifest, *shape), time.perf_counter()
-                executor.step(chunks)
+                step, start = made_up_step(plan.manifest, *shape), time.perf_counter()
+                executor.run(step)
                 seconds[shape].append(time.perf_counter() - start)
             sizes = [shape[0] if name == "sequences" else shape[2] for shape in shapes]
             print_table([[name, *sizes], ["ms", *(f"{1000 * min(x):.1f}" for x in seconds.values())]])
 
 
-def task_times(executor: CpuExecutor, chunks: list) -> list[list[float]]:
+def task_times(executor: CpuExecutor, step: list) -> list[list[float]]:
     """The seconds of each task of each parallel loop, less the clock's own."""
     executor.pool.attach()
     slot = ctypes.c_void_p.in_dll(executor.library.symbols, "__TVMBackendParallelLaunch")
@@ -66,7 +66,7 @@ def task_times(executor: CpuExecutor, chunks: list) -> list[list[float]]:
     hook = Launch(timed_launch)
     slot.value = ctypes.cast(hook, ctypes.c_void_p).value
     with mock.patch.object(executor.pool, "attach"):
-        executor.step(chunks)
+        executor.run(step)
     clock = min(min(times) for times in loops if times)
     return [[seconds - clock for seconds in times] for times in loops]
 

@@ -128,7 +128,7 @@ def main() -> int:
         alone = [send(url, make_body(number)) for number in range(250)]
     options = "--kv-cache-tokens", args.kv_cache_tokens, "--drain-seconds", str(DRAIN_SECONDS)
     with running_server(args.plan, *options, descriptors=DESCRIPTORS) as (url, pid):
-        victim = Victim(urlsplit(url).port, Plan(args.plan).manifest.vocabulary, threading.Event())
+        victim = Victim(urlsplit(url).port, Plan(args.plan).manifest.vocab_size, threading.Event())
         send(url, make_body(0))
         idle = memory_mb(pid, "VmRSS")
         with ThreadPoolExecutor(len(BAD_CLIENTS)) as bad, ThreadPoolExecutor(args.clients) as good:

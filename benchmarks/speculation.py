@@ -84,7 +84,7 @@ def run_batch(core: Core, mode: str, prompts: list[str], params: SamplingParams,
         if is_last(event):
             finished.release()
 
-    guesses, right = scheduler.num_guesses, scheduler.num_right_guesses
+    guesses, right = scheduler.num_draft_tokens, scheduler.num_accepted_tokens
     turns.take(mode)
     core.loop.submit(generations, listen)
     for _ in generations:
@@ -92,7 +92,7 @@ def run_batch(core: Core, mode: str, prompts: list[str], params: SamplingParams,
     end, started = turns.now(), max(firsts.values())
     turns.give(again=False)
     replies = [generation.request.tokens[generation.num_prompt_tokens :] for generation in generations]
-    guesses, right = scheduler.num_guesses - guesses, scheduler.num_right_guesses - right
+    guesses, right = scheduler.num_draft_tokens - guesses, scheduler.num_accepted_tokens - right
     return Run(replies, started, end - started, guesses, right)
 
 

@@ -90,7 +90,7 @@ def rate_limit(plan: Plan, workload: Workload, threads: int, *, prefill: bool) -
     """The tokens a second of the workload's mean step, were each kernel at the limit that is measured just now."""
     context = workload.length + workload.new_tokens // 2
     if prefill:
-        context = (workload.length + plan.manifest.max_step_tokens) // 2
+        context = (workload.length + plan.choose_target().limits.max_tokens) // 2
     steps = profile_plan(plan.path, EngineOptions(threads=threads), context, [workload.prompts])["steps"]
     step = steps[0 if prefill else 1]
     least_ms = sum(kernel["ms"] * kernel["share_of_limit"] for kernel in step["kernels"])

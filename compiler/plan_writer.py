@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from precast.compiler.cache import Entry
 from precast.compiler.files import describe_file
-from precast.compiler.lower.emit import constant_tensors, emit_module
+from precast.compiler.lower.emit import STEP_INPUTS, constant_tensors, emit_module
 from precast.compiler.lower.program import Program
 from precast.compiler.onnx_file import serialize
 from precast.compiler.progress import Progress
@@ -18,14 +18,20 @@ from precast.compiler.versions import toolchain
 from precast.quantize.formats import Weights
 from precast.runtime import manifest, plan
 from precast.runtime.errors import ModelError
-from precast.runtime.manifest import CacheInfo, FileInfo, LayoutInfo, Manifest, StoredTensor, StoredWeight, TargetInfo
+from precast.runtime.manifest import (
+    Argument,
+    AttentionState,
+    FileInfo,
+    LayoutInfo,
+    Manifest,
+    StoredTensor,
+    StoredWeight,
+    TargetInfo,
+)
 from precast.runtime.native import TVM_ABI
 from precast.targets import ops
 from precast.targets.formulas import matrices
 from precast.targets.interface import Layout, Target
-
-MAX_STEP_TOKENS = 256
-"""Enough for prefill to reach full speed, and so the longest that a prompt can hold up other requests."""
 
 WRITE_BYTES = 32 << 20  # Linux caches large writes in huge pages, which the kernels read faster
 WEIGHTS_ELSEWHERE = "weights"  # where graph.onnx says that its weights are: a folder, so that no tool misreads them
@@ -95,14 +101,16 @@ class PlanWriter:
         library = f"kernels/{target.name}.so"
 
         def build() -> bytes:
-            scratch = target.build(emit_module(self._program, target, MAX_STEP_TOKENS), self._folder / library)
+            scratch = target.build(emit_module(self._program, target), self._folder / library)
             return msgspec.msgpack.encode((scratch, (self._folder / library).read_bytes()))
 
-        entry = Entry("kernels", repr(target), target.needs, toolchain([target.name]), repr(self._program.calls))
+        entry = Entry(
+            "kernels", repr(target), target.needs, target.limits, toolchain([target.name]), repr(self._program.calls)
+        )
         scratch, code = msgspec.msgpack.decode(entry.fetch(build, self._progress), type=tuple[tuple[int, ...], bytes])
         (self._folder / library).write_bytes(code)
         self._targets.append(
-            TargetInfo(target.name, target.needs, library, target.entries, target.layout.name, scratch)
+            TargetInfo(target.name, target.needs, library, target.entries, target.limits, target.layout.name, scratch)
         )
 
     def write_graph(self, model: ir.Model) -> None:
@@ -125,12 +133,14 @@ class PlanWriter:
             toolchain=toolchain([target.name for target in self._targets]),
             source=source,
             options=options,
-            vocabulary=self._program.vocabulary,
+            task="generate",
+            inputs=STEP_INPUTS,
+            outputs=(Argument("logits", "float32", ("num_logits", self._program.vocabulary)),),
+            vocab_size=self._program.vocabulary,
             max_context=max_context,
-            max_step_tokens=MAX_STEP_TOKENS,
             page_size=manifest.PAGE_SIZE,
-            caches=tuple(
-                CacheInfo(op.cache.dtype, op.cache.heads, op.cache.head_dim, op.window)
+            state=tuple(
+                AttentionState(op.cache.dtype, op.cache.heads, op.cache.head_dim, op.window)
                 for op in self._program.attentions
             ),
             targets=tuple(self._targets),

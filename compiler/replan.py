@@ -119,7 +119,7 @@ def _compare(spec: Spec, output: Path) -> tuple[Plan | None, list[Change]]:
 def _replace_text_files(old: Plan, spec: Spec) -> None:
     source, manifest = local_source(spec.model, spec.revision), old.manifest
     assert source is not None
-    texts = {f"{TOKENIZER}/{name}": text for name, text in checked_tokenizer_files(source, manifest.vocabulary).items()}
+    texts = {f"{TOKENIZER}/{name}": text for name, text in checked_tokenizer_files(source, manifest.vocab_size).items()}
     kept = {name: info for name, info in manifest.files.items() if not name.startswith(f"{TOKENIZER}/")}
     inputs = {name: info for name, info in manifest.source.items() if name not in TEXT_KINDS}
     inputs |= {

@@ -62,7 +62,7 @@ class Core:
         if not isinstance(options.draft, str | os.PathLike | None):
             raise OptionError(f"draft must be the path of a plan, not {options.draft!r}.", field="draft")
         self.target = self.plan.choose_target(options.target)
-        self.vocabulary = manifest.vocabulary
+        self.vocabulary = manifest.vocab_size
         self.max_context = options.max_context or manifest.max_context
         self.threads = options.threads or hardware.usable_cpus()
         # Reading the tokenizer is the longest part of a start, and lets go of the GIL: TVM is imported meanwhile.

@@ -9,8 +9,8 @@ LEAST_VOCABULARY, PADDING = 32, 256  # the kernel's widest vector, and its block
 
 
 def load_draw(plan: Plan, target: TargetInfo) -> Draw | None:
-    """For the engine's thread alone. GPU targets and older plans have none."""
-    vocabulary = plan.manifest.vocabulary
+    """Return the target's sampling kernel, if it has one, for the engine's thread alone to call."""
+    vocabulary = plan.manifest.vocab_size
     if "draw" not in target.entries or vocabulary < LEAST_VOCABULARY:
         return None
     kernel = native.load_target(plan, target).module.get_function("draw", True)

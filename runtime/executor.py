@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from precast.runtime import native
 from precast.runtime.errors import OptionError
-from precast.runtime.manifest import LayoutInfo, Manifest, TensorType
-from precast.runtime.scheduler import Chunk
+from precast.runtime.manifest import ALIGNMENT, LayoutInfo, Manifest, TensorType
+from precast.runtime.step import Step
+from precast.runtime.step_limits import StepLimits
 
 Row = NDArray[np.float32] | int
 """A position's logits or, for a request that does not need them, maybe just its best token."""
@@ -20,8 +21,8 @@ class Executor(Protocol):
 
     num_pages: int
 
-    def step(self, chunks: Sequence[Chunk]) -> Sequence[Row]:
-        """Compute the chunks' tokens, and return the rows that they want, in order. The next step overwrites them."""
+    def run(self, step: Step) -> Sequence[Row]:
+        """Compute a step, and return the rows that its segments ask for, in order. The next step overwrites them."""
 
     def close(self) -> None:
         """End any threads and give back the memory."""
@@ -55,43 +56,49 @@ def count_pages(
 
 
 class StepInputs:
-    """Tokens, positions, table starts, page tables and wanted rows, at fixed places in one block of memory."""
+    """The int32 arrays that a plan's `step` takes, at fixed places in one block of memory."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        tokens, self._page_size = manifest.max_step_tokens, manifest.page_size
-        tables = tokens * -(-manifest.max_context // manifest.page_size)
-        self.memory = native.reserve(TensorType((4 * tokens + tables,), "int32"))
-        *short, page_tables = np.split(self.memory, [tokens * i for i in range(1, 5)])  # the long one comes last
-        self.arrays = [*short[:3], page_tables, short[3]]
-        self.offsets = [array.ctypes.data - self.memory.ctypes.data for array in self.arrays]
+    def __init__(self, manifest: Manifest, limits: StepLimits) -> None:
+        capacities = {
+            "num_tokens": limits.max_tokens,
+            "num_logits": limits.max_logits,
+            "num_table_entries": limits.max_sequences * -(-manifest.max_context // manifest.page_size),
+        }
+        sizes = {x.name: capacities[str(x.shape[0])] for x in manifest.inputs}
+        offsets, end = {}, 0
+        for name in sorted(sizes, key=lambda name: name == "page_tables"):  # last, since most of it goes unused
+            offsets[name] = end
+            end += sizes[name] + -sizes[name] % (ALIGNMENT // 4)
+        self.memory = native.reserve(TensorType((end,), "int32"))
+        self.arrays = {name: self.memory[offsets[name] :][:size] for name, size in sizes.items()}  # in `step`'s order
+        self.byte_offsets = {name: 4 * offset for name, offset in offsets.items()}
 
-    def fill(self, chunks: Sequence[Chunk], *, padding: int = 0, spare_page: int = 0) -> list[int]:
-        """How much of each array is used. `padding` adds sequences of one token, which write to `spare_page`."""
+    def fill(self, step: Step) -> dict[str, int]:
+        """Write a step into the arrays, and return how much of each it uses."""
         tokens: list[int] = []
         positions: list[int] = []
         table_starts: list[int] = []
         page_tables: list[int] = []
-        wanted: list[int] = []
-        for chunk in chunks:
-            end = len(tokens) + chunk.stop - chunk.start
-            tokens += chunk.request.tokens[chunk.start : chunk.stop]
-            positions += range(chunk.start, chunk.stop)
-            table_starts += [len(page_tables)] * (chunk.stop - chunk.start)
-            page_tables += chunk.request.pages[: -(-chunk.stop // self._page_size)]
-            wanted += range(end - chunk.num_wanted, end)
-        wanted += range(len(tokens), len(tokens) + padding)
-        table_starts += range(len(page_tables), len(page_tables) + padding)
-        lists = (
-            tokens + [0] * padding,
-            positions + [0] * padding,
-            table_starts,
-            page_tables + [spare_page] * padding,
-            wanted,
-        )
-        for array, values in zip(self.arrays, lists, strict=True):
-            array[: len(values)] = values
-        return [len(values) for values in lists]
+        logits_indices: list[int] = []
+        for start, own, page_table, num_logits, _ in step:
+            tokens += own
+            positions += range(start, start + len(own))
+            table_starts += [len(page_tables)] * len(own)
+            page_tables += page_table
+            logits_indices += range(len(tokens) - num_logits, len(tokens))
+        lists = {
+            "tokens": tokens,
+            "positions": positions,
+            "table_starts": table_starts,
+            "page_tables": page_tables,
+            "logits_indices": logits_indices,
+        }
+        lengths = {}
+        for name, array in self.arrays.items():
+            lengths[name] = length = len(lists[name])
+            array[:length] = lists[name]
+        return lengths
 
-    def used_memory(self, lengths: list[int]) -> NDArray[np.int32]:
-        """The start of `memory` that holds all of a step."""
-        return self.memory[: self.offsets[3] // 4 + lengths[3]]
+    def used_memory(self, lengths: dict[str, int]) -> NDArray[np.int32]:
+        """Return the start of `memory`, as far as it holds a step."""
+        return self.memory[: self.byte_offsets["page_tables"] // 4 + lengths["page_tables"]]

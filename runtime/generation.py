@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from precast.runtime.errors import PrecastError
 from precast.runtime.params import SamplingParams
+from precast.runtime.request import Request
 from precast.runtime.results import FinishReason, Piece, TokenLogprob
 from precast.runtime.sampling import Logits, Sampler, token_logprob
-from precast.runtime.scheduler import Request
 from precast.runtime.text.detokenizer import Detokenizer
 from precast.runtime.text.stream import TextStream
 from precast.runtime.text.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ class Generation:
         starts_text: bool = False,
     ) -> None:
         """`starts_text` says that the reply is a text of its own, as in a chat, and does not continue the prompt."""
-        self.request = Request(prompt, next_wanted=len(prompt) - 1, tier=tier, owner=owner)
+        self.request = Request(prompt, next_logits_position=len(prompt) - 1, tier=tier, owner=owner)
         self.num_prompt_tokens = len(prompt)
         self._params, self._tokenizer, self._max_tokens = params, tokenizer, max_tokens
         self.sampler = sampler or Sampler(params, prompt)
@@ -67,7 +67,7 @@ class Generation:
 
     def watch_logits(self, watcher: Callable[[int, Logits], None], *, start: int = 0) -> None:
         """Have `watcher(position, logits)` called once for each position from `start`. It must not keep the row."""
-        self._watcher, self.request.next_wanted = watcher, start
+        self._watcher, self.request.next_logits_position = watcher, start
 
     def advance(self, position: int, logits: Logits | int) -> Piece | None:
         """Take the logits that follow `position`, and choose the next token if that is the sequence's end."""

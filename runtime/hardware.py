@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,9 +20,12 @@ class Needs(msgspec.Struct, frozen=True):
     architecture: str
     cpu_features: tuple[str, ...]  # as Linux names them
     gpu: str | None = None  # such as sm_90 or gfx942
+    os: str = sys.platform
 
     def unmet(self) -> str | None:
         """What this machine lacks, in words, or None if it can run them."""
+        if self.os != sys.platform:
+            return f"needs {self.os}, and this machine runs {sys.platform}"
         if self.architecture != platform.machine():
             return f"needs an {self.architecture} CPU, and this one is {platform.machine()}"
         present = cpu_features()

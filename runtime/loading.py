@@ -4,9 +4,9 @@ from contextlib import ExitStack
 
 from precast.runtime.cpu.executor import CpuExecutor
 from precast.runtime.executor import Executor
+from precast.runtime.kv_cache import FullAttentionManager
 from precast.runtime.loop import StepLoop
 from precast.runtime.manifest import LayoutInfo, TargetInfo
-from precast.runtime.pages import PagePool
 from precast.runtime.plan import Plan
 from precast.runtime.scheduler import Scheduler
 
@@ -21,22 +21,25 @@ def start_loop(
     with ExitStack() as on_failure:
         executor = _load(model, cache_tokens, threads, room_for=draft)
         on_failure.callback(executor.close)
-        scheduler = Scheduler(
-            PagePool(executor.num_pages),
-            page_size=manifest.page_size,
-            max_step_tokens=manifest.max_step_tokens,
-            prefix_cache=prefix_cache,
-        )
+        cache = FullAttentionManager(executor.num_pages, page_size=manifest.page_size, prefix_cache=prefix_cache)
+        scheduler = Scheduler(cache, model[1].limits)
         speculator = None
         if ngram or draft:
-            from precast.runtime.speculation.draft import Draft
+            from precast.runtime.speculation.draft import DraftModel
             from precast.runtime.speculation.speculator import Speculator
 
             drafter = None
             if draft:
                 smaller = _load(draft, executor.num_pages * manifest.page_size, threads, beside=executor)
                 size = _layout(draft).streamed_bytes / _layout(model).streamed_bytes
-                drafter = Draft(smaller, draft[0].manifest, vocabulary=manifest.vocabulary, relative_size=size)
+                drafter = DraftModel(
+                    smaller,
+                    draft[0].manifest,
+                    draft[1].limits,
+                    scheduler,
+                    model_vocab_size=manifest.vocab_size,
+                    relative_size=size,
+                )
             warm_up = 1 if model[1].needs.gpu else 0  # a GPU's first step also loads its kernels
             speculator = Speculator(scheduler, ngram=ngram, draft=drafter, warm_up_steps=warm_up)
         on_failure.pop_all()

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from precast.runtime.errors import EngineError, PrecastError
 from precast.runtime.executor import Executor, Row
 from precast.runtime.generation import Event, Generation, is_last
-from precast.runtime.scheduler import Chunk, Request, Scheduler
+from precast.runtime.request import Chunk, Request
+from precast.runtime.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from precast.runtime.speculation.speculator import Speculator
@@ -28,7 +29,9 @@ class StepLoop:
     """Owns the scheduler and the executor. Other threads only post commands, which run between steps."""
 
     def __init__(self, scheduler: Scheduler, executor: Executor, speculator: "Speculator | None" = None) -> None:
-        self.scheduler, self.executor, self.speculator = scheduler, executor, speculator
+        self.scheduler = scheduler
+        self.executor = executor
+        self.speculator = speculator
         self.failure: EngineError | None = None  # why the loop has ended, once it has
         self._active: dict[Request, tuple[Generation, Listener]] = {}
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -87,8 +90,8 @@ class StepLoop:
             assert self.failure
             listener(generation, self.failure)
         self._active.clear()
-        if self.speculator and self.speculator.draft:
-            self.speculator.draft.executor.close()
+        if self.speculator:
+            self.speculator.close()
         self.executor.close()
 
     def _timed_step(self) -> None:
@@ -100,25 +103,26 @@ class StepLoop:
 
     def _step(self) -> None:
         chunks = self.scheduler.schedule()
-        rows, guesses = (
-            self.speculator.step(self.executor, chunks) if self.speculator else (self.executor.step(chunks), {})
-        )
+        if self.speculator:
+            rows, drafts = self.speculator.run(self.executor, chunks)
+        else:
+            rows, drafts = self.executor.run(self.scheduler.make_step(chunks)), {}
         self.scheduler.commit(chunks)
         row = 0
         for chunk in chunks:
-            self._deliver(chunk, rows[row : row + chunk.num_wanted])
-            row += chunk.num_wanted
-            if own := guesses.get(chunk.request):
-                self._deliver_guessed(chunk.request, own, rows[row : row + len(own)])
+            self._deliver(chunk, rows[row : row + chunk.num_logits])
+            row += chunk.num_logits
+            if own := drafts.get(chunk.request):
+                self._verify(chunk.request, own, rows[row : row + len(own)])
                 row += len(own)
         if self.speculator:
-            self.speculator.settle(chunks)
+            self.speculator.roll_back(chunks)
 
     def _deliver(self, chunk: Chunk, rows: Sequence[Row]) -> None:
         generation, listener = self._active[chunk.request]
         event: Event | None = None
         try:
-            for position, logits in enumerate(rows, chunk.stop - chunk.num_wanted):
+            for position, logits in enumerate(rows, chunk.stop - chunk.num_logits):
                 event = generation.advance(position, logits)
         except PrecastError as error:
             event = error
@@ -127,12 +131,12 @@ class StepLoop:
                 self._drop([generation])
             listener(generation, event)
 
-    def _deliver_guessed(self, request: Request, guesses: list[int], rows: Sequence[Row]) -> None:
-        """Go on for as long as each token chosen is the one that was guessed."""
-        for guess, row in zip(guesses, rows, strict=True):
-            if request not in self._active or request.tokens[-1] != guess:
+    def _verify(self, request: Request, draft_tokens: list[int], rows: Sequence[Row]) -> None:
+        """Go on sampling for as long as each token chosen is the one that was drafted."""
+        for token, row in zip(draft_tokens, rows, strict=True):
+            if request not in self._active or request.tokens[-1] != token:
                 return
-            self._deliver(self.scheduler.confirm(request), [row])
+            self._deliver(self.scheduler.accept(request), [row])
 
     def _add(self, generations: Sequence[Generation], listener: Listener) -> None:
         for generation in generations:

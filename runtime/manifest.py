@@ -1,7 +1,7 @@
 """`plan.json`: what a plan holds and what it needs. docs/plan-format.md describes each field."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -10,8 +10,10 @@ from msgspec import Struct
 
 from precast.runtime.errors import PlanError
 from precast.runtime.hardware import Needs
+from precast.runtime.migrate import migrate
+from precast.runtime.step_limits import StepLimits
 
-FORMAT = 1
+FORMAT = 2
 PAGE_SIZE = 16
 ALIGNMENT = 64  # of every tensor that a kernel is handed
 
@@ -43,7 +45,7 @@ class StoredWeight(Struct, frozen=True):
     tensors: tuple[StoredTensor, ...]
     initializers: tuple[str, ...]  # of graph.onnx that it holds: the values, then any scales and zero points
     transposed: bool  # those initializers are [inputs, outputs]
-    share: float = 1.0  # of a streamed matrix that one token needs: less than all of a mixture's experts
+    share: float  # of a streamed matrix that one token needs: less than all of a mixture's experts
 
 
 class LayoutInfo(Struct, frozen=True):
@@ -71,11 +73,20 @@ class TargetInfo(Struct, frozen=True):
     needs: Needs
     library: str
     entries: tuple[str, ...]
+    limits: StepLimits
     layout: str
     scratch: tuple[int, ...]  # the bytes of each buffer that the runtime allocates for `step`
 
 
-class CacheInfo(Struct, frozen=True):
+class Argument(Struct, frozen=True):
+    """An input or output of `step`. A length that differs from step to step is a name."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+class AttentionState(Struct, frozen=True, tag_field="kind", tag="attention"):
     """One attention layer's keys and values."""
 
     dtype: str
@@ -99,28 +110,30 @@ class FileInfo(Struct, frozen=True):
 class Manifest(Struct, frozen=True):
     """The whole of `plan.json`."""
 
-    format: int
+    format: int  # of the file that it was read from
     tvm_abi: str
     toolchain: dict[str, str]
     source: dict[str, FileInfo]
     options: dict[str, Any]
-    vocabulary: int
+    task: Literal["generate"]
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
+    state: tuple[AttentionState, ...]  # what a sequence keeps between steps, layer by layer
+    vocab_size: int
     max_context: int
-    max_step_tokens: int
     page_size: int
-    caches: tuple[CacheInfo, ...]
     targets: tuple[TargetInfo, ...]
     layouts: dict[str, LayoutInfo]
     files: dict[str, FileInfo]
 
     def encode(self) -> bytes:
-        """As JSON, with a checksum of its own."""
-        fields = msgspec.to_builtins(self)
+        """Return it as JSON in today's format, with a checksum of its own."""
+        fields = {**msgspec.to_builtins(self), "format": FORMAT}
         return msgspec.json.format(msgspec.json.encode({**fields, "checksum": _checksum(fields)}), indent=1) + b"\n"
 
     @classmethod
     def decode(cls, text: bytes, plan: str) -> "Manifest":
-        """The inverse of `encode`. `plan` names the folder in errors."""
+        """Read a manifest of today's format or an earlier one. `plan` names the folder in errors."""
         try:
             fields = msgspec.json.decode(text, type=dict[str, Any])
             if isinstance(found := fields.get("format"), int) and found > FORMAT:
@@ -130,7 +143,7 @@ class Manifest(Struct, frozen=True):
                 )
             if fields.pop("checksum", None) != _checksum(fields):
                 raise msgspec.DecodeError("it does not match its checksum")
-            return msgspec.convert(fields, cls)
+            return msgspec.convert(migrate(fields), cls)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise PlanError(f"{plan}/plan.json is damaged ({error}). Copy or compile the plan again.") from error
 

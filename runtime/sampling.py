@@ -75,8 +75,8 @@ class Sampler:
             self._counts[token] += 1
         return token
 
-    def guess(self, logits: Logits, *, ahead: int) -> tuple[int, float] | None:
-        """What another model's logits would give for the token `ahead` of the next, and how likely they make it.
+    def propose(self, logits: Logits, *, ahead: int) -> tuple[int, float] | None:
+        """Return what a draft model's logits give for the token `ahead` of the next, and how likely they make it.
 
         It draws the random number that `sample` will use there, so the two agree as far as their logits do.
         """

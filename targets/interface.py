@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from precast.quantize.formats import Weights
 from precast.runtime.hardware import Needs
 from precast.runtime.manifest import TensorType
+from precast.runtime.step_limits import StepLimits
 from precast.targets.ops import Cache, Matrix, Op
 
 
@@ -45,6 +46,10 @@ class Target(Protocol):
     @property
     def layout(self) -> Layout:
         """Targets with one layout share a weights file."""
+
+    @property
+    def limits(self) -> StepLimits:
+        """The most that one step may hold."""
 
     @property
     def entries(self) -> tuple[str, ...]:

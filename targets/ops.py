@@ -62,7 +62,7 @@ TOKENS = Indices("tokens")
 POSITIONS = Indices("positions")
 TABLE_STARTS = Indices("table_starts")  # where each token's sequence starts in PAGE_TABLES
 PAGE_TABLES = Indices("page_tables")  # the page tables of the step's sequences, end to end
-WANTED = Indices("wanted")  # the tokens whose logits are asked for
+WANTED = Indices("logits_indices")  # the tokens whose logits are asked for
 BEST = Indices("best")
 STEP_INPUTS = (TOKENS, POSITIONS, TABLE_STARTS, PAGE_TABLES, WANTED)
 

@@ -35,7 +35,7 @@ class Meter:
         """Through the fastest target that runs here, or else through the plan's quantized graph."""
         plan = Plan(path)
         manifest, tally, graph = plan.manifest, Tally(), self._model.read()[0].graph
-        sequences = self._text.sequences(Tokenizer(plan.tokenizer_files()), manifest.max_context, manifest.vocabulary)
+        sequences = self._text.sequences(Tokenizer(plan.tokenizer_files()), manifest.max_context, manifest.vocab_size)
         target = next((target.name for target in manifest.targets if target.needs.unmet() is None), None)
         try:
             if self._reference is None:
@@ -82,7 +82,7 @@ def find_reference(plan: Plan, model: str | os.PathLike[str] | None, display: Pr
     found = Model(find_source(*wanted, vet=describe_checkpoint, progress=display.visible), plan.manifest.max_context)
     vocabulary = read_program(*found.read()).vocabulary
     tokenizer = read_tokenizer_files(found.source.folder)["tokenizer.json"]
-    if vocabulary != plan.manifest.vocabulary or not _same_tokens(tokenizer, plan.tokenizer_files()["tokenizer.json"]):
+    if vocabulary != plan.manifest.vocab_size or not _same_tokens(tokenizer, plan.tokenizer_files()["tokenizer.json"]):
         raise OptionError(f"{wanted[0]} has another vocabulary than {plan.path}. {remedy}.", field="model")
     if found.source.folder.describe() != plan.manifest.source:
         if model is None:

@@ -8,9 +8,16 @@ from tvm import relax, tirx
 
 from precast.compiler.lower.generic import Generic
 from precast.compiler.lower.program import Program
-from precast.runtime.manifest import TensorType
+from precast.runtime.manifest import Argument, TensorType
 from precast.targets import ops
 from precast.targets.interface import Layout, Target
+
+_LENGTHS = dict.fromkeys(ops.STEP_INPUTS, "num_tokens") | {
+    ops.PAGE_TABLES: "num_table_entries",
+    ops.WANTED: "num_logits",
+}
+STEP_INPUTS = tuple(Argument(x.name, "int32", (length,)) for x, length in _LENGTHS.items())
+"""As the manifest declares them."""
 
 
 def constant_tensors(constant: ops.Array | ops.Matrix, layout: Layout) -> list[TensorType]:
@@ -20,17 +27,18 @@ def constant_tensors(constant: ops.Array | ops.Matrix, layout: Layout) -> list[T
     )
 
 
-def emit_module(program: Program, target: Target, max_step_tokens: int) -> tvm.IRModule:
-    """`step(tokens, positions, table_starts, page_tables, wanted, logits, caches, weights)`, which fills `logits`.
+def emit_module(program: Program, target: Target) -> tvm.IRModule:
+    """`step(tokens, positions, table_starts, page_tables, logits_indices, logits, caches, weights)` fills `logits`.
 
     A target that asks for it also gets `select(logits, best)`.
     """
-    return _Emitter(program, target, max_step_tokens).emit()
+    return _Emitter(program, target).emit()
 
 
 class _Emitter:
-    def __init__(self, program: Program, target: Target, max_step_tokens: int) -> None:
-        self._program, self._target, self._max_step_tokens = program, target, max_step_tokens
+    def __init__(self, program: Program, target: Target) -> None:
+        self._program = program
+        self._target = target
         self._builder = relax.BlockBuilder()
         self._kernels: dict[ops.Op, Any] = {}
         self._tensors: dict[ops.Operand, list[Any]] = {}
@@ -53,7 +61,7 @@ class _Emitter:
         logits = relax.Var("logits", relax.TensorType((wanted, program.vocabulary), "float32"))
         attributes = {
             "num_input": len(inputs) + 2,  # the weights' shapes are not checked again at every step
-            "tir_var_upper_bound": {"n": self._max_step_tokens, "n_wanted": self._max_step_tokens},
+            "tir_var_upper_bound": {"n": self._target.limits.max_tokens, "n_wanted": self._target.limits.max_logits},
             "tir_non_negative_var": ["n", "n_wanted"],
         }
         with builder.function("step", [*inputs, logits, *state], attrs=attributes, pure=False):
@@ -83,7 +91,7 @@ class _Emitter:
             self._builder.emit_func_output(relax.Tuple([]))
 
     def _scratch(self, op: ops.Op) -> list[TensorType]:
-        return self._target.scratch(op, self._max_step_tokens)
+        return self._target.scratch(op, self._target.limits.max_tokens)
 
     def _unpack(self, parameter: Any, types: dict[Any, list[Any]]) -> None:
         fields = iter(range(len(parameter.ty.fields)))
@@ -107,7 +115,9 @@ class _Emitter:
     def _kernel(self, op: ops.Op) -> Any:
         if (shared := ops.anonymous(op)) not in self._kernels:
             name = f"{type(op).__name__.lower()}_{len(self._kernels)}"
-            self._kernels[shared] = self._builder.add_func(self._target.kernel(shared, self._max_step_tokens), name)
+            self._kernels[shared] = self._builder.add_func(
+                self._target.kernel(shared, self._target.limits.max_tokens), name
+            )
         return self._kernels[shared]
 
     def _arguments(self, op: ops.Op) -> list[Any]:

@@ -23,10 +23,7 @@ def measure_bandwidth(library: Library, threads: int) -> float:
     """Bytes a second that this many threads can go on reading."""
 
     def read(share: Any) -> int:
-        if hasattr(library.symbols, "precast_read"):
-            library.symbols.precast_read(ctypes.c_void_p(share.ctypes.data), ctypes.c_size_t(share.size))
-        else:  # an older plan
-            share.max()
+        library.symbols.precast_read(ctypes.c_void_p(share.ctypes.data), ctypes.c_size_t(share.size))
         return int(share.size)
 
     memory = np.ones(min(PROBE_BYTES, hardware.available_memory() // 4), np.uint8)

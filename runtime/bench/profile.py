@@ -16,9 +16,9 @@ from precast.runtime.bench import limit
 from precast.runtime.bench.work import KINDS, Work, WorkCounter
 from precast.runtime.core import MAX_CACHE_TOKENS, Core, EngineOptions
 from precast.runtime.cpu.executor import CpuExecutor
-from precast.runtime.errors import OptionError, PlanError
+from precast.runtime.errors import OptionError
 from precast.runtime.manifest import PAGE_SIZE, Manifest
-from precast.runtime.scheduler import Chunk, Request
+from precast.runtime.step import Segment, Step
 
 SECONDS_A_STEP, LEAST_RUNS, MOST_RUNS = 1.0, 3, 50
 
@@ -35,12 +35,12 @@ def profile_plan(
         bandwidth = limit.measure_bandwidth(executor.library, core.threads)
         limits = {kind: limit.measure_arithmetic(executor.library, target.name, kind, core.threads) for kind in KINDS}
         counter = WorkCounter(executor, manifest, manifest.layouts[target.layout])
-        prompt = (1, min(prompt_tokens, manifest.max_step_tokens), prompt_tokens)
+        prompt = (1, min(prompt_tokens, target.limits.max_tokens), prompt_tokens)
         steps = []
         for sequences, tokens, context in [prompt, *((level, 1, prompt_tokens + 1) for level in levels)]:
-            chunks = made_up_step(manifest, sequences, tokens, context)
-            calls = _list_calls(executor, counter, chunks)
-            whole, each = _time_calls(executor, chunks, len(calls))
+            step = made_up_step(manifest, sequences, tokens, context)
+            calls = _list_calls(executor, counter, step)
+            whole, each = _time_calls(executor, step, len(calls))
             shape = {"sequences": sequences, "tokens": tokens, "context": context}
             steps.append({**shape, "ms": 1000 * whole, "kernels": _summarize(calls, each, bandwidth, limits)})
     machine = {"cpu": hardware.cpu_name(), "target": target.name, "threads": core.threads}
@@ -49,11 +49,10 @@ def profile_plan(
 
 
 def _check(core: Core, prompt_tokens: int, sequences: int) -> CpuExecutor:
-    executor, most, path = core.loop.executor, core.plan.manifest.max_step_tokens, core.plan.path
+    executor = core.loop.executor
+    most = core.target.limits.max_sequences
     if not isinstance(executor, CpuExecutor):
         raise OptionError(f"--profile is for CPUs. For {core.target.name}, use nsys or rocprof.", field="profile")
-    if not hasattr(executor.library.symbols, "precast_stamps_start"):
-        raise PlanError(f"{path} is too old to profile. Lower it again: `precast compile {path}`.")
     remedy = "Lower --concurrency or --prompt-tokens."
     if prompt_tokens >= core.max_context or sequences > most:
         raise OptionError(f"A step holds up to {most} sequences of {core.max_context:,} tokens. {remedy}")
@@ -62,31 +61,28 @@ def _check(core: Core, prompt_tokens: int, sequences: int) -> CpuExecutor:
     return executor
 
 
-def made_up_step(manifest: Manifest, sequences: int, tokens: int, context: int) -> list[Chunk]:
+def made_up_step(manifest: Manifest, sequences: int, tokens: int, context: int) -> Step:
     """The last `tokens` of each of some random sequences of `context` tokens, on pages counted from zero."""
-    pages, ids = -(-context // manifest.page_size), random.Random(0)
-    chunks = []
-    for i in range(sequences):
-        request = Request(ids.choices(range(manifest.vocabulary), k=context), context - 1)
-        request.pages = list(range(i * pages, (i + 1) * pages))
-        chunks.append(Chunk(request, context - tokens, context, 1))
-    return chunks
+    pages = -(-context // manifest.page_size)
+    ids = random.Random(0)
+    tables = [list(range(first, first + pages)) for first in range(0, sequences * pages, pages)]
+    return [Segment(context - tokens, ids.choices(range(manifest.vocab_size), k=tokens), table, 1) for table in tables]
 
 
-def _list_calls(executor: CpuExecutor, counter: WorkCounter, chunks: list[Chunk]) -> list[tuple[str, Work]]:
+def _list_calls(executor: CpuExecutor, counter: WorkCounter, step: Step) -> list[tuple[str, Work]]:
     calls: list[tuple[str, Work]] = []
-    executor.watch_step(chunks, lambda name, tensors: calls.append((name, counter.count(name, tensors, chunks))))
+    executor.run_watched(step, lambda name, tensors: calls.append((name, counter.count(name, tensors, step))))
     return calls
 
 
-def _time_calls(executor: CpuExecutor, chunks: list[Chunk], count: int) -> tuple[float, list[float]]:
+def _time_calls(executor: CpuExecutor, step: Step, count: int) -> tuple[float, list[float]]:
     """The seconds of the median step of several, and of each kernel in it. Python would be too slow a clock."""
     stamps = np.zeros((count, 2, 2), np.int64)  # [call, before or after, seconds or nanoseconds]
     runs: list[tuple[float, list[float]]] = []
     while len(runs) < LEAST_RUNS or (len(runs) < MOST_RUNS and sum(whole for whole, _ in runs) < SECONDS_A_STEP):
         executor.library.symbols.precast_stamps_start(ctypes.c_void_p(stamps.ctypes.data), ctypes.c_size_t(2 * count))
         start = time.perf_counter()
-        executor.step(chunks)
+        executor.run(step)
         runs.append((time.perf_counter() - start, ((stamps[:, 1] - stamps[:, 0]) @ (1, 1e-9)).tolist()))
     return sorted(runs)[len(runs) // 2]
 

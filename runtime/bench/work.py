@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast.runtime.cpu.executor import CpuExecutor
-from precast.runtime.manifest import CacheInfo, LayoutInfo, Manifest, StoredWeight
-from precast.runtime.scheduler import Chunk
+from precast.runtime.manifest import AttentionState, LayoutInfo, Manifest, StoredWeight
+from precast.runtime.step import Step
 
 KINDS = ("int4", "int8", "float")  # of arithmetic
 
@@ -33,16 +33,16 @@ class WorkCounter:
         self._weights = {x.ctypes.data: owner for x, owner in zip(executor.weights, owners, strict=True)}
         self._caches = {
             x.ctypes.data: (info, page.nbytes / manifest.page_size)
-            for x, info, page in zip(executor.caches, manifest.caches, layout.pages, strict=True)
+            for x, info, page in zip(executor.caches, manifest.state, layout.pages, strict=True)
         }
 
-    def count(self, kernel: str, arguments: Sequence[NDArray[Any]], chunks: Sequence[Chunk]) -> Work:
+    def count(self, kernel: str, arguments: Sequence[NDArray[Any]], step: Step) -> Work:
         """A kernel's first argument is its input, and a mixture's second is each token's weight for each expert."""
         addresses, kind = [x.ctypes.data for x in arguments], kernel.partition("_")[0]
         matrices = [x for x in dict.fromkeys(self._weights.get(address) for address in addresses) if x and x.packed]
         if kind == "attend":
             cache = next(self._caches[address] for address in addresses if address in self._caches)
-            return _attention_work(*cache, arguments[0].shape[1], chunks)
+            return _attention_work(*cache, arguments[0].shape[1], step)
         if kind == "linear" and len(arguments[0]):
             return _matrix_work(matrices, 1, len(arguments[0]))
         if kind == "experts":
@@ -59,10 +59,10 @@ def _matrix_work(matrices: Sequence[StoredWeight], share_read: float, rows: floa
     return work
 
 
-def _attention_work(cache: CacheInfo, token_bytes: float, query_width: int, chunks: Sequence[Chunk]) -> Work:
+def _attention_work(cache: AttentionState, token_bytes: float, query_width: int, step: Step) -> Work:
     work = Work()
-    for chunk in chunks:
-        seen = np.arange(chunk.start, chunk.stop) + 1
+    for segment in step:
+        seen = np.arange(segment.start, segment.stop) + 1
         seen = seen if cache.window is None else np.minimum(seen, cache.window + 1)
         work.bytes += token_bytes * int(seen[0] + len(seen) - 1)
         work.products["float"] += 2 * query_width * int(seen.sum())

@@ -13,7 +13,7 @@ from precast.runtime.cpu.threads import ThreadPool
 from precast.runtime.executor import Executor, Row, StepInputs, count_pages
 from precast.runtime.manifest import LayoutInfo, TargetInfo, TensorType
 from precast.runtime.plan import Plan
-from precast.runtime.scheduler import Chunk
+from precast.runtime.step import Step
 
 DEFAULT_CACHE_TOKENS = 32768
 CACHE_SHARE = 0.5  # of the memory that the weights leave
@@ -51,20 +51,23 @@ class CpuExecutor(Executor):
         self.caches = [native.reserve(TensorType((self.num_pages, *page.shape), page.dtype)) for page in layout.pages]
         self._state = [tvm_ffi.Array(list(map(native.share, arrays))) for arrays in (self.caches, self.weights)]
         self._step = self.library.start_machine()["step"]
-        self._inputs = StepInputs(manifest)
-        self._logits = native.reserve(TensorType((manifest.max_step_tokens, manifest.vocabulary), "float32"))
-        self._rows, arrays = list(self._logits), [*self._inputs.arrays, self._logits]
-        self._tensor = functools.lru_cache(64)(lambda number, length: native.share(arrays[number][:length]))
-        self.pool, self._owns_pool = pool or ThreadPool(self.library, threads), pool is None
+        self._inputs = StepInputs(manifest, target.limits)
+        self._logits = native.reserve(TensorType((target.limits.max_logits, manifest.vocab_size), "float32"))
+        self._rows = list(self._logits)
+        arrays = {**self._inputs.arrays, "logits": self._logits}
+        self._tensor = functools.lru_cache(64)(lambda name, length: native.share(arrays[name][:length]))
+        self.pool = pool or ThreadPool(self.library, threads)
+        self._owns_pool = pool is None
 
-    def step(self, chunks: Sequence[Chunk]) -> Sequence[Row]:
-        lengths = self._inputs.fill(chunks)
+    def run(self, step: Step) -> Sequence[Row]:
+        lengths = self._inputs.fill(step)
+        rows = lengths["logits"] = lengths["logits_indices"]
         self.pool.attach(self.library)
-        self._step(*map(self._tensor, range(6), (*lengths, lengths[-1])), *self._state)
-        return self._rows[: lengths[-1]]
+        self._step(*map(self._tensor, lengths, lengths.values()), *self._state)
+        return self._rows[:rows]
 
-    def watch_step(self, chunks: Sequence[Chunk], watch: Callable[[str, list[NDArray[Any]]], None]) -> None:
-        """A slow `step` that shows `watch` each kernel's name and tensors, before it runs."""
+    def run_watched(self, step: Step, watch: Callable[[str, list[NDArray[Any]]], None]) -> None:
+        """Run a step slowly, showing `watch` each kernel's name and tensors before it runs."""
 
         def instrument(function: Any, name: str, before: bool, result: Any, *arguments: Any) -> None:
             if before and not name.startswith("vm.builtin"):
@@ -74,7 +77,7 @@ class CpuExecutor(Executor):
         machine["set_instrument"](instrument)
         plain, self._step = self._step, machine["step"]
         try:
-            self.step(chunks)
+            self.run(step)
         finally:
             self._step = plain
 

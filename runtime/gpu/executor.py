@@ -14,7 +14,7 @@ from precast.runtime.gpu.device import Device
 from precast.runtime.gpu.probe import is_cuda
 from precast.runtime.manifest import LayoutInfo, TargetInfo, TensorType
 from precast.runtime.plan import Plan
-from precast.runtime.scheduler import Chunk
+from precast.runtime.step import Segment, Step
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256)  # the batch sizes that have graphs
 BROKEN = np.full(1, np.nan, np.float32)
@@ -44,13 +44,14 @@ class GpuExecutor(Executor):
         except BaseException:
             self.device.close()
             raise
+        self._buckets = [size for size in BUCKETS if size <= target.limits.max_sequences]
         self.graphs: dict[int, Callable[[], None]] = {}
 
     def _allocate(
         self, target: TargetInfo, stored: np.ndarray, cache_tokens: int | None, draft: LayoutInfo | None
     ) -> None:
         manifest, device = self._manifest, self.device
-        layout, tokens = manifest.layouts[target.layout], manifest.max_step_tokens
+        layout, limits = manifest.layouts[target.layout], target.limits
 
         def allocate(kind: TensorType) -> object:
             return device.tensor(device.allocate(kind.nbytes), kind)
@@ -60,10 +61,10 @@ class GpuExecutor(Executor):
         tensors = (tensor for weight in layout.weights for tensor in weight.tensors)
         weights = [device.tensor(base + tensor.offset, tensor) for tensor in tensors]
         scratch = [allocate(TensorType((size,), "uint8")) for size in target.scratch]
-        self._inputs = StepInputs(manifest)
+        self._inputs = StepInputs(manifest, limits)
         self._input_address = device.allocate(self._inputs.memory.nbytes)
-        self._logits = native.reserve(TensorType((tokens, manifest.vocabulary), "float32"))
-        self._best = native.reserve(TensorType((tokens,), "int32"))
+        self._logits = native.reserve(TensorType((limits.max_logits, manifest.vocab_size), "float32"))
+        self._best = native.reserve(TensorType((limits.max_logits,), "int32"))
         self._logits_address, self._best_address = (device.allocate(x.nbytes) for x in (self._logits, self._best))
         self.num_pages = count_pages(
             manifest,
@@ -71,48 +72,50 @@ class GpuExecutor(Executor):
             cache_tokens,
             memory=device.free_memory(),
             draft=draft,
-            default_tokens=tokens * manifest.max_context,
+            default_tokens=limits.max_sequences * manifest.max_context,
             default_share=CACHE_SHARE,
         )
         caches = [allocate(TensorType((self.num_pages + 1, *page.shape), page.dtype)) for page in layout.pages]
         self._state = [tvm_ffi.Array(arrays) for arrays in (caches, weights, scratch)]
 
-    def step(self, chunks: Sequence[Chunk]) -> Sequence[Row]:
-        device, decoding = self.device, all(chunk.stop - chunk.start == chunk.num_wanted for chunk in chunks)
-        rows = sum(chunk.num_wanted for chunk in chunks)
-        bucket = next((size for size in BUCKETS if size >= rows), None) if decoding else None
-        # Padding runs on the spare page. A grid cannot be empty, so at least one row is always wanted.
-        lengths = self._inputs.fill(chunks, padding=bucket - rows if bucket else 0, spare_page=self.num_pages)
-        tokens, wanted = lengths[0], max(lengths[-1], 1)
-        if not lengths[-1]:
-            self._inputs.arrays[-1][0] = 0
+    def run(self, step: Step) -> Sequence[Row]:
+        device = self.device
+        rows = sum(segment.num_logits for segment in step)
+        decoding = all(len(segment.tokens) == segment.num_logits for segment in step)
+        bucket = next((size for size in self._buckets if size >= rows), None) if decoding else None
+        padding = [Segment(0, [0], [self.num_pages], 1)] * (bucket - rows if bucket else 0)  # on the spare page
+        lengths = self._inputs.fill([*step, *padding])
+        if not rows:  # a grid cannot be empty
+            self._inputs.arrays["logits_indices"][0] = 0
+            lengths["logits_indices"] = 1
         device.call("SetDevice", 0)
         device.upload(self._input_address, self._inputs.used_memory(lengths))
         if bucket in self.graphs:
             self.graphs[bucket]()
         else:
-            self._launch(tokens, wanted)  # also loads the kernels, which cannot happen during a capture
+            self._launch(lengths)  # also loads the kernels, which cannot happen during a capture
             if bucket:
-                self.graphs[bucket] = device.capture(partial(self._launch, tokens, wanted))
-        return self._results(chunks)
+                self.graphs[bucket] = device.capture(partial(self._launch, lengths))
+        return self._results(step)
 
-    def _launch(self, tokens: int, wanted: int) -> None:
+    def _launch(self, lengths: dict[str, int]) -> None:
         device, inputs = self.device, self._inputs
-        lengths = (tokens, tokens, tokens, inputs.arrays[3].size, wanted)
+        lengths = {**lengths, "page_tables": inputs.arrays["page_tables"].size}  # a graph is replayed for any tables
         arguments = [
-            device.tensor(self._input_address + offset, TensorType((length,), "int32"))
-            for offset, length in zip(inputs.offsets, lengths, strict=True)
+            device.tensor(self._input_address + inputs.byte_offsets[name], TensorType((length,), "int32"))
+            for name, length in lengths.items()
         ]
-        logits = device.tensor(self._logits_address, TensorType((wanted, self._manifest.vocabulary), "float32"))
+        rows = lengths["logits_indices"]
+        logits = device.tensor(self._logits_address, TensorType((rows, self._manifest.vocab_size), "float32"))
         if self._launcher:
             self._launcher.attach()
         with tvm_ffi.use_raw_stream(device.handle, device.stream.value):
             self._machine["step"](*arguments, logits, *self._state)
-            self._machine["select"](logits, device.tensor(self._best_address, TensorType((wanted,), "int32")))
+            self._machine["select"](logits, device.tensor(self._best_address, TensorType((rows,), "int32")))
 
-    def _results(self, chunks: Sequence[Chunk]) -> list[Row]:
-        """Logits leave the device only for requests that need more than the best token."""
-        needed = [chunk.request.needs_logits for chunk in chunks for _ in range(chunk.num_wanted)]
+    def _results(self, step: Step) -> list[Row]:
+        """Copy logits from the device only for sequences that need more than the best token."""
+        needed = [segment.needs_logits for segment in step for _ in range(segment.num_logits)]
         if any(needed):
             first, end = needed.index(True), len(needed) - needed[::-1].index(True)
             self.device.download(self._logits[first:end], self._logits_address + first * self._logits[0].nbytes)
@@ -120,7 +123,7 @@ class GpuExecutor(Executor):
         self.device.wait()
         rows: list[Row] = [self._logits[row] if whole else int(self._best[row]) for row, whole in enumerate(needed)]
         # `select` marks a row that is not all numbers. The sampler is left to refuse it, as it would on the CPU.
-        return [BROKEN if isinstance(row, int) and row == self._manifest.vocabulary else row for row in rows]
+        return [BROKEN if isinstance(row, int) and row == self._manifest.vocab_size else row for row in rows]
 
     def close(self) -> None:
         del self._machine, self._state

@@ -36,16 +36,18 @@ class Metrics:
 
     def collect(self) -> Iterable[Metric]:
         """The scheduler's state, read as it stands."""
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        scheduler = self._scheduler
         return [
             GaugeMetricFamily(f"{PREFIX}num_requests_running", "Sequences that hold pages.", len(scheduler.running)),
             GaugeMetricFamily(f"{PREFIX}num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting)),
-            GaugeMetricFamily(f"{PREFIX}kv_cache_usage_perc", "Pages in use, 0 to 1.", pool.num_used / pool.num_pages),
+            GaugeMetricFamily(f"{PREFIX}kv_cache_usage_perc", "Pages in use, 0 to 1.", scheduler.cache.usage),
             CounterMetricFamily(f"{PREFIX}num_preemptions", "Sequences sent back to wait.", scheduler.num_preemptions),
             CounterMetricFamily(f"{PREFIX}steps", "Steps of the engine.", scheduler.num_steps),
-            CounterMetricFamily(f"{PREFIX}spec_decode_num_draft_tokens", "Guesses checked.", scheduler.num_guesses),
             CounterMetricFamily(
-                f"{PREFIX}spec_decode_num_accepted_tokens", "Guesses that were right.", scheduler.num_right_guesses
+                f"{PREFIX}spec_decode_num_draft_tokens", "Draft tokens verified.", scheduler.num_draft_tokens
+            ),
+            CounterMetricFamily(
+                f"{PREFIX}spec_decode_num_accepted_tokens", "Draft tokens accepted.", scheduler.num_accepted_tokens
             ),
         ]
 

@@ -1,1 +1,1 @@
-"""Guess the next tokens, so that one step can confirm several."""
+"""Draft the next tokens cheaply, so that one step can verify several."""

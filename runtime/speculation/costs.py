@@ -24,7 +24,7 @@ MODEL, DRAFT = 0, 1
 
 
 class StepCosts:
-    """Costs are in no particular unit. `draft_size` is a first guess at the draft's cost over the model's."""
+    """Costs are in no particular unit. `draft_size` is a first estimate of the draft's cost over the model's."""
 
     def __init__(self, max_tokens: int, draft_size: float) -> None:
         sizes, knots = np.log(np.arange(max_tokens + 1).clip(1)), np.log(KNOTS)

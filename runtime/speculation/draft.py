@@ -1,4 +1,4 @@
-"""A smaller model, whose choices are guesses at the larger one's."""
+"""A smaller model, which drafts tokens for the larger one to verify."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,9 @@ from precast.runtime.errors import OptionError
 from precast.runtime.executor import Executor, Row
 from precast.runtime.manifest import Manifest
 from precast.runtime.plan import TOKENIZER, Plan
-from precast.runtime.scheduler import Chunk, Request
+from precast.runtime.request import Chunk, Request
+from precast.runtime.scheduler import Scheduler
+from precast.runtime.step_limits import StepLimits
 from precast.runtime.text.tokenizer import Tokenizer
 
 
@@ -32,60 +34,78 @@ def require_same_tokens(draft: Plan, plan: Plan, tokenizer: Tokenizer) -> None:
     )
 
 
-class Draft:
-    """It has as many pages as the model and uses the model's page tables, so it needs no scheduler of its own.
+class DraftModel:
+    """It has as many pages as the model and uses the page tables of the model's scheduler, so it needs none of its own.
 
-    It computes a request's tokens only once it is asked for a guess, so an idle draft costs no time.
+    It computes a request's tokens only once it is asked to draft for it, so an idle draft model costs no time.
     """
 
-    def __init__(self, executor: Executor, manifest: Manifest, *, vocabulary: int, relative_size: float) -> None:
-        """`vocabulary` is the model's, and `relative_size` is the draft's weights over the model's."""
-        self.executor, self.relative_size = executor, relative_size
-        self.max_step_tokens, self._page_size = manifest.max_step_tokens, manifest.page_size
-        self._max_context, self._vocabulary = manifest.max_context, manifest.vocabulary
-        self._model_vocabulary = vocabulary
+    def __init__(
+        self,
+        executor: Executor,
+        manifest: Manifest,
+        limits: StepLimits,
+        scheduler: Scheduler,
+        *,
+        model_vocab_size: int,
+        relative_size: float,
+    ) -> None:
+        """`relative_size` is the draft's weights over the model's."""
+        self.executor = executor
+        self.relative_size = relative_size
+        self._manifest = manifest
+        self._limits = limits
+        self._scheduler = scheduler
+        self._model_vocab_size = model_vocab_size
+        self._page_size = manifest.page_size
         self._keys: dict[int, bytes] = {}  # of the full pages that it has computed
 
     def backlog(self, request: Request) -> int:
-        """The tokens to compute before a first guess, once any prefix that its pages still hold is skipped."""
-        for number in range(request.num_draft_tokens // self._page_size, len(request.page_keys)):
-            if self._keys.get(request.pages[number]) != request.page_keys[number]:
+        """Return the tokens to compute before it can draft, once any prefix that its pages still hold is skipped."""
+        pages = self._scheduler.cache.page_table(request, len(request.tokens))
+        for number in range(request.num_draft_computed_tokens // self._page_size, len(request.page_keys)):
+            if self._keys.get(pages[number]) != request.page_keys[number]:
                 break
-            request.num_draft_tokens = (number + 1) * self._page_size
-        return len(request.tokens) - request.num_draft_tokens
+            request.num_draft_computed_tokens = (number + 1) * self._page_size
+        return len(request.tokens) - request.num_draft_computed_tokens
 
-    def step(self, guessed: Mapping[Request, list[int]]) -> tuple[dict[Request, Row], int]:
-        """The rows that follow these guesses, as far as one step gets, and how many tokens it computed."""
-        chunks: dict[Request, Chunk] = {}
-        budget = self.max_step_tokens
-        for request in sorted(guessed, key=lambda request: len(request.tokens) - request.num_draft_tokens):
-            longer, start = request.followed_by(guessed[request]), request.num_draft_tokens
-            stop = min(len(longer.tokens), start + budget)
-            if start < stop <= self._max_context and max(longer.tokens[start:stop]) < self._vocabulary:
-                chunks[request] = Chunk(longer, start, stop, int(stop == len(longer.tokens)))
+    def run(self, drafts: Mapping[Request, list[int]]) -> tuple[dict[Request, Row], int]:
+        """Return the rows that follow these draft tokens, as far as one step gets, and how many tokens it computed."""
+        chunks = []
+        budget = self._limits.max_tokens
+        nearest = sorted(drafts, key=lambda request: len(request.tokens) - request.num_draft_computed_tokens)
+        for request in nearest[: self._limits.max_sequences]:
+            start = request.num_draft_computed_tokens
+            end = len(request.tokens) + len(drafts[request])
+            stop = min(end, start + budget)
+            chunk = Chunk(request, start, stop, int(stop == end), drafts[request])
+            if start < stop <= self._manifest.max_context and max(chunk.tokens) < self._manifest.vocab_size:
+                chunks.append(chunk)
                 budget -= stop - start
-        rows = iter(self.executor.step(list(chunks.values())) if chunks else ())
-        for request, chunk in chunks.items():
-            request.num_draft_tokens = chunk.stop
-            for number in range(chunk.start // self._page_size, -(-chunk.stop // self._page_size)):
-                self._keys.pop(request.pages[number], None)
-            self._publish(request, chunk.start)
-        wanted = {request: self._widen(next(rows)) for request, chunk in chunks.items() if chunk.num_wanted}
-        return wanted, self.max_step_tokens - budget
+        step = self._scheduler.make_step(chunks)
+        rows = iter(self.executor.run(step) if step else ())
+        for chunk, segment in zip(chunks, step, strict=True):
+            chunk.request.num_draft_computed_tokens = chunk.stop
+            for page in segment.page_table[chunk.start // self._page_size :]:
+                self._keys.pop(page, None)
+            self._publish(chunk.request, chunk.start)
+        found = {chunk.request: self._widen(next(rows)) for chunk in chunks if chunk.num_logits}
+        return found, self._limits.max_tokens - budget
 
-    def settle(self, request: Request, start: int) -> None:
-        """Forget wrong guesses, after a step that computed a request from `start`."""
-        request.num_draft_tokens = min(request.num_draft_tokens, request.num_computed_tokens)
+    def roll_back(self, request: Request, start: int) -> None:
+        """Forget rejected draft tokens, after a step that computed a request from `start`."""
+        request.num_draft_computed_tokens = min(request.num_draft_computed_tokens, request.num_computed_tokens)
         self._publish(request, start)
 
     def _publish(self, request: Request, start: int) -> None:
-        full = min(request.num_draft_tokens // self._page_size, len(request.page_keys))
+        full = min(request.num_draft_computed_tokens // self._page_size, len(request.page_keys))
         for number in range(start // self._page_size, full):
-            self._keys[request.pages[number]] = request.page_keys[number]
+            page = self._scheduler.cache.page_table(request, (number + 1) * self._page_size)[-1]
+            self._keys[page] = request.page_keys[number]
 
     def _widen(self, row: Row) -> Row:
-        """As a row of the model's own, whose embedding may be padded to another size."""
+        """Return a row at the model's width, since its embedding may be padded to another size."""
         if isinstance(row, int):
-            return min(row, self._model_vocabulary - 1)
-        missing = self._model_vocabulary - len(row)
-        return np.pad(row, (0, missing), constant_values=-np.inf) if missing > 0 else row[: self._model_vocabulary]
+            return min(row, self._model_vocab_size - 1)
+        missing = self._model_vocab_size - len(row)
+        return np.pad(row, (0, missing), constant_values=-np.inf) if missing > 0 else row[: self._model_vocab_size]

@@ -1,15 +1,15 @@
-"""Guess that a sequence goes on as it did where its last tokens occurred before."""
+"""Draft the tokens that a sequence went on with where its last tokens occurred before."""
 
 import sys
 from collections.abc import Iterator
 from itertools import count
 
-from precast.runtime.speculation.odds import Kind
+from precast.runtime.speculation.acceptance import DraftKind
 
 LONGEST_MATCH = 16
 _LENGTHS = (1, 2, 3, 4, 6, 10, LONGEST_MATCH)  # matches from each of these to the next are of one kind
 _KINDS = {
-    length: Kind("ngram", max(low / (low + 3) for low in _LENGTHS if low <= length))
+    length: DraftKind("ngram", max(low / (low + 3) for low in _LENGTHS if low <= length))
     for length in range(1, LONGEST_MATCH + 1)
 }
 
@@ -20,8 +20,8 @@ class NgramLookup:
     def __init__(self, tokens: list[int]) -> None:
         self._tokens, self._text = tokens, ""
 
-    def guesses(self) -> Iterator[tuple[int, Kind]]:
-        """What followed the latest of the longest matches: nothing if there is none, and otherwise without end."""
+    def propose(self) -> Iterator[tuple[int, DraftKind]]:
+        """Yield what followed the latest of the longest matches, without end, or nothing if there is no match."""
         tokens = self._tokens
         self._text += "".join([chr(token % sys.maxunicode) for token in tokens[len(self._text) :]])
         text, length, end = self._text, 0, len(tokens) - 1

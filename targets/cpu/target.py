@@ -10,6 +10,7 @@ from tvm import relax, tirx
 
 from precast.runtime.hardware import Needs
 from precast.runtime.manifest import TensorType
+from precast.runtime.step_limits import StepLimits
 from precast.targets import ops, toolchain
 from precast.targets.cpu import experts, rowwise
 from precast.targets.cpu.attention import attend
@@ -28,6 +29,8 @@ class CpuTarget:
 
     isa: InstructionSet
     entries = ("step", "draw")
+    # 256 tokens bring prefill to full speed, and are the longest that a prompt can hold up other requests.
+    limits = StepLimits(max_tokens=256, max_sequences=256, max_logits=256)
 
     @property
     def name(self) -> str:

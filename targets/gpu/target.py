@@ -12,6 +12,7 @@ from tvm.s_tir import dlight
 
 from precast.runtime.hardware import Needs
 from precast.runtime.manifest import TensorType
+from precast.runtime.step_limits import StepLimits
 from precast.targets import ops
 from precast.targets.catalog import NEEDS
 from precast.targets.gpu import attention, experts, many_tokens, rowwise
@@ -34,6 +35,7 @@ class GpuTarget(ABC):
     gpu: str  # the vendor's name for the architecture
     vendor: Vendor
     entries = ("step", "select")
+    limits = StepLimits(max_tokens=256, max_sequences=256, max_logits=256)
 
     @property
     def needs(self) -> Needs:

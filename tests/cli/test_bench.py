@@ -3,7 +3,6 @@ import math
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -107,7 +106,7 @@ def test_a_profile_counts_each_kernels_work_and_holds_it_against_a_limit(bench, 
     def total(kind, key):
         return sum(kernel[key] for kernel in step["kernels"] if kernel["name"].startswith(kind))
 
-    assert total("linear", "products") == 3 * weights and total("attend", "calls") == len(manifest.caches)
+    assert total("linear", "products") == 3 * weights and total("attend", "calls") == len(manifest.state)
     assert total("attend", "bytes") == 3 * 21 * layout.page_bytes // manifest.page_size
     assert 0 < total("", "ms") < step["ms"] and all(kernel["ms"] > 0 for kernel in step["kernels"])
     assert all(kernel["limit"] and kernel["share_of_limit"] > 0 for kernel in step["kernels"] if kernel["bytes"])
@@ -122,7 +121,6 @@ def test_a_profile_counts_each_kernels_work_and_holds_it_against_a_limit(bench, 
         (None, ["--rate", "1"], "--rate has no effect"),
         (None, ["--concurrency", "257"], "Lower --concurrency"),
         (None, ["--prompt-tokens", "99999"], "Lower --concurrency or --prompt-tokens"),
-        (Path(__file__).parents[1] / "fixtures/plan-format-1", [], "precast compile"),
     ],
 )
 def test_what_cannot_be_profiled_is_refused(subject, arguments, remedy, tiny_plan, capsys):

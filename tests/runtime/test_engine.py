@@ -47,14 +47,14 @@ def test_threads_share_one_engine_and_get_their_own_replies(engine):
 
 def test_closing_a_stream_cancels_it(engine):
     loop, resume = engine._core.loop, threading.Semaphore(1)
-    step = loop.executor.step
-    loop.executor.step = lambda chunks: resume.acquire() and step(chunks)
+    step = loop.executor.run
+    loop.executor.run = lambda chunks: resume.acquire() and step(chunks)
     stream = engine.stream("a", seeded(1000))
     next(stream)
     stream.close()
     resume.release(2000)
     engine.generate("b", seeded(1))
-    assert loop.scheduler.num_steps <= 3 and loop.scheduler.pool.num_used == 0
+    assert loop.scheduler.num_steps <= 3 and loop.scheduler.cache.pool.num_used == 0
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_request_that_cannot_fit_the_pool_is_refused_at_once(tiny_plan):
 
 
 def test_a_failure_in_a_step_reaches_every_caller(engine):
-    engine._core.loop.executor.step = lambda chunks: 1 / 0
+    engine._core.loop.executor.run = lambda chunks: 1 / 0
     for _ in range(2):
         with pytest.raises(EngineError, match="ZeroDivisionError"):
             engine.generate(["a", "b"], seeded())

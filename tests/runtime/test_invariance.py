@@ -19,8 +19,8 @@ class Recorder:
 
     def __init__(self, plan, **options):
         self.core, self.steps = Core(plan, EngineOptions(**options)), []
-        step = self.core.loop.executor.step
-        self.core.loop.executor.step = lambda chunks: self.steps.append(chunks) or step(chunks)
+        step = self.core.loop.scheduler.make_step
+        self.core.loop.scheduler.make_step = lambda chunks: self.steps.append(chunks) or step(chunks)
         self.scheduler, self.close = self.core.loop.scheduler, self.core.close
 
     def run(self, prompts, new_tokens=NEW_TOKENS):
@@ -29,7 +29,7 @@ class Recorder:
         rows = [[] for _ in prompts]
         for generation, own in zip(self.generations, rows, strict=True):
             generation.watch_logits(
-                lambda _, row, own=own: own.append(row.copy()), start=generation.request.next_wanted
+                lambda _, row, own=own: own.append(row.copy()), start=generation.request.next_logits_position
             )
         self.replies = list(self.core.complete(self.generations))
         return [np.stack(own).tobytes() for own in rows]
@@ -75,7 +75,7 @@ def test_eight_requests_share_four_pages(tiny_plan):
     prompts = [tiny.TOKENS[i : i + 8] for i in range(8)]
     with closing(Recorder(tiny_plan(), kv_cache_tokens=4 * P)) as engine:
         assert engine.run(prompts, 3 * P - 8) == alone(tiny_plan(), prompts, 3 * P - 8)
-        assert engine.scheduler.num_preemptions > 0 and engine.scheduler.pool.num_used == 0
+        assert engine.scheduler.num_preemptions > 0 and engine.scheduler.cache.pool.num_used == 0
 
 
 def test_a_shared_prefix_with_two_endings_survives_eviction_and_a_cancel(tiny_plan):

@@ -47,13 +47,27 @@ def test_weights_of_the_same_size_from_elsewhere_are_noticed(plan):
 
 def test_a_newer_format_asks_for_an_upgrade(plan):
     tiny.edit_json(plan / "plan.json", format=99, targets="changed beyond recognition")
-    with pytest.raises(PlanError, match=r"format 99.*up to format 1.*Upgrade"):
+    with pytest.raises(PlanError, match=r"format 99.*up to format 2.*Upgrade"):
         Engine(plan)
 
 
 def test_another_tvm_is_named(plan):
     rewrite(plan, tvm_abi="0.99")
     with pytest.raises(PlanError, match=r"built for TVM 0\.99.*runs on 0\.27"):
+        Engine(plan)
+
+
+def test_a_plan_declares_its_task_its_arguments_and_its_state(plan):
+    manifest = Plan(plan).manifest
+    assert (manifest.format, manifest.task) == (2, "generate")
+    assert [x.name for x in manifest.inputs] == ["tokens", "positions", "table_starts", "page_tables", "logits_indices"]
+    assert manifest.outputs[0].shape == ("num_logits", 259) and [layer.head_dim for layer in manifest.state] == [12, 12]
+
+
+def test_another_operating_system_is_named(plan):
+    (built,) = Plan(plan).manifest.targets
+    rewrite(plan, targets=[msgspec.structs.replace(built, needs=msgspec.structs.replace(built.needs, os="darwin"))])
+    with pytest.raises(PlanError, match="needs darwin, and this machine runs linux"):
         Engine(plan)
 
 

@@ -1,22 +1,27 @@
 """The scheduler and the page pool against a stand-in model, whose pages record what was written to them."""
 
+import pickle
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from precast.runtime.pages import PagePool
-from precast.runtime.scheduler import TIER_DELAYS, Request, Scheduler
+from precast.runtime.kv_cache import FullAttentionManager
+from precast.runtime.request import Request
+from precast.runtime.scheduler import TIER_DELAYS, Scheduler
+from precast.runtime.step_limits import StepLimits
 
 P = 4
 
 
 class Simulation:
-    def __init__(self, pages, budget=8, prefix_cache=True):
-        self.scheduler = Scheduler(PagePool(pages), page_size=P, max_step_tokens=budget, prefix_cache=prefix_cache)
-        self.slots, self.goals, self.finished = {}, {}, []
+    def __init__(self, pages, budget=8, prefix_cache=True, sequences=99, logits=99):
+        limits = StepLimits(budget, min(budget, sequences, logits), logits)
+        self.scheduler = Scheduler(FullAttentionManager(pages, page_size=P, prefix_cache=prefix_cache), limits)
+        self.slots, self.goals, self.finished, self.scored = {}, {}, [], {}
 
-    def add(self, prompt, new_tokens, tier="default"):
-        request = Request(list(prompt), len(prompt) - 1, tier)
-        self.goals[request] = len(prompt) + new_tokens
+    def add(self, prompt, new_tokens, tier="default", echo=False):
+        request = Request(list(prompt), 0 if echo else len(prompt) - 1, tier)
+        self.goals[request], self.scored[request] = len(prompt) + new_tokens, request.next_logits_position
         self.scheduler.add(request)
         return request
 
@@ -28,18 +33,23 @@ class Simulation:
         scheduler = self.scheduler
         chunks = scheduler.schedule()
         assert bool(chunks) == bool(self.goals)
-        assert sum(chunk.stop - chunk.start for chunk in chunks) <= scheduler.max_step_tokens
-        assert scheduler.pool.num_used == len({page for request in scheduler.running for page in request.pages})
-        assert scheduler.pool.num_used + scheduler.pool.num_free == scheduler.pool.num_pages
+        step, limits, cache = pickle.loads(pickle.dumps(scheduler.make_step(chunks))), scheduler.limits, scheduler.cache
+        assert sum(len(segment.tokens) for segment in step) <= limits.max_tokens
+        assert len(step) <= limits.max_sequences and sum(segment.num_logits for segment in step) <= limits.max_logits
+        assert cache.pool.num_used == len({page for r in scheduler.running for page in cache.page_table(r, 10**6)})
+        assert cache.pool.num_used + cache.pool.num_free == cache.pool.num_pages
         assert {r for r in scheduler.running if r.num_pending_tokens == 1} <= {chunk.request for chunk in chunks}
-        for chunk in chunks:
-            for i in range(chunk.start, chunk.stop):
-                self.slots[chunk.request.pages[i // P], i % P] = chunk.request.tokens[: i + 1]
-        for chunk in chunks:
-            for i in range(chunk.stop):
-                assert self.slots[chunk.request.pages[i // P], i % P] == chunk.request.tokens[: i + 1]
+        for chunk, segment in zip(chunks, step, strict=True):
+            for i, token in enumerate(segment.tokens, segment.start):
+                self.slots[segment.page_table[i // P], i % P] = [*chunk.request.tokens[:i], token]
+        for chunk, segment in zip(chunks, step, strict=True):
+            for i in range(segment.stop):
+                assert self.slots[segment.page_table[i // P], i % P] == chunk.request.tokens[: i + 1]
+            if segment.num_logits:  # each position's logits come once, in order
+                assert self.scored[chunk.request] == segment.stop - segment.num_logits
+                self.scored[chunk.request] = segment.stop
         scheduler.commit(chunks)
-        for request in (chunk.request for chunk in chunks if chunk.num_wanted):
+        for request in (chunk.request for chunk in chunks if self.scored[chunk.request] == len(chunk.request.tokens)):
             assert request.num_pending_tokens == 0
             request.tokens.append(sum(request.tokens) % 2)
             if len(request.tokens) == self.goals[request]:
@@ -51,21 +61,26 @@ class Simulation:
         for _ in range(5000):
             if not self.step():
                 break
-        assert not self.goals and self.scheduler.pool.num_used == 0
+        assert not self.goals and self.scheduler.cache.pool.num_used == 0
 
 
 prompts = st.tuples(st.integers(0, 3 * P), st.lists(st.integers(0, 1), min_size=1, max_size=P)).map(
     lambda x: [0] * x[0] + x[1]
 )
 actions = st.one_of(
-    st.tuples(prompts, st.integers(1, 2 * P), st.sampled_from(list(TIER_DELAYS))), st.integers(0, 9), st.none()
+    st.tuples(prompts, st.integers(1, 2 * P), st.sampled_from(list(TIER_DELAYS)), st.booleans()),
+    st.integers(0, 9),
+    st.none(),
 )
+limit = st.integers(1, 12)
 
 
 @settings(max_examples=400)
-@given(st.integers(6, 14), st.integers(1, 12), st.booleans(), st.lists(actions, min_size=10, max_size=60))
-def test_every_request_finishes_and_only_ever_reads_its_own_history(pages, budget, prefix_cache, script):
-    simulation = Simulation(pages, budget, prefix_cache)
+@given(st.integers(6, 14), limit, limit, limit, st.booleans(), st.lists(actions, min_size=10, max_size=60))
+def test_every_request_finishes_and_only_ever_reads_its_own_history(
+    pages, budget, sequences, logits, prefix_cache, script
+):
+    simulation = Simulation(pages, budget, prefix_cache, sequences, logits)
     for action in script:
         if isinstance(action, tuple):
             simulation.add(*action)

@@ -5,9 +5,9 @@ import platform
 import threading
 
 import emulated
-import guessing
 import numpy as np
 import pytest
+import speculating
 import tiny
 from harness import precast
 from oracles import log_softmax
@@ -41,25 +41,25 @@ def options(request, tiny_plan):
 
 
 @pytest.mark.parametrize("cache_tokens", [None, 160])
-def test_every_kind_of_request_gets_the_reply_that_it_gets_without_guesses(tiny_plan, options, cache_tokens):
+def test_every_kind_of_request_gets_the_reply_that_it_gets_without_draft_tokens(tiny_plan, options, cache_tokens):
     options = {**options, "kv_cache_tokens": cache_tokens}
-    replies, expected, counts = guessing.with_and_without(tiny_plan("int8"), options, [PROMPT] * len(PARAMS), PARAMS)
+    replies, expected, counts = speculating.with_and_without(tiny_plan("int8"), options, [PROMPT] * len(PARAMS), PARAMS)
     assert [vars(reply) | {"cached_tokens": 0} for reply in replies] == [
         vars(reply) | {"cached_tokens": 0} for reply in expected
     ]
     assert [reply.finish_reason for reply in replies[5:8]] == ["stop"] * 3
-    assert 30 < counts["num_right_guesses"] < counts["num_guesses"]
+    assert 30 < counts["num_accepted_tokens"] < counts["num_draft_tokens"]
     assert bool(counts["num_preemptions"]) == bool(cache_tokens)
 
 
-def test_guesses_stop_at_the_end_of_the_context(tiny_plan, options):
+def test_draft_tokens_stop_at_the_end_of_the_context(tiny_plan, options):
     params = SamplingParams(temperature=0, logit_bias={97: 100})
-    replies, expected, counts = guessing.with_and_without(tiny_plan("int8"), options, [[97] * 1000], params)
-    assert replies == expected and len(replies[0].token_ids) == 24 and counts["num_right_guesses"] > 15
+    replies, expected, counts = speculating.with_and_without(tiny_plan("int8"), options, [[97] * 1000], params)
+    assert replies == expected and len(replies[0].token_ids) == 24 and counts["num_accepted_tokens"] > 15
 
 
-def test_a_later_request_finds_confirmed_guesses_in_the_prefix_cache(tiny_plan, options):
-    with guessing.eager_engine(tiny_plan("int8"), **options) as engine:
+def test_a_later_request_finds_confirmed_draft_tokens_in_the_prefix_cache(tiny_plan, options):
+    with speculating.eager_engine(tiny_plan("int8"), **options) as engine:
         longer = PROMPT + engine.generate([PROMPT], PARAMS[3])[0].token_ids
         (again,) = engine.generate([longer], PARAMS[1])
     with Engine(tiny_plan("int8")) as engine:
@@ -71,7 +71,7 @@ def test_sampled_replies_follow_the_models_distribution(tiny_plan, options):
     count, letters = 1000, list(FEW)
     bias = dict.fromkeys(letters, 50)
     each = [SamplingParams(max_tokens=4, temperature=1, seed=seed, logit_bias=bias) for seed in range(count)]
-    with guessing.eager_engine(tiny_plan("int8"), **options) as engine:
+    with speculating.eager_engine(tiny_plan("int8"), **options) as engine:
         expected = np.zeros((3, 3))
         for i, j in np.ndindex(3, 3):
             rows = np.exp(log_softmax(engine.logits([*PROMPT, letters[i], letters[j]])[-3:, letters]))
@@ -80,14 +80,14 @@ def test_sampled_replies_follow_the_models_distribution(tiny_plan, options):
         for start in range(0, count, 20):
             for reply in engine.generate([PROMPT] * 20, each[start : start + 20]):
                 found[letters.index(reply.token_ids[1]), letters.index(reply.token_ids[2])] += 1
-        assert engine._core.loop.scheduler.num_right_guesses > count / 5
+        assert engine._core.loop.scheduler.num_accepted_tokens > count / 5
     assert ((found - expected) ** 2 / expected).sum() < 26.1  # which chance passes once in a thousand times
 
 
-def test_a_draft_that_is_the_model_itself_guesses_every_sampled_token(tiny_plan):
+def test_a_draft_that_is_the_model_itself_draft_tokens_every_sampled_token(tiny_plan):
     params = SamplingParams(max_tokens=60, temperature=1, top_p=0.9, seed=1, ignore_eos=True)
-    _, _, counts = guessing.with_and_without(tiny_plan(), {"draft": tiny_plan()}, [PROMPT], params)
-    assert counts["num_right_guesses"] == counts["num_guesses"] > 30
+    _, _, counts = speculating.with_and_without(tiny_plan(), {"draft": tiny_plan()}, [PROMPT], params)
+    assert counts["num_accepted_tokens"] == counts["num_draft_tokens"] > 30
 
 
 def test_a_draft_needs_the_same_tokens_though_not_the_same_file(tiny_plan, tmp_path):
@@ -119,7 +119,7 @@ def test_a_bad_option_is_refused(tiny_plan, given, error, message):
         Engine(tiny_plan(), **given)
 
 
-def test_the_commands_take_the_options_and_the_server_counts_guesses(tiny_plan):
+def test_the_commands_take_the_options_and_the_server_counts_draft_tokens(tiny_plan):
     flags = ("--speculate", "ngram", "--draft", tiny_plan("int8"))
     plain, guessed = (precast("run", tiny_plan(), "-p", "hi", "--max-tokens", 30, *own) for own in ((), flags))
     assert guessed.returncode == 0 and guessed.stdout == plain.stdout
@@ -132,11 +132,11 @@ def test_the_commands_take_the_options_and_the_server_counts_guesses(tiny_plan):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator's coroutines are written for x86-64")
 @pytest.mark.parametrize("source", ["ngram", "draft on the GPU", "draft on the CPU"])
-def test_an_emulated_gpu_checks_guesses(source, drivers, emulated_int4, tiny_plan):
+def test_an_emulated_gpu_checks_draft_tokens(source, drivers, emulated_int4, tiny_plan):
     drafts = {"draft on the GPU": emulated_int4, "draft on the CPU": tiny_plan("int8")}
     options = {"draft": drafts[source]} if source in drafts else {"speculate": "ngram"}
     params = [SamplingParams(max_tokens=16, temperature=0), SamplingParams(max_tokens=24, seed=0, logit_bias=FEW)]
     replies, expected, counts = emulated.on_fake_gpu(
-        drivers, "sm_90", guessing.with_and_without, emulated_int4, options, [PROMPT[1:], PROMPT[3:]], params
+        drivers, "sm_90", speculating.with_and_without, emulated_int4, options, [PROMPT[1:], PROMPT[3:]], params
     )
-    assert replies == expected and counts["num_right_guesses"] > 2
+    assert replies == expected and counts["num_accepted_tokens"] > 2

@@ -14,13 +14,14 @@ from hypothesis import strategies as st
 
 from precast.runtime import EngineError, Piece, SamplingParams
 from precast.runtime.generation import Generation
+from precast.runtime.kv_cache import FullAttentionManager
 from precast.runtime.loop import StepLoop
-from precast.runtime.pages import PagePool
 from precast.runtime.scheduler import TIER_DELAYS, Scheduler
-from precast.runtime.speculation.draft import Draft
+from precast.runtime.speculation.acceptance import AcceptanceRates, DraftKind
+from precast.runtime.speculation.draft import DraftModel
 from precast.runtime.speculation.ngram import NgramLookup
-from precast.runtime.speculation.odds import Kind, Odds
 from precast.runtime.speculation.speculator import Speculator
+from precast.runtime.step_limits import StepLimits
 from precast.runtime.text.tokenizer import Tokenizer
 
 P, VOCABULARY = 4, 256
@@ -59,21 +60,21 @@ class Model:
         self.simulation, self.rule, self.cost = simulation, rule, cost
         self.vocabulary, self.context, self.slots, self.computed = vocabulary, context, {}, 0
 
-    def step(self, chunks):
-        rows, size = [], sum(chunk.stop - chunk.start for chunk in chunks)
-        assert 0 < size <= self.simulation.scheduler.max_step_tokens
+    def run(self, step):
+        rows, size = [], sum(len(segment.tokens) for segment in step)
+        assert 0 < size <= self.simulation.scheduler.limits.max_tokens
         self.simulation.now += self.cost(size)
         self.computed += size
-        for chunk in chunks:
-            tokens, pages = chunk.request.tokens, chunk.request.pages
-            assert chunk.stop <= self.context and max(tokens[: chunk.stop]) < self.vocabulary
-            for i in range(chunk.start, chunk.stop):
-                self.slots[pages[i // P], i % P] = bytes(tokens[: i + 1])
-        for chunk in chunks:
-            tokens, pages = bytes(chunk.request.tokens), chunk.request.pages
-            for i in range(chunk.stop) if self.simulation.thorough else ():
+        histories = [bytes([*chunk.request.tokens, *chunk.draft_tokens]) for chunk in self.simulation.scheduler.chunks]
+        for segment, tokens in zip(step, histories, strict=True):
+            assert segment.stop <= self.context and max(tokens[: segment.stop]) < self.vocabulary
+            for i, token in enumerate(segment.tokens, segment.start):
+                self.slots[segment.page_table[i // P], i % P] = tokens[:i] + bytes([token])
+        for segment, tokens in zip(step, histories, strict=True):
+            pages = segment.page_table
+            for i in range(segment.stop) if self.simulation.thorough else ():
                 assert self.slots[pages[i // P], i % P] == tokens[: i + 1]
-            for i in range(chunk.stop - chunk.num_wanted, chunk.stop):
+            for i in range(segment.stop - segment.num_logits, segment.stop):
                 rows.append(row := np.zeros(self.vocabulary, np.float32))
                 row[self.rule(self.slots[pages[i // P], i % P]) % self.vocabulary] = 20
         return rows
@@ -82,19 +83,26 @@ class Model:
         pass
 
 
+class WatchedScheduler(Scheduler):
+    def make_step(self, chunks):
+        self.chunks = chunks
+        return super().make_step(chunks)
+
+
 class Simulation:
     """The loop's own thread is parked throughout, while the test runs its steps."""
 
     def __init__(self, rule, *, ngram=False, draft=None, cost=roofline, pages=4000, budget=256, **options):
         self.now, self.thorough, self.rule, self.asked, self.replies = 0.0, pages < 100, rule, {}, {}
         cache, size = options.pop("prefix_cache", True), options.pop("draft_size", 0.1)
-        self.scheduler = Scheduler(PagePool(pages), page_size=P, max_step_tokens=budget, prefix_cache=cache)
+        limits = StepLimits(budget, budget, budget)
+        self.scheduler = WatchedScheduler(FullAttentionManager(pages, page_size=P, prefix_cache=cache), limits)
         self.draft = draft and Model(self, draft, lambda tokens: size * cost(tokens), **options)
         if draft:
-            manifest = SimpleNamespace(
-                page_size=P, max_step_tokens=budget, max_context=self.draft.context, vocabulary=self.draft.vocabulary
+            manifest = SimpleNamespace(page_size=P, max_context=self.draft.context, vocab_size=self.draft.vocabulary)
+            draft = DraftModel(
+                self.draft, manifest, limits, self.scheduler, model_vocab_size=VOCABULARY, relative_size=min(size, 0.5)
             )
-            draft = Draft(self.draft, manifest, vocabulary=VOCABULARY, relative_size=min(size, 0.5))
         speculator = Speculator(self.scheduler, ngram=ngram, draft=draft, clock=lambda: self.now)
         self.loop = StepLoop(self.scheduler, Model(self, rule, cost), speculator if ngram or draft else None)
         parked, self._resume = threading.Event(), threading.Event()
@@ -122,9 +130,10 @@ class Simulation:
     def step(self):
         if self.loop._active:
             self.loop._step()
-        running, pool = self.scheduler.running, self.scheduler.pool
-        assert all(len(request.pages) <= -(-len(request.tokens) // P) for request in running)
-        assert pool.num_used == len({page for r in running for page in r.pages}) == pool.num_pages - pool.num_free
+        cache, pool = self.scheduler.cache, self.scheduler.cache.pool
+        tables = {request: cache.page_table(request, 10**6) for request in self.scheduler.running}
+        assert all(len(pages) <= -(-len(request.tokens) // P) for request, pages in tables.items())
+        assert pool.num_used == len(set().union(*tables.values())) == pool.num_pages - pool.num_free
 
     def drain(self):
         """Returns the time taken."""
@@ -137,7 +146,7 @@ class Simulation:
                 history.append(self.rule(history))
             assert self.replies[generation] == history[len(prompt) :]
         self.asked.clear()
-        assert self.scheduler.pool.num_used == 0
+        assert self.scheduler.cache.pool.num_used == 0
         return self.now - start
 
 
@@ -150,7 +159,7 @@ actions = st.one_of(
 drafts = st.sampled_from([{}, {"vocabulary": 2}, {"vocabulary": 300}, {"context": 3 * P}])
 
 
-def test_guesses_change_no_reply_and_no_history_whatever_happens_around_them():
+def test_draft_tokens_change_no_reply_and_no_history_whatever_happens_around_them():
     seen = []
 
     @settings(max_examples=200)
@@ -175,7 +184,7 @@ def test_guesses_change_no_reply_and_no_history_whatever_happens_around_them():
                     simulation.step()
             simulation.drain()
             done = simulation.scheduler
-            seen.append(done.num_preemptions and 0 < done.num_right_guesses < done.num_guesses)
+            seen.append(done.num_preemptions and 0 < done.num_accepted_tokens < done.num_draft_tokens)
 
     check()
     assert sum(seen) > 20
@@ -195,7 +204,7 @@ def speedup(rule, batches, *, cost=roofline, prompt_tokens=50, **options):
     return seconds[0] / seconds[1]
 
 
-def test_right_guesses_save_most_of_what_the_costs_allow():
+def test_right_draft_tokens_save_most_of_what_the_costs_allow():
     assert speedup(copying, [(1, 300)], ngram=True) > 3.8  # of at most 4.5
     assert speedup(unpredictable, [(1, 300)], draft=erring(unpredictable, 0.3)) > 1.6  # of at most 1.8
 
@@ -213,23 +222,28 @@ def test_right_guesses_save_most_of_what_the_costs_allow():
     ],
     ids=["no repeats", "wrong draft", "slow draft", "short answer", "crowd, draft", "crowd, ngram", "no spare work"],
 )
-def test_it_backs_off_where_guessing_does_not_pay(rule, batches, options):
+def test_it_backs_off_where_drafting_does_not_pay(rule, batches, options):
     assert speedup(rule, batches, **options) > 0.96
 
 
-def test_a_request_whose_guesses_are_all_doubtful_soon_stops_trusting_the_others():
-    unknown, sure, doubtful, engine = Kind("draft", 0.6), Kind("draft", 0.95), Kind("draft", 0.05), Odds(256, 12)
+def test_a_request_whose_draft_tokens_are_all_doubtful_soon_stops_trusting_the_others():
+    unknown, sure, doubtful, engine = (
+        DraftKind("draft", 0.6),
+        DraftKind("draft", 0.95),
+        DraftKind("draft", 0.05),
+        AcceptanceRates(256, 12),
+    )
     for number in range(100):
         engine.record(sure, number % 4 > 0)
-    request = Odds(64, 3, engine)
-    assert request.chance_of_any(unknown) > 0.7
+    request = AcceptanceRates(64, 3, engine)
+    assert request.mean_rate(unknown) > 0.7
     for number in range(12):
         request.record(doubtful, number == 0)
-        request.record(Kind("ngram", 0.5), True)
-    assert request.chance_of_any(unknown) < 0.2
+        request.record(DraftKind("ngram", 0.5), True)
+    assert request.mean_rate(unknown) < 0.2
 
 
-def test_it_starts_again_once_the_load_has_gone_or_the_guesses_improve():
+def test_it_starts_again_once_the_load_has_gone_or_the_draft_tokens_improve():
     wrong = [1]
     with closing(Simulation(unpredictable, draft=lambda history: unpredictable(history) ^ wrong[0])) as simulation:
         for requests in (16, 1):
@@ -280,4 +294,4 @@ def test_the_draft_skips_a_prefix_that_it_has_computed():
     ],
 )
 def test_the_lookup_continues_the_latest_of_the_longest_matches(tokens, expected):
-    assert [token for _, (token, _) in zip(range(4), NgramLookup(tokens).guesses(), strict=False)] == expected
+    assert [token for _, (token, _) in zip(range(4), NgramLookup(tokens).propose(), strict=False)] == expected

@@ -80,7 +80,8 @@ def compile_plan(model, folder, vendor="cuda"):
 
 
 def environment(drivers, gpu):
-    return {**os.environ, "LD_LIBRARY_PATH": str(drivers), "FAKE_GPU": gpu, "PYTHONPATH": str(HERE)}
+    path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "LD_LIBRARY_PATH": str(drivers), "FAKE_GPU": gpu, "PYTHONPATH": path}
 
 
 def on_fake_gpu(drivers, gpu, function, *arguments):

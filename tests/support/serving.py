@@ -19,16 +19,16 @@ HOLD_TOKEN, FATAL_TOKEN, STUCK_TOKEN = 200, 201, 202
 RIGGED = f"""
 import sys, time
 from precast.cli.main import main
-from precast.runtime.cpu.executor import CpuExecutor as Executor
+from precast.runtime.scheduler import Scheduler
 
-def step(self, chunks, real=Executor.step):
+def make_step(self, chunks, real=Scheduler.make_step):
     firsts = [chunk.request.tokens[0] for chunk in chunks]
     if {FATAL_TOKEN} in firsts:
         raise RuntimeError("rigged")
     time.sleep(600 if {STUCK_TOKEN} in firsts else 0.2 if {HOLD_TOKEN} in firsts else 0)
     return real(self, chunks)
 
-Executor.step = step
+Scheduler.make_step = make_step
 sys.exit(main())
 """
 

@@ -43,7 +43,7 @@ def every_format(*, experts):
 
 def built(name, folder):
     program = every_format(experts=name in WITH_EXPERTS)
-    TARGETS[name].build(emit_module(program, TARGETS[name], 256), folder / "kernels.so")
+    TARGETS[name].build(emit_module(program, TARGETS[name]), folder / "kernels.so")
     return folder / "kernels.so"
 
 

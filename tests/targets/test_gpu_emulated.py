@@ -94,7 +94,7 @@ def test_greedy_choice_stays_on_the_device_and_the_pool_follows_free_memory(driv
 
 def test_a_pool_that_does_not_fit_is_a_clear_error(drivers, emulated_int4):
     error = emulated.on_fake_gpu(drivers, "sm_90", gpu_runs.error_from, emulated_int4, {"kv_cache_tokens": 10**7})
-    assert "out of memory" in error and "--kv-cache-tokens" in error
+    assert "the free memory holds" in error and "--kv-cache-tokens" in error
 
 
 def test_code_runs_on_its_own_architecture_and_later_minor_ones(drivers):

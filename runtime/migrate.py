@@ -1,0 +1,29 @@
+"""Read the manifest of an earlier plan format as one of today's. No file is changed, and nothing else knows of them."""
+
+from typing import Any
+
+
+def migrate(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return a manifest's fields in today's format. `format` still says which one the file has."""
+    return _from_format_1(fields) if fields.get("format") == 1 else fields
+
+
+def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+    """Declare what format 1 left unsaid: each plan generated text on Linux, and one number was all three limits."""
+    limits = dict.fromkeys(("max_tokens", "max_sequences", "max_logits"), old["max_step_tokens"])
+    lengths = {
+        "tokens": "num_tokens",
+        "positions": "num_tokens",
+        "table_starts": "num_tokens",
+        "page_tables": "num_table_entries",
+        "logits_indices": "num_logits",
+    }
+    return {
+        **old,
+        "task": "generate",
+        "vocab_size": old["vocabulary"],
+        "inputs": [{"name": name, "dtype": "int32", "shape": [length]} for name, length in lengths.items()],
+        "outputs": [{"name": "logits", "dtype": "float32", "shape": ["num_logits", old["vocabulary"]]}],
+        "state": [{"kind": "attention", **cache} for cache in old["caches"]],
+        "targets": [{**x, "needs": {**x["needs"], "os": "linux"}, "limits": limits} for x in old["targets"]],
+    }

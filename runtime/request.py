@@ -1,0 +1,42 @@
+"""A sequence as the scheduler sees it, and the part of it that one step computes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(eq=False)
+class Request:
+    """One sequence. Its generation appends tokens; the scheduler keeps the rest."""
+
+    tokens: list[int]
+    next_logits_position: int  # the first position whose logits are still needed
+    tier: str = "default"
+    owner: bytes = b""  # pages are shared only between requests with the same one
+    needs_logits: bool = True  # or else only the best token
+    rank: tuple[int, int] = (0, 0)  # lower runs first and is preempted last
+    num_computed_tokens: int = 0
+    num_cached_tokens: int | None = None  # found in the prefix cache when first admitted
+    num_draft_computed_tokens: int = 0  # by a draft model, under the same page numbers
+    page_keys: list[bytes] = field(default_factory=list)  # of its first full pages, as far as they have been needed
+
+    @property
+    def num_pending_tokens(self) -> int:
+        return len(self.tokens) - self.num_computed_tokens
+
+
+class Chunk(NamedTuple):
+    """Positions `start` to `stop` of a request, of which the last `num_logits` get logits."""
+
+    request: Request
+    start: int
+    stop: int
+    num_logits: int
+    draft_tokens: Sequence[int] = ()  # at the positions past the request's end. They never enter its own tokens
+
+    @property
+    def tokens(self) -> list[int]:
+        own = self.request.tokens
+        if self.stop <= len(own):
+            return own[self.start : self.stop]
+        return [*own[self.start :], *self.draft_tokens[max(self.start - len(own), 0) : self.stop - len(own)]]
