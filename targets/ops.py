@@ -91,11 +91,15 @@ class Norm:
 class Rotary:
     """Rotation of each head's leading features by the angles of the token's position."""
 
-    cos: Array  # [positions, pairs]
-    sin: Array
+    cos: Rows | Array  # each token's own, or a table of [positions, pairs]
+    sin: Rows | Array
     head_dim: int
     interleaved: bool
     positions: Indices = POSITIONS
+
+    @property
+    def pairs(self) -> int:
+        return self.cos.width if isinstance(self.cos, Rows) else self.cos.shape[1]
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,15 @@ class Embed(Op):
 
     table: Matrix
     tokens: Indices = TOKENS
+
+
+@dataclass(frozen=True)
+class Sinusoid(Op):
+    """The cosine or the sine of each token's position times each frequency."""
+
+    function: str  # Cos or Sin
+    frequencies: Array
+    positions: Indices = POSITIONS
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Context:
         self.ops: list[ops.Op] = []
         self.constants = Constants()
         self.activations: dict[ir.Value, Activation] = {}
+        self.angles: dict[ir.Value | None, ops.Array | None] = {}  # positions, alone or times these frequencies
 
     def new_rows(self, width: int) -> ops.Rows:
         """The output of the next operation."""

@@ -17,7 +17,7 @@ LARGEST_FORMULA = 64  # inlining copies a formula for each use, which would othe
 
 def take_wanted_rows(program: Ops) -> Ops:
     """After the last attention no token affects another, so go on with only those whose logits are wanted."""
-    per_token = (ops.Attend, ops.Rotate, ops.Embed)  # these read an input that is as long as the whole step
+    per_token = (ops.Attend, ops.Rotate, ops.Embed, ops.Sinusoid)  # these read an input as long as the whole step
     cut = 1 + max(i for i, op in enumerate(program) if isinstance(op, per_token))
     needed = {x for op in program[cut:] for x in ops.inputs(op)} | set(program[-1].outputs)
     crossing = [x for op in program[:cut] for x in op.outputs if x in needed]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from precast.compiler.lower import fuse
+from precast.compiler.lower import angles, fuse
 from precast.compiler.lower.by_expert import split_origin
 from precast.compiler.lower.constants import Origin
 from precast.compiler.lower.context import Context, Node
@@ -36,8 +36,10 @@ def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16") -
     for onnx_node in graph:
         if not is_constant(onnx_node.outputs[0]):
             node = Node(onnx_node, context)
-            node.require(onnx_node.domain == "" and onnx_node.op_type in RULES, "there is no rule for that operator")
-            RULES[onnx_node.op_type](node)
+            rule = (angles.find_rule(node) or RULES.get(onnx_node.op_type)) if onnx_node.domain == "" else None
+            if rule is None:
+                raise node.refuse("there is no rule for that operator")
+            rule(node)
             node.require_attributes_read()
     logits = next((context.activations.get(value) for value in graph.outputs if value.name == "logits"), None)
     if logits is None or len(logits.shape) != 1:

@@ -51,18 +51,25 @@ def _layer_normalization(node: Node) -> None:
 
 
 def _rotary_embedding(node: Node) -> None:
-    x, heads, context = node.flat(0), node.attribute("num_heads", 0), node.context.max_context
-    node.require(node.is_graph_input(3, "position_ids"), "its positions should be the graph's position_ids")
+    x, heads = node.flat(0), node.attribute("num_heads", 0)
     node.require(heads > 0 and x.width % heads == 0, "num_heads should divide its features")
     turned = node.attribute("rotary_embedding_dim", 0) or x.width // heads
-    tables = []
-    for table in (node.constant(1), node.constant(2)):
-        shape = constant_shape(table)
-        fits = len(shape) == 2 and shape[0] >= context and 2 * shape[1] == turned <= x.width // heads
-        node.require(fits, f"its tables should be [{context} or more, {turned // 2}], not {list(shape)}")
-        tables.append(node.context.constants.array(table))
-    rotary = ops.Rotary(tables[0], tables[1], x.width // heads, bool(node.attribute("interleaved", 0)))
+    node.require(turned % 2 == 0 and turned <= x.width // heads, "it should rotate an even number of a head's features")
+    cos, sin = (_rotary_operand(node, number, turned // 2) for number in (1, 2))
+    rotary = ops.Rotary(cos, sin, x.width // heads, bool(node.attribute("interleaved", 0)))
     node.emit([x.width], lambda outputs: ops.Rotate(outputs, x, rotary))
+
+
+def _rotary_operand(node: Node, number: int, pairs: int) -> ops.Rows | ops.Array:
+    """Cosines and sines are given for each token, or else as a table that the positions index."""
+    if node.input(3) is None:
+        node.require(node.flat(number).width == pairs, f"input {number} should have {pairs} features")
+        return node.flat(number)
+    node.require(node.is_graph_input(3, "position_ids"), "its positions should be the graph's position_ids")
+    shape, context = constant_shape(node.constant(number)), node.context.max_context
+    fits = len(shape) == 2 and shape[0] >= context and shape[1] == pairs
+    node.require(fits, f"its tables should be [{context} or more, {pairs}], not {list(shape)}")
+    return node.context.constants.array(node.constant(number))
 
 
 def _attention(node: Node) -> None:

@@ -11,6 +11,7 @@ from precast.targets.cpu.vector import across_lanes, fma, load_padded, parallel,
 from precast.targets.formulas import evaluate
 from precast.targets.layout import PANEL
 from precast.targets.panels import Panel, fp8_value
+from precast.targets.rope import rotary_row, sinusoid_value
 from precast.targets.tir import (
     Arguments,
     Buffer,
@@ -92,13 +93,13 @@ def read_head(
     write: Callable[[Expr, Expr], None],
 ) -> None:
     """Call `write(feature, value)` for each feature of one head, rotated if there is a `rotary`."""
-    start, pairs = head * head_dim, rotary.cos.shape[1] if rotary else 0
+    start, pairs = head * head_dim, rotary.pairs if rotary else 0
     if rotary:
-        position = let(index(load(args[rotary.positions], token)))
+        row = rotary_row(rotary, args, token)
         with loop(pairs) as pair:
             first, second = (2 * pair, 2 * pair + 1) if rotary.interleaved else (pair, pair + pairs)
             x, y = (let(load(rows, token, start + feature)) for feature in (first, second))
-            cos, sin = (let(load(args[table], position, pair)) for table in (rotary.cos, rotary.sin))
+            cos, sin = (let(load(args[table], row, pair)) for table in (rotary.cos, rotary.sin))
             write(first, fma(x, cos, y * sin * splat(-1.0, 1)))
             write(second, fma(y, cos, x * sin))
     if 2 * pairs < head_dim:
@@ -139,6 +140,13 @@ def rotate(op: ops.Rotate, args: Arguments) -> None:
             store(output, token, head * head_dim + feature, value=value)
 
         read_head(args[op.input], token, head, head_dim, op.rotary, args, write)
+
+
+def sinusoid(op: ops.Sinusoid, args: Arguments) -> None:
+    """Compute RoPE's cosines or sines for the step's tokens."""
+    (output,) = op.outputs
+    with parallel(args.tokens) as token, loop(output.width) as pair:
+        store(args[output], token, pair, value=sinusoid_value(op, args, token, pair))
 
 
 def take_wanted(op: ops.TakeWanted, args: Arguments) -> None:

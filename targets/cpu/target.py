@@ -69,6 +69,8 @@ class CpuTarget:
                     rowwise.normalize(op, args, self.isa.lanes)
                 case ops.Rotate():
                     rowwise.rotate(op, args)
+                case ops.Sinusoid():
+                    rowwise.sinusoid(op, args)
                 case ops.TakeWanted():
                     rowwise.take_wanted(op, args)
                 case _:

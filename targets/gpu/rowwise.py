@@ -11,6 +11,7 @@ from precast.targets.gpu.dequantize import load_group
 from precast.targets.gpu.device import TEAM, Thread, Vendor, launch, sigmoid, tanh
 from precast.targets.layout import PANEL
 from precast.targets.panels import Panel
+from precast.targets.rope import rotary_row, sinusoid_value
 from precast.targets.tir import (
     Arguments,
     Buffer,
@@ -73,13 +74,12 @@ def head_feature(
     """One feature of the head that begins at `start`, rotated if there is a `rotary`."""
     value = Variable(load(rows, token, start + feature))
     if rotary:
-        pairs = rotary.cos.shape[1]
+        pairs = rotary.pairs
         with when(feature < 2 * pairs):
             pair, second = (feature // 2, feature % 2) if rotary.interleaved else (feature % pairs, feature // pairs)
             partner = load(rows, token, start + feature + (1 - 2 * second) * (1 if rotary.interleaved else pairs))
-            cos, sin = (
-                load(args[table], load(args[rotary.positions], token), pair) for table in (rotary.cos, rotary.sin)
-            )
+            row = rotary_row(rotary, args, token)
+            cos, sin = (load(args[table], row, pair) for table in (rotary.cos, rotary.sin))
             value.set(value.get() * cos + partner * sin * cast("float32", cast("int32", 2 * second - 1)))
     return let(value.get())
 
@@ -119,6 +119,13 @@ def rotate(op: ops.Rotate, args: Arguments, vendor: Vendor) -> None:
             i,
             value=head_feature(args[op.input], token, i - feature, feature, op.rotary, args),
         )
+
+
+def sinusoid(op: ops.Sinusoid, args: Arguments, vendor: Vendor) -> None:
+    """Compute RoPE's cosines or sines for the step's tokens."""
+    (output,) = op.outputs
+    with launch(vendor, [args.tokens], 2 * TEAM) as thread, thread.share_of(output.width) as pair:
+        store(args[output], thread.block[0], pair, value=sinusoid_value(op, args, thread.block[0], pair))
 
 
 def take_wanted(op: ops.TakeWanted, args: Arguments, vendor: Vendor) -> None:

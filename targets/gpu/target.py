@@ -98,6 +98,7 @@ _KERNELS: dict[type, Any] = {
     ops.Map: rowwise.map_rows,
     ops.Normalize: rowwise.normalize,
     ops.Rotate: rowwise.rotate,
+    ops.Sinusoid: rowwise.sinusoid,
     ops.Route: experts.route,
     ops.Experts: experts.mix,
     ops.TakeWanted: rowwise.take_wanted,

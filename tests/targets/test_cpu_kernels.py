@@ -51,6 +51,7 @@ OPS = {
     "wide": ops.Linear(tuple(ops.Rows(f"y{m.name}", m.outputs) for m in WIDE), ops.Rows("x", 40), WIDE),
     **{name: attend_op(*shape) for name, shape in HEAD_SHAPES.items()},
     **{f: ops.Map((ops.Rows("y", 100),), ops.Apply(f, (ops.Rows("x", 100),))) for f in ("Sigmoid", "Tanh")},
+    **{f: ops.Sinusoid((ops.Rows("y", 67),), f, ops.Array("frequencies", (67,))) for f in ("Cos", "Sin")},
 }
 
 
@@ -217,3 +218,13 @@ def test_every_kernel_builds_with_the_real_dot_product_instruction(instructions,
         f"{instructions.name}-on-{instructions.name}.so", lambda path: build_library(CpuTarget(instructions), OPS, path)
     )
     assert len(re.findall(encoding, library.read_bytes(), re.DOTALL)) >= 256
+
+
+@pytest.mark.parametrize("function", ["Cos", "Sin"])
+def test_sinusoids_keep_float32s_precision_at_any_position_and_their_bits_in_any_batch(function, kernels):
+    positions = np.r_[0, 1, 2**24 - 1, np.geomspace(2, 2**24 - 1, 200)].astype(np.int32)
+    frequencies = np.r_[-1, 3, 0, np.geomspace(1, 1e-7, 64)].astype(np.float32)
+    angles = np.outer(positions.astype(np.float32), frequencies).astype(np.float64)
+    result = kernels.call(function, [frequencies, positions], angles.shape)
+    assert np.abs(result - getattr(np, function.lower())(angles)).max() < 6e-8
+    assert np.array_equal(kernels.call(function, [frequencies, positions[2:3]], (1, 67)), result[2:3])
