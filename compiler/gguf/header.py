@@ -18,6 +18,10 @@ from precast.compiler.gguf.tensor import FLOAT_TYPES, OTHER_QUANTIZATION, GgufTe
 from precast.runtime.errors import ModelError
 
 VERSIONS = (2, 3)
+MAX_HEADER_BYTES = 1 << 28
+MAX_VALUES = 1 << 22  # in all of a header's arrays; the largest vocabularies and their merges take a quarter of that
+MAX_ENTRIES = 1 << 16  # of metadata, and of tensors
+MAX_AXES = 4
 CONVERT = "Convert the model again with llama.cpp's convert_hf_to_gguf.py, or compile its checkpoint."
 
 
@@ -50,7 +54,7 @@ def _read_part(path: Path) -> Header:
                 f"{path} is not a GGUF file: it does not start with 'GGUF'. It may be a saved web page, "
                 "or the older GGML format. Download the model's .gguf file itself."
             )
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        with mmap.mmap(file.fileno(), min(path.stat().st_size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as content:
             try:
                 return _parse(path, _Cursor(content))
             except (struct.error, ValueError, TypeError, ArithmeticError, RecursionError) as error:
@@ -62,11 +66,10 @@ def _parse(path: Path, cursor: "_Cursor") -> Header:
     if version not in VERSIONS:
         kind = f"version {version}" if version & 0xFFFF else "big-endian"
         raise ModelError(f"{path} is {kind} GGUF, and Precast reads little-endian versions 2 and 3. {CONVERT}")
+    if max(tensor_count, field_count) > MAX_ENTRIES:
+        raise ValueError("too many entries")
     metadata = {cursor.text(): cursor.value(*cursor.unpack("<I")) for _ in range(field_count)}
-    listed: list[Any] = [
-        (cursor.text(), cursor.unpack(f"<{cursor.unpack('<I')[0]}Q")[::-1], *cursor.unpack("<IQ"))
-        for _ in range(tensor_count)
-    ]
+    listed: list[Any] = [(cursor.text(), cursor.shape(), *cursor.unpack("<IQ")) for _ in range(tensor_count)]
     start = cursor.offset + -cursor.offset % metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     tensors = {}
     for name, shape, number, offset in listed:
@@ -83,6 +86,7 @@ def _parse(path: Path, cursor: "_Cursor") -> Header:
 class _Cursor:
     def __init__(self, content: mmap.mmap) -> None:
         self._content, self.offset = content, 0
+        self._values = 0
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from(layout, self._content, self.offset)
@@ -92,12 +96,21 @@ class _Cursor:
     def text(self) -> str:
         return self._take(*self.unpack("<Q")).decode(errors="replace")
 
+    def shape(self) -> tuple[int, ...]:
+        (axes,) = self.unpack("<I")
+        if axes > MAX_AXES:
+            raise ValueError("too many axes")
+        return self.unpack(f"<{axes}Q")[::-1]
+
     def value(self, kind: int) -> Any:
         if kind == GGUFValueType.STRING:
             return self.text()
         if kind != GGUFValueType.ARRAY:
             return self._numbers(kind, 1)[0]
         kind, count = self.unpack("<IQ")
+        self._values += count
+        if self._values > MAX_VALUES:
+            raise ValueError("too many values")
         if kind in GGUFReader.gguf_scalar_to_np:
             return self._numbers(kind, count)
         return [self.value(kind) for _ in range(count)]
@@ -109,5 +122,5 @@ class _Cursor:
     def _take(self, size: int) -> bytes:
         start, self.offset = self.offset, self.offset + size
         if self.offset > len(self._content):
-            raise ValueError("past the end of the file")
+            raise ValueError("past the end of the file, or of any real header")
         return self._content[start : self.offset]
