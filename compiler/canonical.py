@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from precast.compiler.outputs import PRODUCER
@@ -19,12 +20,35 @@ class CanonicalGraph:
         self.positions = ir.val("position_ids", ir.DataType.INT64, ["batch", "tokens"])
         self.graph = ir.Graph([self.tokens, self.positions], [], nodes=[], opset_imports={"": OPSET}, name="decoder")
         self.model = ir.Model(self.graph, ir_version=IR_VERSION, producer_name=PRODUCER)
+        self._sinusoids: dict[tuple[tuple[float, ...], float], list[ir.Value]] = {}
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
         """Add one, under the tensor's name."""
         value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self.graph.register_initializer(value)
         return value
+
+    def sinusoids(self, frequencies: tuple[float, ...], gain: float) -> list[ir.Value]:
+        """Return RoPE's cosines and sines, each [batch, tokens, pairs]. Layers with the same RoPE share them."""
+        name = f"rope.{len(self._sinusoids)}"
+
+        def op(part: str, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+            output = ir.val(f"{name}.{part}")
+            self.graph.append(ir.node(op_type, inputs, attributes, outputs=[output], name=output.name))
+            return output
+
+        def constant(part: str, value: object, dtype: type = np.float32) -> ir.Value:
+            return self.initializer(ir.Tensor(np.array(value, dtype), name=f"{name}.{part}"))
+
+        if (frequencies, gain) not in self._sinusoids:
+            column = op("column", "Unsqueeze", self.positions, constant("axis", [-1], np.int64))
+            angles = op("angles", "Mul", op("positions", "Cast", column, to=FLOAT), constant("inv_freq", frequencies))
+            both = {"cos": op("cos", "Cos", angles), "sin": op("sin", "Sin", angles)}
+            if gain != 1:
+                factor = constant("gain", gain)
+                both = {part: op(f"{part}.scaled", "Mul", value, factor) for part, value in both.items()}
+            self._sinusoids[frequencies, gain] = list(both.values())
+        return self._sinusoids[frequencies, gain]
 
     def attention(
         self, name: str, layer: int, qkv: Sequence[ir.Value], head_dim: int, attributes: Mapping[str, Any]

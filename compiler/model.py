@@ -44,11 +44,11 @@ class Model:
 def read_graph(source: Source, display: Progress, max_context: int | None = None) -> ir.Model:
     """Export a checkpoint or a GGUF file, or normalize an ONNX file."""
     if source.gguf_file:
-        return read_gguf(source, display)
+        return read_gguf(source, display, max_context)
     if source.onnx_file:
         read_tokenizer_files(source.folder)  # a missing one is reported before the slow part
         return normalize(onnx_file.load_onnx(source.folder, source.onnx_file), source.folder, max_context, display)
     decoder, unknown = describe_checkpoint(source.folder)
     if unknown:
         display.note(f"config.json has fields that are no part of this architecture: {', '.join(unknown)}.")
-    return export_checkpoint(decoder, source.folder, display.note)
+    return export_checkpoint(decoder.for_context(max_context, display.note), source.folder, display.note)

@@ -11,7 +11,7 @@ from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.matrices import Floats, keep_outputs
 from precast.compiler.export.quantized.stored import Held, Scheme, Stored
 from precast.compiler.export.rope import Rope
-from precast.compiler.normalize.context import METADATA_KEY
+from precast.compiler.normalize.context import ContextLimits
 from precast.compiler.onnx_file import lazy_tensor
 from precast.quantize.formats import GROUP, count_groups
 from precast.quantize.graph import CODE_TYPES
@@ -20,12 +20,11 @@ from precast.quantize.graph import CODE_TYPES
 class GraphBuilder:
     """Values and nodes are named after the checkpoint's modules, for whoever reads or edits the graph."""
 
-    def __init__(self, checkpoint: Checkpoint, context: int, scheme: Scheme | None = None) -> None:
-        self.checkpoint, self.context, self._scheme = checkpoint, context, scheme
+    def __init__(self, checkpoint: Checkpoint, context: ContextLimits, scheme: Scheme | None = None) -> None:
+        self.checkpoint, self._scheme = checkpoint, scheme
         self._canonical = CanonicalGraph()
         self.tokens, self.positions = self._canonical.tokens, self._canonical.positions
-        self._canonical.model.metadata_props[METADATA_KEY] = str(context)
-        self._rope_tables: dict[Rope, list[ir.Value]] = {}
+        context.record(self._canonical.model)
         self._reordered: dict[tuple[ir.Value, bytes], ir.Value] = {}
 
     def op(self, name: str, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
@@ -102,15 +101,9 @@ class GraphBuilder:
 
     def rotate(self, name: str, x: ir.Value, rope: Rope, heads: int, head_dim: int) -> ir.Value:
         """Rotary position embedding."""
-        if rope not in self._rope_tables:
-            self._rope_tables[rope] = [self._rope_table(rope, function) for function in (np.cos, np.sin)]
-            if 0 < rope.short_context < self.context:
-                self.checkpoint.note(
-                    "longrope uses its long factors at every position, "
-                    f"unless --max-context is {rope.short_context} or less."
-                )
+        cos, sin = self._canonical.sinusoids(rope.frequencies, rope.gain)
         partly = {"rotary_embedding_dim": turned} if (turned := 2 * len(rope.frequencies)) < head_dim else {}
-        return self.op(name, "RotaryEmbedding", x, *self._rope_tables[rope], self.positions, num_heads=heads, **partly)
+        return self.op(name, "RotaryEmbedding", x, cos, sin, num_heads=heads, **partly)
 
     def attention(self, name: str, layer: int, qkv: list[ir.Value], head_dim: int, **attributes: Any) -> ir.Value:
         """Causal attention, with the layer's past as inputs of the graph and its present as outputs."""
@@ -120,14 +113,6 @@ class GraphBuilder:
         """The model that ends in `logits`."""
         self.checkpoint.require_all_used()
         return self._canonical.finish(logits, vocabulary)
-
-    def _rope_table(self, rope: Rope, function: np.ufunc) -> ir.Value:
-        def read() -> np.ndarray[Any, Any]:
-            """By now `limit_context` has put the plan's own context in the metadata."""
-            return rope.within(int(self._canonical.model.metadata_props[METADATA_KEY])).table(function, self.context)
-
-        name = f"rope.{len(self._rope_tables)}.{function.__name__}"
-        return self._canonical.initializer(lazy_tensor(name, FLOAT, (self.context, len(rope.frequencies)), read))
 
     def _widened(self, tensor: ir.TensorProtocol) -> ir.Value:
         """A weight keeps its stored type, and a `Cast` widens it."""

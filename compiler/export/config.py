@@ -1,9 +1,9 @@
 """A checkpoint's `config.json`, read so that nothing which changes the arithmetic is overlooked."""
 
-import math
 import re
 from typing import Any, TypeVar
 
+from precast.compiler.normalize.context import MAX_POSITIONS
 from precast.runtime.errors import ModelError
 
 Value = TypeVar("Value", int, float, bool, str, dict[str, Any], list[Any])
@@ -19,13 +19,16 @@ ARITHMETIC: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "is_encoder_decoder": (False,),
     "add_cross_attention": (False,),
+    "kv_sharing_modes": (),
     "layer_types": (),
     "logit_scale": (1,),
     "logits_scaling": (1,),
     "no_rope_layers": (),
     "num_experts": (0,),
+    "num_kv_shared_layers": (0,),
     "num_local_experts": (0,),
     "partial_rotary_factor": (1,),
+    "per_layer_config": ({},),
     "query_pre_attn_scalar": (),
     "residual_multiplier": (1,),
     "rope_interleaved": (False,),
@@ -36,6 +39,20 @@ ARITHMETIC: dict[str, tuple[Any, ...]] = {
     "use_sliding_window": (False,),
 }
 """Fields known to change what some model computes, with the values besides null at which they change nothing."""
+
+LIMITS = {
+    **dict.fromkeys(("max_position_embeddings", "n_positions", "context_length"), MAX_POSITIONS),
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "block_count"), 1 << 12),
+    **dict.fromkeys(("num_attention_heads", "n_head", "attention.head_count"), 1 << 12),
+    **dict.fromkeys(("head_dim", "attention.key_length"), 1 << 12),
+    **dict.fromkeys(("num_experts", "num_local_experts", "expert_count"), 1 << 14),
+    **dict.fromkeys(("hidden_size", "n_embd", "embedding_length"), 1 << 20),
+    **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "n_inner"), 1 << 22),
+    **dict.fromkeys(("feed_forward_length", "expert_feed_forward_length"), 1 << 22),
+    "vocab_size": 1 << 24,
+}
+"""The largest of each size, by its names in config.json and in GGUF. They are checked before anything is allocated."""
+LARGEST: dict[type, float] = {int: 2**63 - 1, float: 3e38}  # of any other number
 
 DESCRIPTIVE = re.compile(
     r"_name_or_path|architectures|chunk_size_feed_forward|(torch_)?dtype|id2label|label2id|initializer_range"
@@ -62,6 +79,16 @@ class Config:
         """Fields that change nothing in this family."""
         self._read.update(names)
 
+    def alias(self, **other_names: str) -> None:
+        """Let a field that is set under another name win over the field itself."""
+        self._read.update(other_names.values())
+        given = {name: self._fields.get(other) for name, other in other_names.items()}
+        self._fields |= {name: value for name, value in given.items() if value is not None}
+
+    def unset_zeros(self, *names: str) -> None:
+        """Treat these fields as absent where they are zero."""
+        self._fields |= {name: None for name in names if self._fields.get(name) == 0}
+
     def section(self, name: str) -> "Config":
         """A config within this one, whose unread fields count as this one's."""
         self._sections.append(Config(self.require(name, dict), f"{self._where}'s {name}"))
@@ -71,9 +98,12 @@ class Config:
         """A field, or None if it is absent or null. Numbers must be positive."""
         self._read.add(name)
         value: Any = self._fields.get(name)
-        if kind is float and type(value) is int:
+        largest = LIMITS.get(name, LARGEST.get(kind))
+        if largest and type(value) in (int, float) and value > largest:
+            raise ModelError(f"In {self._where}, {name} is {value}, and Precast takes at most {largest:,}. Correct it.")
+        if kind is float and type(value) is int and value > 0:
             value = float(value)
-        out_of_range = isinstance(value, int | float) and kind is not bool and not 0 < value < math.inf
+        out_of_range = isinstance(value, int | float) and kind is not bool and not value > 0
         if value is not None and (out_of_range or type(value) is not kind):
             expected = f"a positive {kind.__name__}" if kind in (int, float) else f"a {kind.__name__}"
             raise ModelError(f"In {self._where}, {name} is {value!r} and should be {expected}. Correct it.")

@@ -1,14 +1,14 @@
 """The blocks of a Llama-like decoder, and the description that a family fills in."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx_ir as ir
 
 from precast.compiler.export.builder import GraphBuilder
 from precast.compiler.export.checkpoint import Checkpoint
-from precast.compiler.export.config import Config
+from precast.compiler.export.config import LIMITS, Config
 from precast.compiler.export.description import Description, read_activation
 from precast.compiler.export.mixture import Mixture
 from precast.compiler.export.rope import Rope, read_rope
@@ -49,6 +49,17 @@ class Decoder(Description):
     residual_gain: float = 1.0
     logit_gain: float = 1.0
     text_part: Mapping[str, str] | None = None  # of a model that also takes images: see `Checkpoint.keep_only`
+
+    def for_context(self, max_context: int | None, note: Callable[[str], None]) -> Description:
+        """Take longrope's long factors only if asked to: cached keys have RoPE applied, so a plan has one set."""
+        original, long = self.context.longest, self.rope.long
+        if long is None or self.window_rope or max_context is None or max_context <= original:
+            return self
+        note(
+            f"With --max-context above {original:,}, longrope has its long factors at every position. Sequences of up "
+            f"to {original:,} tokens then differ from transformers', and the measured loss does not include that."
+        )
+        return replace(self, rope=long, context=long.context)
 
     def export(self, checkpoint: Checkpoint) -> ir.Model:
         if self.text_part:
@@ -107,7 +118,7 @@ class Decoder(Description):
             kv_num_heads=self.kv_heads,
             scale=self.attention_scale,
             softcap=self.attention_cap,
-            left_window_size=window.size - 1 if window and window.size < self.context else None,
+            left_window_size=window.size - 1 if window and window.size < self.context.longest else None,
         )
         return graph.linear(f"{name}.o_proj", mixed, sizes["q"], self.width, bias=self.attention_bias)
 
@@ -127,25 +138,39 @@ def read_decoder(config: Config, read_rope: Callable[[Config, int, int], Rope] =
     context = config.get("max_position_embeddings", 2048)
     if heads % kv_heads:
         raise config.unsupported("num_key_value_heads", f"it must divide the {heads} attention heads")
+    if head_dim % 2 or not 0 < head_dim <= LIMITS["head_dim"]:
+        advice = f"a head would have {head_dim} features, and needs an even number up to {LIMITS['head_dim']:,}"
+        raise config.unsupported("head_dim" if config.optional("head_dim", int) else "hidden_size", advice)
+    rope = read_rope(config, head_dim, context)
     return Decoder(
         vocabulary=config.require("vocab_size", int),
-        context=context,
+        context=rope.context,
         layers=config.require("num_hidden_layers", int),
         width=width,
         mlp_width=config.require("intermediate_size", int),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        rope=read_rope(config, head_dim, context),
+        rope=rope,
         epsilon=config.get("rms_norm_eps", 1e-6),
         activation=read_activation(config, "hidden_act", "silu"),
         tied_head=config.get("tie_word_embeddings", False),
     )
 
 
+def ignore_window(config: Config) -> None:
+    """Accept the window's fields where transformers attends to the whole sequence whatever they say."""
+    config.ignore("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
+
+
 def read_window(config: Config, slides: Callable[[int], bool] | None = None) -> Window | None:
     """`sliding_window` in every layer. Given `slides`, in those that `layer_types` lists, or else that it picks."""
-    size, layers = config.optional("sliding_window", int), range(config.require("num_hidden_layers", int))
+    config.ignore("use_sliding_window", "max_window_layers", "layer_types")  # unless the family or `slides` uses them
+    layers = range(config.require("num_hidden_layers", int))
+    if slides and config.optional("layer_types", list) == [FULL] * len(layers):
+        ignore_window(config)
+        return None
+    size = config.optional("sliding_window", int)
     if slides and (kinds := config.optional("layer_types", list)) is not None:
         if len(kinds) != len(layers) or any(kind not in LAYER_TYPES for kind in kinds):
             raise config.unsupported("layer_types", f"each of the {len(layers)} layers should be {FULL} or {SLIDING}")

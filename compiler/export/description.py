@@ -1,6 +1,7 @@
 """What every architecture's description has: an embedding, an output head, and the graph between them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from precast.compiler.export.builder import GraphBuilder
 from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.config import Config
 from precast.compiler.export.quantized.stored import Scheme
+from precast.compiler.normalize.context import ContextLimits
 
 ACTIVATIONS = ("silu", "swish", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh")
 
@@ -19,7 +21,7 @@ class Description(ABC):
     """A model less its weights."""
 
     vocabulary: int
-    context: int
+    context: ContextLimits
     layers: int
     width: int
     mlp_width: int
@@ -32,6 +34,10 @@ class Description(ABC):
     @abstractmethod
     def export(self, checkpoint: Checkpoint) -> ir.Model:
         """The canonical graph."""
+
+    def for_context(self, max_context: int | None, note: Callable[[str], None]) -> "Description":
+        """Return the model as a plan with this `--max-context` computes it."""
+        return self
 
     def activate(self, graph: GraphBuilder, name: str, x: ir.Value) -> ir.Value:
         """The MLP's activation function."""

@@ -103,11 +103,12 @@ def _rope_scaling(settings: Config) -> Fields | None:
     factor = settings.get("rope.scaling.factor", settings.get("rope.scale_linear", 1.0))  # the second is the old name
     if (kind := settings.get("rope.scaling.type", "linear")) not in ("none", "linear", "yarn"):
         raise settings.unsupported("rope.scaling.type")
+    # llama.cpp reads neither. The first may hold a config's attn_factor, which transformers ignores too.
+    settings.ignore("rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor")
     if kind == "none" or factor == 1:
         return None
     yarn = {
         "original_max_position_embeddings": settings.optional("rope.scaling.original_context_length", int),
-        "attention_factor": settings.optional("rope.scaling.yarn_attn_factor", float),
         "beta_fast": settings.optional("rope.scaling.yarn_beta_fast", float),
         "beta_slow": settings.optional("rope.scaling.yarn_beta_slow", float),
     }
@@ -120,11 +121,14 @@ def _biases(tensors: Tensors) -> Fields:
 
 def _experts(settings: Config, tensors: Tensors) -> Fields:
     """A file stacks each matrix of all experts in one tensor."""
+    experts = settings.require("expert_count", int)
     for name in [name for name in tensors if re.fullmatch(r"blk\.\d+\.\w+_exps\.weight", name)]:
+        if tensors[name].shape[0] != experts:
+            raise settings.unsupported("expert_count", f"{name} holds {tensors[name].shape[0]:,} experts")
         layer, stack, _ = name.rsplit(".", 2)
         tensors |= {f"{layer}.experts.{i}.{stack}.weight": x for i, x in enumerate(tensors.pop(name).unstack())}
     return {
-        "num_local_experts": settings.require("expert_count", int),
+        "num_local_experts": experts,
         "num_experts_per_tok": settings.require("expert_used_count", int),
     }
 
@@ -189,8 +193,8 @@ def _gemma3(settings: Config, tensors: Tensors) -> Fields:
 
 def _phi3(settings: Config, tensors: Tensors) -> Fields:
     fields = _decoder(settings, "phi3", partial_rope=True)
-    factors = {
-        f"{length}_factor": tensor.read().tolist()
+    factors: dict[str, list[float]] = {
+        f"{length}_factor": tensor.read().tolist() if tensor.nbytes <= 4 * fields["head_dim"] else []
         for length in ("long", "short")
         if (tensor := tensors.pop(f"rope_factors_{length}.weight", None))
     }

@@ -19,7 +19,7 @@ from precast.quantize.graph import GraphQuantizer, find_weights
 from precast.runtime.errors import ModelError
 
 
-def read_gguf(source: Source, display: Progress) -> ir.Model:
+def read_gguf(source: Source, display: Progress, max_context: int | None) -> ir.Model:
     """Matrices that a format of ours holds exactly come quantized. The rest are float, for `--quant` to round."""
     header = read_header(source.folder)
     config, tensors = as_checkpoint(header)
@@ -27,6 +27,7 @@ def read_gguf(source: Source, display: Progress) -> ir.Model:
     checkpoint = GgufCheckpoint(header.path, tensors, display.note)
     try:
         described = replace(describe_config(Config(config)), scheme=checkpoint.read_exact)
+        described = described.for_context(max_context, display.note)
         if divisors:
             described = _slow_rope(described, divisors)
         if isinstance(described, Decoder) and described.mixture:  # each family names its experts in its own way
@@ -48,8 +49,11 @@ def read_gguf(source: Source, display: Progress) -> ir.Model:
 
 
 def _slow_rope(decoder: Description, divisors: GgufTensor) -> Decoder:
-    values = divisors.read()
-    if not (isinstance(decoder, Decoder) and values.shape == (len(decoder.rope.frequencies),) and (values > 0).all()):
+    if not (
+        isinstance(decoder, Decoder)
+        and divisors.shape == (len(decoder.rope.frequencies),)
+        and ((values := divisors.read()) > 0).all()
+    ):
         raise ModelError(f"{ROPE_DIVISORS} is not one positive number for each of rope's frequencies")
     frequencies = np.array(decoder.rope.frequencies) / values
     return replace(decoder, rope=replace(decoder.rope, frequencies=tuple(frequencies.tolist())))

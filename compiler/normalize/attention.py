@@ -95,7 +95,7 @@ def from_grouped(graph: Rewriter, match: Match) -> View:
             require_positions(graph, match, positions)
         cos, sin = (cached_table(graph, match, match.optional(i)) for i in (7, 8))
         interleaved = bool(match.attribute("rotary_interleaved", 0))
-        qkv[:2] = [Rotation(x, head_dim, cos, sin, interleaved).apply(graph) for x in qkv[:2]]
+        qkv[:2] = [Rotation(x, head_dim, (cos, sin), interleaved).apply(graph) for x in qkv[:2]]
     seen = match.attribute("local_window_size", -1)  # with the token itself
     scoring = Scoring(match.attribute("scale", 0), match.attribute("softcap", 0), window=seen - 1)
     return _attend(graph, match, qkv, scoring, (3, 4)).merge_heads()

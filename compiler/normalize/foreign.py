@@ -7,10 +7,12 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from precast.compiler.cache import Entry
+from precast.compiler.export.config import Config
+from precast.compiler.export.rope import context_limits, rope_settings
 from precast.compiler.files import ModelFolder
 from precast.compiler.normalize import attention
 from precast.compiler.normalize.check import measure_difference
-from precast.compiler.normalize.context import METADATA_KEY, limit_context
+from precast.compiler.normalize.context import ContextLimits, choose_context, limit_context
 from precast.compiler.normalize.fold import fold_constants
 from precast.compiler.normalize.interface import Interface, read_interface
 from precast.compiler.normalize.rewriter import Rewriter
@@ -33,10 +35,10 @@ def normalize(model: ir.Model, folder: ModelFolder, max_context: int | None, dis
         return model
     original, stated = read_interface(model.graph), _stated_context(model, folder)
     display.say("Normalizing")
-    graph = Rewriter(original, RULES, min(filter(None, (stated, max_context)), default=None))
+    graph = Rewriter(original, RULES, choose_context(stated, max_context))
     canonical = _rewrite(graph)
     if stated:
-        canonical.metadata_props[METADATA_KEY] = str(stated)
+        stated.record(canonical)
     context = limit_context(canonical, max_context)
     rounded = _note_weights(graph.writer, display) or _has_float16(original)
 
@@ -77,13 +79,17 @@ def _rewrite(graph: Rewriter) -> ir.Model:
     )
 
 
-def _stated_context(model: ir.Model, folder: ModelFolder) -> int | None:
+def _stated_context(model: ir.Model, folder: ModelFolder) -> ContextLimits | None:
     """Masks and angles that are computed go on for ever, so only the files beside the graph can say."""
+    if limits := ContextLimits.from_metadata(model.metadata_props):
+        return limits
     config, genai = (folder.read_json(x) if folder.has(x) else {} for x in ("config.json", GENAI_CONFIG))
     sections = [x for x in (genai.get("model"), config.get("text_config"), config) if isinstance(x, dict)]
     names = ("context_length", "max_position_embeddings", "n_positions")
-    found = [model.metadata_props.get(METADATA_KEY), *(section.get(name) for section in sections for name in names)]
-    return next((int(str(x)) for x in found if str(x).isdecimal()), None)
+    found = (section.get(name) for section in sections for name in names)
+    if (stated := next((int(str(x)) for x in found if str(x).isdecimal()), None)) is None:
+        return None
+    return context_limits(rope_settings(Config(config)), stated)
 
 
 def _has_float16(original: Interface) -> bool:

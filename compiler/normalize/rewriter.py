@@ -111,7 +111,7 @@ class Rewriter:
         match.require(
             np.allclose(short, long, atol=1e-6),
             f"its angles change with the length of the sequence before {self.context:,} tokens, as longrope's do. "
-            "Lower --max-context to the model's original length, or compile its checkpoint",
+            "Lower --max-context to the model's original length, or put its config.json beside it",
         )
 
     def _position_axis(self, match: Match, value: ir.Value) -> int:

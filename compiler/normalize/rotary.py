@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from precast.compiler.normalize.fold import is_constant
 from precast.compiler.normalize.patterns import Match, Pattern, find, uncast
 from precast.compiler.normalize.rewriter import MOVES, Rewriter
+from precast.compiler.normalize.sinusoids import Sinusoids, find_sinusoids
 from precast.compiler.normalize.view import Arrangement, Features, View
 
 
@@ -20,20 +21,22 @@ class Rotation:
 
     x: View
     head_dim: int
-    cos: NDArray[Any]  # [positions, pairs]
-    sin: NDArray[Any]
+    angles: Sinusoids | tuple[NDArray[Any], NDArray[Any]]  # or tables of cosines and sines, [positions, pairs]
     interleaved: bool
 
     def apply(self, graph: Rewriter) -> View:
         heads, writer = Arrangement(self.x, self.head_dim), graph.writer
         x = graph.features(heads, self.x)
         attributes = {"num_heads": heads.runs, "interleaved": 1} if self.interleaved else {"num_heads": heads.runs}
-        if (turned := 2 * self.cos.shape[1]) < self.head_dim:
-            attributes["rotary_embedding_dim"] = turned
-        tables = writer.table(self.cos), writer.table(self.sin)
-        return heads.view(
-            Features(writer.op("RotaryEmbedding", x.value, *tables, writer.positions, **attributes), x.width)
-        )
+        if isinstance(self.angles, Sinusoids):
+            pairs = len(self.angles.frequencies)
+            inputs = writer.sinusoids(self.angles.frequencies, self.angles.gain)
+        else:
+            pairs = self.angles[0].shape[1]
+            inputs = [*map(writer.table, self.angles), writer.positions]
+        if 2 * pairs < self.head_dim:
+            attributes["rotary_embedding_dim"] = 2 * pairs
+        return heads.view(Features(writer.op("RotaryEmbedding", x.value, *inputs, **attributes), x.width))
 
 
 def rotate(graph: Rewriter, match: Match) -> View | None:
@@ -79,13 +82,17 @@ def _from_operator(graph: Rewriter, match: Match) -> Rotation:
     assert cos is not None and sin is not None
     if positions:
         require_positions(graph, match, positions)
-    tables = [cached_table(graph, match, x) if positions else graph.by_position(match, x) for x in (cos, sin)]
     x, heads = graph.view(match["x"]), match.attribute("num_heads", 0)
-    head_dim = x.labels.shape[-1]
+    match.require(not graph.is_activation(cos) and not graph.is_activation(sin), "its angles should go by position")
+    head_dim, columns = x.labels.shape[-1], graph.probe.shape(cos)[-1]
     if x.labels.ndim == 3:
-        head_dim = head_dim // heads if heads else 2 * tables[0].shape[1]
+        head_dim = head_dim // heads if heads else 2 * columns
     pairs = (match.attribute("rotary_embedding_dim", 0) or head_dim) // 2
-    return Rotation(x, head_dim, tables[0][:, :pairs], tables[1][:, :pairs], bool(match.attribute("interleaved", 0)))
+    interleaved = bool(match.attribute("interleaved", 0))
+    if not positions and (found := find_sinusoids(graph, cos, sin, np.arange(pairs))):
+        return Rotation(x, head_dim, found, interleaved)
+    tables = [cached_table(graph, match, x) if positions else graph.by_position(match, x) for x in (cos, sin)]
+    return Rotation(x, head_dim, (tables[0][:, :pairs], tables[1][:, :pairs]), interleaved)
 
 
 def _from_primitives(graph: Rewriter, match: Match) -> Rotation | None:
@@ -98,9 +105,12 @@ def _from_primitives(graph: Rewriter, match: Match) -> Rotation | None:
     for interleaved in (False, True):
         first, second = (np.s_[..., ::2], np.s_[..., 1::2]) if interleaved else _halves(shape[-1])
         if np.array_equal(swapped[first], -marks[second]) and np.array_equal(swapped[second], marks[first]):
+            pair_of = np.arange(shape[-1]) // 2 if interleaved else np.arange(shape[-1]) % (shape[-1] // 2)
+            if found := find_sinusoids(graph, match["cos"], match["sin"], pair_of):
+                return Rotation(graph.view(match["x"]), shape[-1], found, interleaved)
             cos, sin = (graph.by_position(match, match[name]) for name in ("cos", "sin"))
             if cos.shape[1] == shape[-1] and all(np.array_equal(x[first], x[second]) for x in (cos, sin)):
-                return Rotation(graph.view(match["x"]), shape[-1], cos[first], sin[first], interleaved)
+                return Rotation(graph.view(match["x"]), shape[-1], (cos[first], sin[first]), interleaved)
     return None
 
 

@@ -47,6 +47,10 @@ class Writer:
             self._tables[key] = self._constant(array)
         return self._tables[key]
 
+    def sinusoids(self, frequencies: tuple[float, ...], gain: float) -> list[ir.Value]:
+        """Return RoPE's cosines and sines for each token."""
+        return self._canonical.sinusoids(frequencies, gain)
+
     def select(self, source: Features, features: Indices) -> Features:
         """Some features of a value, in that order."""
         if np.array_equal(features, np.arange(source.width)):

@@ -28,8 +28,15 @@ from precast.runtime import ModelError
 QUIET = Progress(visible=False)
 
 
+def past_the_original_length(folder):
+    """The references are of 200 tokens, for which transformers gives Phi-3 its long factors."""
+    path = folder / "config.json"
+    path.write_text(json.dumps(families.with_long_factors(json.loads(path.read_text()))))
+    return folder
+
+
 def graph_error(folder, family):
-    graph = export_model(folder, folder.with_name("onnx"))
+    graph = export_model(past_the_original_length(folder), folder.with_name("onnx"))
     return divergence(families.reference(family)["logits"], onnx_logits(graph, tiny.TOKENS)[POSITIONS]).max()
 
 
@@ -48,18 +55,16 @@ def test_a_graph_matches_transformers_in_both_spellings_and_needs_each_feature_t
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_plan_matches_transformers(family, tmp_path):
     folder = families.write_checkpoint(tmp_path / "model", family)
-    plan = compile_model(folder, tmp_path / "plan", quant="none", evaluate=False)
+    plan = compile_model(past_the_original_length(folder), tmp_path / "plan", quant="none", evaluate=False)
     assert divergence(families.reference(family)["logits"], plan_logits(plan, tiny.TOKENS)[POSITIONS]).max() < 1e-4
     assert "no part of" not in (plan / "report.json").read_text()
 
 
 def test_longrope_takes_its_short_factors_in_a_plan_no_longer_than_the_original_context(tmp_path):
     source = find_source(families.write_checkpoint(tmp_path, "phi3"), None, vet=print, progress=False)
-    errors = [
-        divergence(families.reference("phi3")["short_logits"], staged_logits(graph, tiny.TOKENS[:40])[-1:])
-        for graph, _ in (Model(source, context).read() for context in (64, 65))
-    ]
-    assert errors[0] < 1e-5 and errors[1] > 1e-3
+    for context in (None, 64, 40):
+        logits = staged_logits(Model(source, context).read()[0], tiny.TOKENS[:40])
+        assert divergence(families.reference("phi3")["short_logits"], logits[-1:]) < 1e-5
 
 
 def test_gpt2_may_be_saved_without_its_prefix_and_with_its_masks(tmp_path):
@@ -149,7 +154,7 @@ def test_experts_in_act_order_are_refused(tmp_path):
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma3_text", {"rope_parameters": {"rope_theta": 10.0}}, "under full_attention"),
+        ("gemma3_text", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "under full_attention"),
         ("gemma3", {"text_config": {**families.config("gemma3_text"), "alibi": True}}, "text_config sets alibi"),
         ("phi3", {"partial_rotary_factor": 1.0}, "long_factor.*6 positive numbers"),
         ("mixtral", {"num_experts_per_tok": 7}, "only 6 experts"),

@@ -23,6 +23,7 @@ from precast.runtime.text.tokenizer import Tokenizer
 from precast.targets import ops
 
 EXPECTED = saved("gguf/expected")
+LONG = {"phi3": {"phi3.rope.scaling.original_context_length": 1}}  # the references have longrope's long factors
 Type = gguf.GGMLQuantizationType
 
 
@@ -44,7 +45,8 @@ def as_type(kind):
 
 @pytest.mark.parametrize("name", [*ARCHITECTURES, "mistral", "mixtral", "mixed"])
 def test_a_file_computes_what_transformers_does(name, tmp_path):
-    assert divergence(EXPECTED[name], exported_logits(FOLDER / f"{name}.gguf", tmp_path / "out")).max() < 1e-8
+    path = rewrite(name, tmp_path / "long.gguf", LONG[name]) if name in LONG else FOLDER / f"{name}.gguf"
+    assert divergence(EXPECTED[name], exported_logits(path, tmp_path / "out")).max() < 1e-8
 
 
 @pytest.mark.parametrize(
@@ -52,7 +54,7 @@ def test_a_file_computes_what_transformers_does(name, tmp_path):
     [*((name, Type.F32, 1e-8) for name in ARCHITECTURES), ("llama", Type.F16, 1e-5), ("llama", Type.BF16, 1e-3)],
 )
 def test_float_files_do_too(name, kind, bound, tmp_path):
-    path = rewrite(name, tmp_path / "float.gguf", tensors=as_type(kind))
+    path = rewrite(name, tmp_path / "float.gguf", LONG.get(name, {}), tensors=as_type(kind))
     assert divergence(EXPECTED[name], exported_logits(path, tmp_path / "out")).max() < bound
 
 

@@ -97,7 +97,8 @@ def test_attention_that_is_not_causal_is_refused(tiny_onnx, tmp_path):
 def test_a_layer_fuses_into_five_calls_and_only_wanted_rows_pass_the_last_attention(tiny_onnx):
     program = read_program(load_onnx(ModelFolder(tiny_onnx("int4")), "model.onnx"), 1024)
     assert " ".join(type(op).__name__ for op in program.calls) == (
-        "Embed Linear Attend Linear Linear Linear Linear Attend TakeWanted TakeWanted Linear Linear Linear Linear"
+        "Embed Linear Sinusoid Sinusoid Attend Linear Linear Linear "
+        "Linear Attend TakeWanted TakeWanted Linear Linear Linear Linear"
     )
 
 

@@ -64,7 +64,8 @@ def test_the_rewrite_matches_onnx_runtime_on_the_file_and_needs_only_tuned_kerne
     calls = " ".join(type(op).__name__ for op in program.calls)
     assert "Generic" not in calls and "Rotate" not in calls
     if not any(word in name for word in ("gemma", "gpt2", "qwen3")):  # these have norms of their own
-        assert calls == FIVE_CALLS
+        assert calls.replace(" Sinusoid Sinusoid", "") == FIVE_CALLS
+    assert ("Sinusoid" in calls) == ("genai" not in name and "gpt2" not in name)  # the builder's files hold tables
     windows = [39, None] if "gemma" in name else [39, 39] if name == "optimum-mistral" else [None, None]
     assert [op.window for op in program.attentions] == windows
 
@@ -226,7 +227,8 @@ def test_the_context_comes_from_the_config_or_from_the_user(unpack):
     path.with_name("config.json").unlink()
     with pytest.raises(OptionError, match=r"config\.json.*--max-context"):
         read(path)
-    assert read(path, 300).attentions[0].key_rotary.cos.shape == (300, 8)
+    assert model.Model(find_source(path, None, vet=None, progress=False), 300).read()[1] == 300
+    assert read(path, 300).attentions[0].key_rotary.pairs == 8
 
 
 def replace_sigmoid(op_type, *inputs, **attributes):

@@ -75,10 +75,10 @@ def write_weightless_plan(folder, shapes, quant, targets, scratch):
     for weight in find_weights(model.graph):
         quantizer.replace(weight, default_format(weight, quant), None)
     folder.mkdir(parents=True)
-    writer = WeightlessWriter(folder, read_program(model, decoder.context), Progress(False))
+    writer = WeightlessWriter(folder, read_program(model, decoder.context.default), Progress(False))
     writer.write_tokenizer(tiny.tokenizer_files())
     writer.write_targets(find_targets(targets))
-    writer.write_manifest({}, {"quant": quant}, decoder.context)
+    writer.write_manifest({}, {"quant": quant}, decoder.context.default)
 
 
 def write_runtime(folder, python):

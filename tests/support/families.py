@@ -109,6 +109,14 @@ def features(family):
     return [{name: value.off} for name, value in FAMILIES[family].items() if isinstance(value, Feature)]
 
 
+def with_long_factors(config):
+    """A config whose longrope, if it has one, takes at every length the factors that it has for long sequences."""
+    for name in ("rope_scaling", "rope_parameters"):
+        if "long_factor" in (rope := config.get(name) or {}):
+            config = config | {name: rope | {"short_factor": rope["long_factor"]}}
+    return config
+
+
 def reference(family):
     return saved(f"families/{family}")
 

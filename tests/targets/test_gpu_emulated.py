@@ -84,6 +84,14 @@ def test_an_edited_graph_and_an_int8_cache_match_the_cpu_plan(drivers, tiny_onnx
     assert_matches(drivers, plan, 3 * HALF_TOLERANCE)
 
 
+def test_angles_of_millions_of_radians_match_onnx_runtime(drivers, tiny_onnx, tmp_path):
+    """Large frequencies give a short prompt the angles of far positions."""
+    edit = edits.Editor(tiny_onnx(), tmp_path / "onnx")
+    edit.rewire("rope.0.angles", 1, lambda op, frequencies: op("Mul", frequencies, 50000.0))
+    cpu = compile_model(edit.save(), tmp_path / "cpu", quant="none", evaluate=False)
+    assert_matches(drivers, emulated.compile_plan(cpu, tmp_path / "plan"), HALF_TOLERANCE, edit.path)
+
+
 def test_greedy_choice_stays_on_the_device_and_the_pool_follows_free_memory(drivers, emulated_int4):
     chosen, on_host, copied, cache_tokens = emulated.on_fake_gpu(
         drivers, "sm_90", gpu_runs.greedy, emulated_int4, PROMPTS[:3]

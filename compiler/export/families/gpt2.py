@@ -8,6 +8,7 @@ from precast.compiler.export.builder import GraphBuilder
 from precast.compiler.export.checkpoint import Checkpoint
 from precast.compiler.export.config import Config
 from precast.compiler.export.description import Description, read_activation
+from precast.compiler.normalize.context import ContextLimits
 
 ARCHITECTURES = {"gpt2": "GPT2LMHeadModel"}
 
@@ -23,7 +24,7 @@ class Gpt2(Description):
         graph = GraphBuilder(checkpoint, self.context, self.scheme)
         root = "" if "wpe.weight" in checkpoint else "transformer."
         table = self.embedding(graph, f"{root}wte.weight")
-        places = graph.matrix(f"{root}wpe.weight", (self.context, self.width))
+        places = graph.matrix(f"{root}wpe.weight", (self.context.default, self.width))
         tokens = graph.op(f"{root}wte", "Gather", table, graph.tokens)
         x = graph.op(f"{root}embedded", "Add", tokens, graph.op(f"{root}wpe", "Gather", places, graph.positions))
         for layer in range(self.layers):
@@ -54,12 +55,15 @@ class Gpt2(Description):
 
 def describe(config: Config) -> Gpt2:
     config.ignore("n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn")
+    config.alias(n_embd="hidden_size", n_head="num_attention_heads", n_layer="num_hidden_layers")
+    config.alias(n_positions="max_position_embeddings")
+    positions = config.get("n_positions", 1024)
     width, heads = config.require("n_embd", int), config.require("n_head", int)
     if width % heads:
         raise config.unsupported("n_head", f"it must divide the {width} features")
     return Gpt2(
         vocabulary=config.get("vocab_size", 50257),
-        context=config.get("n_positions", 1024),
+        context=ContextLimits(positions, positions),
         layers=config.require("n_layer", int),
         width=width,
         mlp_width=config.get("n_inner", 4 * width),
