@@ -1,7 +1,7 @@
 """Save what transformers computes, for the tests to compare with.
 
 Run it in an environment of its own: pip install torch==2.13.0 transformers && python tests/references/make.py
-To save only some, name them: `llama`, a family of `tests/support/families.py`, or a model of `oracles.REAL`.
+To save only some, name them: `llama`, `configs`, a family of `tests/support/families.py`, or a model of `oracles.REAL`.
 """
 
 import json
@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "support"))
 
+import configs  # noqa: E402
 import families  # noqa: E402
 import tiny  # noqa: E402
 from oracles import REAL, SMOL  # noqa: E402
@@ -27,10 +28,11 @@ LIKELIEST = 64
 TEXT = (HERE.parents[1] / "benchmarks/data/opticks.txt").read_text()
 
 
-def logits(model, tokens):
+def logits(model, tokens, positions=None):
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    ids, places = torch.tensor([tokens]), positions and torch.tensor([positions])
     with torch.no_grad():
-        return loaded(torch.tensor([tokens])).logits[0].numpy()
+        return loaded(ids, attention_mask=torch.ones_like(ids), position_ids=places).logits[0].numpy()
 
 
 def chat_ids(model):
@@ -71,6 +73,20 @@ def save_family(family):
         )
 
 
+def save_configs():
+    """The last token's logits for each odd config, Phi-3's at several lengths, and a Llama's at far positions."""
+    saved = {}
+    with tempfile.TemporaryDirectory() as temporary:
+        root = Path(temporary)
+        for name, case in (configs.STRETCHED | configs.ODD).items():
+            saved[name] = logits(configs.write_checkpoint(root / name, *case), configs.TOKENS)[-1:]
+        phi3 = families.write_checkpoint(root / "phi3", "phi3")
+        saved["longrope"] = np.stack([logits(phi3, tiny.TOKENS[:length])[-1] for length in configs.SHORT_LENGTHS])
+        far = tiny.write_checkpoint(root / "far", configs.FAR)
+        saved["far"] = logits(far, tiny.TOKENS[: len(configs.FAR_POSITIONS)], configs.FAR_POSITIONS)[-4:]
+    np.savez_compressed(HERE / "configs.npz", **{name: x.astype(np.float16) for name, x in saved.items()})
+
+
 def save_real(name):
     """The likeliest tokens at some positions of a text, with their log-probabilities."""
     tokens = AutoTokenizer.from_pretrained(REAL[name])(TEXT[:3000]).input_ids[:300]
@@ -80,9 +96,11 @@ def save_real(name):
 
 
 def main():
-    for name in sys.argv[1:] or ["llama", *families.FAMILIES, *REAL]:
+    for name in sys.argv[1:] or ["llama", "configs", *families.FAMILIES, *REAL]:
         if name == "llama":
             save_llama()
+        elif name == "configs":
+            save_configs()
         else:
             (save_real if name in REAL else save_family)(name)
 

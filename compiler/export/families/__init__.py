@@ -35,7 +35,8 @@ def describe_config(config: Config) -> Description:
         raise config.unsupported("model_type", f"the architectures implemented are {implemented}")
     family = families[model_type]
     expected = family.ARCHITECTURES[model_type]
-    if expected.lower() not in [str(name).lower() for name in config.get("architectures", [expected])]:
+    named = {str(name).lower() for name in config.optional("architectures", list) or [expected]}
+    if not named.intersection(name.lower() for name in family.ARCHITECTURES.values()):
         raise config.unsupported("architectures", f"only {expected} generates text")
     decoder: Description = replace(family.describe(config), scheme=read_scheme(config))
     config.refuse_unimplemented()

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from precast.compiler.export.config import Config
-from precast.compiler.export.decoder import Decoder, read_decoder
+from precast.compiler.export.decoder import Decoder, ignore_window, read_decoder
 
 ARCHITECTURES = {"llama": "LlamaForCausalLM"}
 
 
 def describe(config: Config) -> Decoder:
+    ignore_window(config)
     return replace(
         read_decoder(config),
         attention_bias=config.get("attention_bias", False),

@@ -3,15 +3,16 @@
 from dataclasses import replace
 
 from precast.compiler.export.config import Config
-from precast.compiler.export.decoder import Decoder, read_decoder, read_window
+from precast.compiler.export.decoder import Decoder, ignore_window, read_decoder, read_window
 
 ARCHITECTURES = {"qwen2": "Qwen2ForCausalLM"}
 
 
 def describe(config: Config) -> Decoder:
     config.assume(num_key_value_heads=32, max_position_embeddings=32768, sliding_window=4096)
+    decoder = replace(read_decoder(config), qkv_bias=True)
+    if not config.get("use_sliding_window", False):
+        ignore_window(config)
+        return decoder
     first = config.count("max_window_layers", 28)
-    window = read_window(config, lambda layer: layer >= first)
-    return replace(
-        read_decoder(config), qkv_bias=True, window=window if config.get("use_sliding_window", False) else None
-    )
+    return replace(decoder, window=read_window(config, lambda layer: layer >= first))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from precast.compiler.export.config import Config
-from precast.compiler.export.decoder import Decoder, read_decoder, read_window
+from precast.compiler.export.decoder import Decoder, ignore_window, read_decoder, read_window
 from precast.compiler.export.mixture import read_mixture
 
 ARCHITECTURES = {"qwen3_moe": "Qwen3MoeForCausalLM"}
@@ -11,8 +11,8 @@ ARCHITECTURES = {"qwen3_moe": "Qwen3MoeForCausalLM"}
 
 def describe(config: Config) -> Decoder:
     config.assume(num_key_value_heads=4, max_position_embeddings=32768, sliding_window=4096, num_experts_per_tok=8)
-    config.ignore("max_window_layers")
-    decoder, window = read_decoder(config), read_window(config)
+    ignore_window(config)
+    decoder = read_decoder(config)
     step, listed = config.get("decoder_sparse_step", 1), config.optional("mlp_only_layers", list) or []
     mixture = replace(
         read_mixture(config, config.get("moe_intermediate_size", 768)),
@@ -25,6 +25,6 @@ def describe(config: Config) -> Decoder:
         decoder,
         attention_bias=config.get("attention_bias", False),
         head_norms=True,
-        window=window if config.get("use_sliding_window", False) else None,
+        window=read_window(config) if config.get("use_sliding_window", False) else None,
         mixture=mixture,
     )
