@@ -151,5 +151,6 @@ def test_merging_holds_one_tensor_at_a_time(tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < size / 8 and np.fromfile(data, np.float32, 1, offset=data.stat().st_size // 2 // 64 * 64) == 6
+    middle = np.fromfile(data, np.float32, 1 << 18, offset=data.stat().st_size // 2 // 64 * 64)
+    assert peak < size / 8 and np.median(middle) == 6
     data.unlink()
