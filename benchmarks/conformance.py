@@ -79,8 +79,9 @@ def for_each_chat(function):
     """None stands for a refusal, which agrees only with another."""
     results = []
     for chat in CHATS:
+        variables = {name: value for name, value in chat.items() if name != "messages"}
         try:
-            results.append(function(**chat))
+            results.append(function(chat["messages"], **variables))
         except PrecastError:
             results.append(None)
     return results
