@@ -19,10 +19,10 @@ from pathlib import Path
 import numpy as np
 
 from precast.compiler import compile_model
-from precast.compiler.source import find_source, read_tokenizer_files
+from precast.compiler.source.find import find_source, read_tokenizer_files
 from precast.quantize.divergence import divergence, log_softmax
 from precast.runtime import Engine, PrecastError, SamplingParams
-from precast.runtime.plan import Plan
+from precast.runtime.plan.folder import Plan
 from precast.runtime.text.tokenizer import Tokenizer
 
 HERE = Path(__file__).parent

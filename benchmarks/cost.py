@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from precast.runtime import Engine, SamplingParams
-from precast.runtime.summary import summarize
+from precast.runtime.plan.summary import summarize
 
 MB = 1e6
 

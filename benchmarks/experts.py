@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from precast.runtime import Engine, SamplingParams
-from precast.runtime.plan import Plan
+from precast.runtime.plan.folder import Plan
 
 PROMPT, NEW_TOKENS, ROUNDS = "The history of the printing press begins", 64, 5
 

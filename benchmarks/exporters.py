@@ -14,7 +14,7 @@ from precast.cli.display import print_table
 from precast.compiler import compile_model
 from precast.compiler.evaluate.texts import Text
 from precast.runtime import Engine, SamplingParams
-from precast.runtime.plan import Plan
+from precast.runtime.plan.folder import Plan
 from precast.runtime.text.tokenizer import Tokenizer
 
 PROMPT, REPLY = 256, 64

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from precast.runtime import SamplingParams
-from precast.runtime.core import Core, EngineOptions
+from precast.runtime.engine_core import EngineCore, EngineOptions
 
 PROMPTS = tomllib.loads((Path(__file__).parent / "data/speculation.toml").read_text())
 SAMPLING = ((0.8, 0.9), (1.0, 0.95))  # temperature and top_p
@@ -19,7 +19,7 @@ SEQUENCES, CONTEXTS = (1, 16, 64, 160), (512, 2048, 8000)
 
 
 def time_steps(
-    core: Core, step: Callable[..., None], prompts: Sequence[list[int]], params: Sequence[SamplingParams]
+    core: EngineCore, step: Callable[..., None], prompts: Sequence[list[int]], params: Sequence[SamplingParams]
 ) -> list[float]:
     """Mean milliseconds in `step`, in `draw` and in neither, over the steps in which all are decoding."""
     marks: list[tuple[float, float, float, bool]] = []
@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("plan")
     parser.add_argument("--tokens", type=int, default=64)
     args = parser.parse_args()
-    with closing(Core(args.plan, EngineOptions(kv_cache_tokens=SEQUENCES[-1] * 2**13))) as core:
+    with closing(EngineCore(args.plan, EngineOptions(kv_cache_tokens=SEQUENCES[-1] * 2**13))) as core:
         kernels = core.loop.executor._step
         texts = PROMPTS["chat"] + PROMPTS["crowd"]
         chats = [core.tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts]

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from precast.cli.display import print_json, print_table
 from precast.compiler import export_model
 from precast.runtime import Engine
-from precast.runtime.plan import Plan
-from precast.runtime.summary import summarize
+from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.summary import summarize
 from precast.runtime.text.tokenizer import Tokenizer
 
 TEXT = Path(__file__).parent / "data/opticks.txt"  # from Newton's Opticks, public domain; never calibrate on it

@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from precast.compiler.source import find_source
-from precast.runtime.plan import Plan
+from precast.compiler.source.find import find_source
+from precast.runtime.plan.folder import Plan
 
 
 def compile_in(folder: Path, cache: Path, title: str, *options: str) -> None:

@@ -8,11 +8,11 @@ from contextlib import closing
 from unittest import mock
 
 from precast.cli.display import print_table
-from precast.runtime import hardware
 from precast.runtime.bench.profile import made_up_step
-from precast.runtime.cpu.executor import CpuExecutor
-from precast.runtime.cpu.threads import ThreadPool
-from precast.runtime.plan import Plan
+from precast.runtime.executor.cpu.executor import CpuExecutor
+from precast.runtime.executor.cpu.threads import ThreadPool
+from precast.runtime.plan.folder import Plan
+from precast.runtime.system import hardware
 
 Shape = tuple[int, int, int]  # sequences, tokens of each, context
 SERIES: dict[str, list[Shape]] = {

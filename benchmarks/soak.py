@@ -26,7 +26,7 @@ from bad_clients import BAD_CLIENTS, PAST_A_LIMIT, Victim, request
 from serving import running_server
 
 from precast.runtime.bench.workload import WORDS
-from precast.runtime.plan import Plan
+from precast.runtime.plan.folder import Plan
 
 DESCRIPTORS = 1024
 DRAIN_SECONDS = 3

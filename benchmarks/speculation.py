@@ -13,8 +13,8 @@ from pathlib import Path
 from threading import Condition, Semaphore
 
 from precast.runtime import Piece, SamplingParams
-from precast.runtime.core import Core, EngineOptions
-from precast.runtime.generation import Event, Generation, is_last
+from precast.runtime.core.generation import Event, Generation, is_last
+from precast.runtime.engine_core import EngineCore, EngineOptions
 
 TOKENS_A_TURN = 8
 SETTLE_SECONDS = 0.002  # lets the last engine's threads stop spinning
@@ -69,7 +69,7 @@ class Turns:
             self._changed.notify_all()
 
 
-def run_batch(core: Core, mode: str, prompts: list[str], params: SamplingParams, turns: Turns) -> Run:
+def run_batch(core: EngineCore, mode: str, prompts: list[str], params: SamplingParams, turns: Turns) -> Run:
     scheduler, finished, pieces = core.loop.scheduler, Semaphore(0), count(1)
     chats = [core.tokenizer.encode_chat([{"role": "user", "content": prompt}]) for prompt in prompts]
     generations = [core.prepare(chat, params) for chat in chats]
@@ -96,7 +96,7 @@ def run_batch(core: Core, mode: str, prompts: list[str], params: SamplingParams,
     return Run(replies, started, end - started, guesses, right)
 
 
-def run_by_turns(cores: dict[str, Core], prompts: list[str], params: SamplingParams) -> dict[str, Run]:
+def run_by_turns(cores: dict[str, EngineCore], prompts: list[str], params: SamplingParams) -> dict[str, Run]:
     turns = Turns(cores)
     with ThreadPoolExecutor(len(cores)) as threads:
         futures = {mode: threads.submit(run_batch, core, mode, prompts, params, turns) for mode, core in cores.items()}
@@ -133,7 +133,9 @@ def main() -> None:
     options = {"plain": {}, "ngram": ngram, "draft": draft, "both": ngram | draft}
     with ExitStack() as stack:
         cores = {
-            mode: stack.enter_context(closing(Core(args.plan, EngineOptions(prefix_cache=False, **options[mode]))))
+            mode: stack.enter_context(
+                closing(EngineCore(args.plan, EngineOptions(prefix_cache=False, **options[mode])))
+            )
             for mode in ("plain", *args.modes)
         }
         run_by_turns(cores, ["Hello."], SamplingParams(max_tokens=2, temperature=0))

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from precast.cli.display import print_table
-from precast.runtime import hardware
 from precast.runtime.bench.profile import profile_plan
 from precast.runtime.bench.report import number
-from precast.runtime.core import EngineOptions
-from precast.runtime.plan import Plan
+from precast.runtime.engine_core import EngineOptions
+from precast.runtime.plan.folder import Plan
+from precast.runtime.system import hardware
 
 PEERS = ("openvino", "onnxruntime", "llama")
 SETTLE_SECONDS = 0.3  # lets the last engine's threads stop spinning

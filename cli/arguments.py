@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from precast.runtime.core import EngineOptions
+    from precast.runtime.engine_core import EngineOptions
 
 MODEL_HELP = "A hub name, a checkpoint folder, or an ONNX or GGUF file."
 
@@ -32,7 +32,7 @@ def engine_options(
     draft: Annotated[str | None, _engine(metavar="PLAN", help="Draft tokens with this smaller model.")] = None,
 ) -> "EngineOptions":
     """Gather the flags of every command that runs a plan."""
-    from precast.runtime.core import EngineOptions
+    from precast.runtime.engine_core import EngineOptions
 
     return EngineOptions(
         target=target,

@@ -12,7 +12,7 @@ from precast.cli import arguments, display
 from precast.cli.parsing import at_most_one, option_group
 
 if TYPE_CHECKING:
-    from precast.runtime.core import EngineOptions
+    from precast.runtime.engine_core import EngineOptions
 
 URL_SCHEMES = ("http://", "https://")
 DEFAULT_CONCURRENCY = [1, 4, 16]
@@ -59,7 +59,7 @@ def command(
     from precast.runtime.bench.clients import ServerClient
     from precast.runtime.bench.load import Load
     from precast.runtime.bench.run import benchmark_plan, run_benchmark
-    from precast.runtime.core import Core, EngineOptions
+    from precast.runtime.engine_core import EngineCore, EngineOptions
     from precast.runtime.errors import OptionError
 
     at_most_one({"--concurrency": concurrency, "--rate": rate})
@@ -84,7 +84,7 @@ def command(
             raise OptionError("The engine's options do not reach a server. Give them to `precast serve`.")
         found = run_benchmark(ServerClient(subject, model, api_key), queries, loads, requests=requests, warmup=warmup)
     else:
-        with contextlib.closing(Core(subject, engine)) as core:
+        with contextlib.closing(EngineCore(subject, engine)) as core:
             found = benchmark_plan(core, queries, loads, requests=requests, warmup=warmup)
     return _report(found, html, as_json)
 

@@ -13,7 +13,7 @@ def command(
 ) -> None:
     from numbers import Real
 
-    from precast.compiler import cache
+    from precast.compiler.incremental import cache
     from precast.runtime.params import check_number
 
     freed = 0

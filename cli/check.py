@@ -18,8 +18,8 @@ def command(
     config: arguments.Config = None,
     as_json: arguments.Json = False,
 ) -> int:
-    from precast.compiler.freshness import check_plan, check_spec
-    from precast.compiler.project import find_project, read_project
+    from precast.compiler.incremental.freshness import check_plan, check_spec
+    from precast.compiler.incremental.project import find_project, read_project
     from precast.runtime import OptionError
 
     overridden = model or revision

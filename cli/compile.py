@@ -45,7 +45,7 @@ def command(
 ) -> int:
     from precast.compiler import QualityError, compile_model
     from precast.runtime import OptionError
-    from precast.runtime.summary import summarize
+    from precast.runtime.plan.summary import summarize
 
     if model is None:
         for name, value in ctx.params.items():
@@ -80,10 +80,10 @@ def command(
 
 def _compile_project(config: Path | None, as_json: bool) -> int:
     from precast.compiler import QualityError
+    from precast.compiler.incremental.project import read_project
+    from precast.compiler.incremental.replan import update_plan
     from precast.compiler.progress import Progress
-    from precast.compiler.project import read_project
-    from precast.compiler.replan import update_plan
-    from precast.runtime.summary import summarize
+    from precast.runtime.plan.summary import summarize
 
     summaries, status = [], 0
     for spec in read_project(config).values():

@@ -19,7 +19,7 @@ def command(
     markdown: Annotated[bool, Option("--markdown", help="Print a table for a pull request.")] = False,
     as_json: arguments.Json = False,
 ) -> None:
-    from precast.compiler.diff import diff_plans
+    from precast.compiler.plan.diff import diff_plans
 
     at_most_one({"--markdown": markdown, "--json": as_json})
     rows = diff_plans(old, new, speed=speed)

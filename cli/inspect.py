@@ -10,7 +10,7 @@ from precast.cli.eval import caveats
 
 
 def command(plan: arguments.Plan, as_json: arguments.Json = False) -> None:
-    from precast.runtime.summary import summarize
+    from precast.runtime.plan.summary import summarize
 
     (display.print_json if as_json else print_summary)(summarize(plan))
 

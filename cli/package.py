@@ -6,7 +6,7 @@ from precast.cli import arguments, display
 
 
 def command(plan: arguments.Plan, output: arguments.OutputFolder, as_json: arguments.Json = False) -> None:
-    from precast.compiler.package import package_plan
+    from precast.compiler.plan.package import package_plan
 
     package_plan(Path(plan), output)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())

@@ -16,7 +16,7 @@ from precast.cli.sampling import sampling_params
 
 if TYPE_CHECKING:
     from precast.runtime import SamplingParams
-    from precast.runtime.core import EngineOptions
+    from precast.runtime.engine_core import EngineOptions
     from precast.runtime.prompter import Prompter
     from precast.runtime.text.tokenizer import Message
 
@@ -41,7 +41,7 @@ def command(
     engine: "EngineOptions",
 ) -> int:
     from precast.runtime import OptionError
-    from precast.runtime.core import Core
+    from precast.runtime.engine_core import EngineCore
     from precast.runtime.prompter import Prompter
 
     at_most_one({"PROMPT": text, "--prompt": prompt, "--input": input_file})
@@ -53,7 +53,7 @@ def command(
         jobs = read_jobs(input_file)
     elif output:
         raise OptionError("--output holds the records of --input. Give that too, or redirect the reply with >.")
-    with contextlib.closing(Core(_plan_for(plan), engine)) as core:
+    with contextlib.closing(EngineCore(_plan_for(plan), engine)) as core:
         if not (raw or system or core.tokenizer.has_chat_template):
             print("note: this model has no chat template, so it continues the text.", file=sys.stderr)
             raw = True
@@ -68,7 +68,7 @@ def command(
 
 
 def _plan_for(name: str) -> Path:
-    from precast.runtime.plan import is_plan
+    from precast.runtime.plan.folder import is_plan
 
     path = Path(name)
     if (
@@ -77,7 +77,7 @@ def _plan_for(name: str) -> Path:
         or (path.parts[:1] == ("artifacts",) and not path.exists())
     ):
         return path
-    from precast.compiler.replan import ensure_plan
+    from precast.compiler.incremental.replan import ensure_plan
 
     return ensure_plan(name)
 

@@ -10,7 +10,7 @@ from precast.cli import arguments
 from precast.cli.parsing import option_group
 
 if TYPE_CHECKING:
-    from precast.runtime.core import EngineOptions
+    from precast.runtime.engine_core import EngineOptions
     from precast.runtime.server.access import Access
 
 _access = functools.partial(Option, rich_help_panel="Access")

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from precast.compiler.incremental.replan import update_plan
 from precast.compiler.options import Options
 from precast.compiler.progress import Progress
-from precast.compiler.replan import update_plan
 from precast.compiler.spec import Spec
 
 PathLike = str | os.PathLike[str]

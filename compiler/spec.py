@@ -7,9 +7,9 @@ from typing import Any
 
 import xxhash
 
-from precast.compiler import hub
 from precast.compiler.options import Options
-from precast.compiler.text_file import read_text
+from precast.compiler.source import hub
+from precast.compiler.source.text_file import read_text
 
 
 @dataclass(frozen=True, kw_only=True)

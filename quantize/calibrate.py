@@ -12,11 +12,11 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from precast.quantize.balance import Fold, choose_gains, find_fold
-from precast.quantize.feedback import Feedback, round_with_feedback
 from precast.quantize.formats import QuantizeError, Weights
+from precast.quantize.gptq import Feedback, round_with_feedback
 from precast.quantize.graph import Weight
-from precast.quantize.rounding import Floats, require_roundable, storable
+from precast.quantize.rtn import Floats, require_roundable, storable
+from precast.quantize.smoothing import Fold, choose_gains, find_fold
 from precast.quantize.stages import Stage, StageRunner, State, first_state, initializer_of, split_stages
 
 DAMPING = 0.08  # added to each input's own second moment, as a share of it

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from precast.quantize.divergence import mean_divergence
 from precast.quantize.formats import Weights
 from precast.quantize.graph import Weight
-from precast.quantize.rounding import Floats
+from precast.quantize.rtn import Floats
 from precast.quantize.stages import Stage, StageRunner, State, first_state, initializer_of, split_stages
 
 Probe = tuple[Weight, ...]  # what it rounds

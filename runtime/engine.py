@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.core import Core, EngineOptions, Prompt
+from precast.runtime.core.generation import Generation
+from precast.runtime.engine_core import EngineCore, EngineOptions, Prompt
 from precast.runtime.errors import OptionError, PrecastError
-from precast.runtime.generation import Generation
 from precast.runtime.params import SamplingParams
 from precast.runtime.results import Completion, Piece
 from precast.runtime.text.tokenizer import Message, is_conversation
@@ -52,7 +52,7 @@ class Engine:
             speculate=speculate,
             draft=draft,
         )
-        self._opened = Core(plan, options)
+        self._opened = EngineCore(plan, options)
         self._close = weakref.finalize(self, self._opened.close)
 
     def generate(
@@ -98,7 +98,7 @@ class Engine:
         self.close()
 
     @property
-    def _core(self) -> Core:
+    def _core(self) -> EngineCore:
         self._opened.loop.require_own_process()  # before the tokenizer, whose threads a fork loses too
         return self._opened
 

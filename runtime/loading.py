@@ -2,13 +2,13 @@
 
 from contextlib import ExitStack
 
-from precast.runtime.cpu.executor import CpuExecutor
-from precast.runtime.executor import Executor
-from precast.runtime.kv_cache import FullAttentionManager
-from precast.runtime.loop import StepLoop
-from precast.runtime.manifest import LayoutInfo, TargetInfo
-from precast.runtime.plan import Plan
-from precast.runtime.scheduler import Scheduler
+from precast.runtime.core.kv_cache import FullAttentionManager
+from precast.runtime.core.loop import StepLoop
+from precast.runtime.core.scheduler import Scheduler
+from precast.runtime.executor.cpu.executor import CpuExecutor
+from precast.runtime.executor.interface import Executor
+from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.manifest import LayoutInfo, TargetInfo
 
 Loadable = tuple[Plan, TargetInfo]
 
@@ -57,7 +57,7 @@ def _load(
     plan, target = loadable
     draft = _layout(room_for) if room_for and bool(room_for[1].needs.gpu) == bool(target.needs.gpu) else None
     if target.needs.gpu:
-        from precast.runtime.gpu.executor import GpuExecutor
+        from precast.runtime.executor.gpu.executor import GpuExecutor
 
         return GpuExecutor(plan, target, cache_tokens=cache_tokens, draft=draft)
     pool = beside.pool if isinstance(beside, CpuExecutor) else None

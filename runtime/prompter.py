@@ -4,8 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from precast.runtime.core import Core
-from precast.runtime.generation import Generation
+from precast.runtime.core.generation import Generation
+from precast.runtime.engine_core import EngineCore
 from precast.runtime.params import SamplingParams
 from precast.runtime.text.tokenizer import is_conversation
 
@@ -16,7 +16,7 @@ DEFAULT_MAX_TOKENS = 1024
 class Prompter:
     """Applies one command's options to each of its prompts."""
 
-    core: Core
+    core: EngineCore
     params: SamplingParams
     raw: bool = False
     system: str | None = None

@@ -4,7 +4,7 @@ import platform
 from collections.abc import Sequence
 
 from precast.runtime.errors import OptionError
-from precast.runtime.hardware import Needs
+from precast.runtime.system.hardware import Needs
 
 _HOST = platform.machine()
 _AVX2 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "movbe")

@@ -7,9 +7,9 @@ import tvm
 from numpy.typing import NDArray
 
 from precast.quantize.formats import Weights
-from precast.runtime.hardware import Needs
-from precast.runtime.manifest import TensorType
-from precast.runtime.step_limits import StepLimits
+from precast.runtime.plan.manifest import TensorType
+from precast.runtime.plan.step_limits import StepLimits
+from precast.runtime.system.hardware import Needs
 from precast.targets.ops import Cache, Matrix, Op
 
 

@@ -7,20 +7,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.compiler.cache import Entry
 from precast.compiler.evaluate.quality import Quality, Tally
 from precast.compiler.evaluate.reference import GraphLogits
 from precast.compiler.evaluate.texts import Text
-from precast.compiler.export.families import describe_checkpoint
+from precast.compiler.frontend.checkpoint.families import describe_checkpoint
+from precast.compiler.frontend.model import Model
+from precast.compiler.incremental.cache import Entry
 from precast.compiler.lower.program import read_program
-from precast.compiler.model import Model
+from precast.compiler.plan.restore import restore_graph
 from precast.compiler.progress import Progress
-from precast.compiler.relower import restore_graph
-from precast.compiler.source import find_source, read_tokenizer_files
+from precast.compiler.source.find import find_source, read_tokenizer_files
 from precast.quantize.stages import StageError
 from precast.runtime import Engine
 from precast.runtime.errors import ModelError, OptionError
-from precast.runtime.plan import Plan
+from precast.runtime.plan.folder import Plan
 from precast.runtime.text.tokenizer import Tokenizer
 
 

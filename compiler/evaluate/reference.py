@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.cache import Entry
+from precast.compiler.incremental.cache import Entry
 from precast.compiler.progress import Progress
 from precast.quantize.stages import StageRunner, State, first_state, split_stages
-from precast.runtime import hardware
+from precast.runtime.system import hardware
 
 SLAB_TOKENS = 128  # whose logits are held at a time
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from precast.compiler.text_file import cut_text, read_text, spread
+from precast.compiler.source.text_file import cut_text, read_text, spread
 from precast.runtime.errors import OptionError
 from precast.runtime.text.tokenizer import Tokenizer
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from precast.compiler.lower.constants import Origin
 from precast.quantize.formats import Weights
-from precast.targets.layout import PANEL, round_up
+from precast.targets.layout.panels import PANEL, round_up
 from precast.targets.ops import Matrix
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from precast.compiler.normalize.fold import evaluate
-from precast.compiler.onnx_file import tensor_of
+from precast.compiler.frontend.onnx.fold import evaluate
+from precast.compiler.graph.onnx_file import tensor_of
 from precast.quantize.formats import GROUP, Weights, count_groups
 from precast.quantize.graph import CODE_TYPES, FLOAT_TYPES, trace
 from precast.targets import ops

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from precast.compiler.frontend.onnx.fold import describe_node, evaluate, is_constant
 from precast.compiler.lower.constants import Constants, constant_shape
-from precast.compiler.normalize.fold import describe_node, evaluate, is_constant
 from precast.runtime.errors import ModelError
 from precast.targets import ops
 

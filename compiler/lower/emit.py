@@ -8,7 +8,7 @@ from tvm import relax, tirx
 
 from precast.compiler.lower.generic import Generic
 from precast.compiler.lower.program import Program
-from precast.runtime.manifest import Argument, TensorType
+from precast.runtime.plan.manifest import Argument, TensorType
 from precast.targets import ops
 from precast.targets.interface import Layout, Target
 

@@ -8,7 +8,7 @@ from precast.compiler.lower.by_expert import split_matrix
 from precast.compiler.lower.generic import Generic
 from precast.quantize.formats import GROUP
 from precast.targets import ops
-from precast.targets.formulas import matrices
+from precast.targets.codegen.epilogue import matrices
 
 Ops = list[ops.Op]
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from precast.compiler.frontend.onnx.fold import is_constant
 from precast.compiler.lower import angles, fuse
 from precast.compiler.lower.by_expert import split_origin
 from precast.compiler.lower.constants import Origin
 from precast.compiler.lower.context import Context, Node
 from precast.compiler.lower.generic import Generic
 from precast.compiler.lower.rules import RULES
-from precast.compiler.normalize.fold import is_constant
 from precast.runtime.errors import ModelError
 from precast.targets import ops
 

@@ -7,10 +7,10 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from precast.compiler.export.quantized.stored import Held, Stored, signed
+from precast.compiler.frontend.checkpoint.quantized.stored import Held, Stored, signed
+from precast.compiler.frontend.onnx.fold import is_constant
+from precast.compiler.graph.onnx_file import tensor_of
 from precast.compiler.lower.constants import constant_shape, stored_form
-from precast.compiler.normalize.fold import is_constant
-from precast.compiler.onnx_file import tensor_of
 from precast.quantize.formats import GROUP
 from precast.quantize.graph import GraphQuantizer, matrix_uses
 from precast.quantize.stages import read_constant

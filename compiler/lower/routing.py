@@ -5,9 +5,9 @@ Together they are one operation, which the last of them emits.
 
 import onnx_ir as ir
 
+from precast.compiler.frontend.onnx.fold import evaluate, is_constant
 from precast.compiler.lower import generic
 from precast.compiler.lower.context import Node
-from precast.compiler.normalize.fold import evaluate, is_constant
 from precast.targets import ops
 
 FORM = "it should weight experts: TopK, with a Softmax before or after it, scattered into zeros"

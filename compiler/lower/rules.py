@@ -6,10 +6,10 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from precast.compiler.frontend.onnx.fold import evaluate
 from precast.compiler.lower import generic, routing
 from precast.compiler.lower.constants import constant_shape
 from precast.compiler.lower.context import Activation, Node
-from precast.compiler.normalize.fold import evaluate
 from precast.targets import ops
 from precast.targets.ops import Apply, Formula
 

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Generator, Iterable
 
 from precast.runtime.batch.prompt_file import Job
+from precast.runtime.core.generation import Event, Generation, is_last
 from precast.runtime.errors import EngineError, PrecastError
-from precast.runtime.generation import Event, Generation, is_last
 from precast.runtime.prompter import Prompter
 from precast.runtime.results import Completion, Piece, join_pieces
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from precast.runtime.bench.workload import Query
-from precast.runtime.core import Core
+from precast.runtime.engine_core import EngineCore
 from precast.runtime.errors import OptionError, PrecastError
 from precast.runtime.params import SamplingParams
 
@@ -44,7 +44,7 @@ class Client(Protocol):
 class PlanClient:
     """The engine itself, with no HTTP."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: EngineCore) -> None:
         self._core, self.name = core, core.plan.name
         self.notes: set[str] = set()
 

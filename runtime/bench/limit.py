@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from precast.runtime import hardware
-from precast.runtime.gpu.device import ON_DEVICE, Device
-from precast.runtime.manifest import LayoutInfo
-from precast.runtime.native import Library
+from precast.runtime.executor.gpu.device import ON_DEVICE, Device
+from precast.runtime.executor.native import Library
+from precast.runtime.plan.manifest import LayoutInfo
+from precast.runtime.system import hardware
 
 PROBE_BYTES = 1 << 30  # well past the caches
 PROBE_RUNS = 5

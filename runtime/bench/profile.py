@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from precast.runtime import hardware
 from precast.runtime.bench import limit
 from precast.runtime.bench.work import KINDS, Work, WorkCounter
-from precast.runtime.core import MAX_CACHE_TOKENS, Core, EngineOptions
-from precast.runtime.cpu.executor import CpuExecutor
+from precast.runtime.engine_core import MAX_CACHE_TOKENS, EngineCore, EngineOptions
 from precast.runtime.errors import OptionError
-from precast.runtime.manifest import PAGE_SIZE, Manifest
-from precast.runtime.step import Segment, Step
+from precast.runtime.executor.cpu.executor import CpuExecutor
+from precast.runtime.executor.step import Segment, Step
+from precast.runtime.plan.manifest import PAGE_SIZE, Manifest
+from precast.runtime.system import hardware
 
 SECONDS_A_STEP, LEAST_RUNS, MOST_RUNS = 1.0, 3, 50
 
@@ -28,7 +28,7 @@ def profile_plan(
 ) -> dict[str, Any]:
     """The last step of a prompt, and then a step of decoding for each number of sequences."""
     room = max(levels) * (prompt_tokens + PAGE_SIZE)
-    with closing(Core(path, replace(options, kv_cache_tokens=min(room, MAX_CACHE_TOKENS)))) as core:
+    with closing(EngineCore(path, replace(options, kv_cache_tokens=min(room, MAX_CACHE_TOKENS)))) as core:
         executor, manifest, target = _check(core, prompt_tokens, max(levels)), core.plan.manifest, core.target
         for cache in executor.caches:
             cache.fill(0)  # pages that were never written are all one page to the processor
@@ -48,7 +48,7 @@ def profile_plan(
     return {"model": core.plan.name, "machine": {**machine, **rates}, "steps": steps}
 
 
-def _check(core: Core, prompt_tokens: int, sequences: int) -> CpuExecutor:
+def _check(core: EngineCore, prompt_tokens: int, sequences: int) -> CpuExecutor:
     executor = core.loop.executor
     most = core.target.limits.max_sequences
     if not isinstance(executor, CpuExecutor):

@@ -6,13 +6,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from precast.runtime import hardware, native
 from precast.runtime.bench import limit
 from precast.runtime.bench.clients import Client, PlanClient, Trace
 from precast.runtime.bench.load import Load, apply_load, summarize_load
 from precast.runtime.bench.workload import Query
-from precast.runtime.core import Core
+from precast.runtime.engine_core import EngineCore
+from precast.runtime.executor import native
 from precast.runtime.progress_bar import progress_bar
+from precast.runtime.system import hardware
 
 
 def run_benchmark(
@@ -39,7 +40,7 @@ def run_benchmark(
 
 
 def benchmark_plan(
-    core: Core, queries: Iterator[Query], loads: Sequence[Load], *, requests: int | None, warmup: int
+    core: EngineCore, queries: Iterator[Query], loads: Sequence[Load], *, requests: int | None, warmup: int
 ) -> dict[str, Any]:
     """The same, with what the machine's bandwidth predicts."""
     manifest, gpu = core.plan.manifest, core.target.needs.gpu

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.cpu.executor import CpuExecutor
-from precast.runtime.manifest import AttentionState, LayoutInfo, Manifest, StoredWeight
-from precast.runtime.step import Step
+from precast.runtime.executor.cpu.executor import CpuExecutor
+from precast.runtime.executor.step import Step
+from precast.runtime.plan.manifest import AttentionState, LayoutInfo, Manifest, StoredWeight
 
 KINDS = ("int4", "int8", "float")  # of arithmetic
 

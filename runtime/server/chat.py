@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from precast.runtime.core import Core
+from precast.runtime.core.generation import Generation
+from precast.runtime.engine_core import EngineCore
 from precast.runtime.errors import OptionError
-from precast.runtime.generation import Generation
 from precast.runtime.results import Piece, TokenLogprob
 from precast.runtime.server import tools
 from precast.runtime.server.formats import requested_format
@@ -14,7 +14,7 @@ from precast.runtime.server.reply import ReplyParser, merge_deltas
 from precast.runtime.text.tokenizer import Tokenizer
 
 
-def prepare_chat(core: Core, content: bytes, api_key: str | None) -> Job:
+def prepare_chat(core: EngineCore, content: bytes, api_key: str | None) -> Job:
     """Check a request, render its prompt and compile its grammar."""
     body = parse_body(content, ChatBody)
     if body.top_logprobs and not body.logprobs:

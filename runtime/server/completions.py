@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from precast.runtime.core import Core
+from precast.runtime.engine_core import EngineCore
 from precast.runtime.errors import OptionError
 from precast.runtime.server.formats import requested_format
 from precast.runtime.server.job import Choice, Job, start_generations
@@ -13,7 +13,7 @@ from precast.runtime.server.text_choice import TextChoice
 DEFAULT_MAX_TOKENS = 16  # as at OpenAI
 
 
-def prepare_completion(core: Core, content: bytes, api_key: str | None) -> Job:
+def prepare_completion(core: EngineCore, content: bytes, api_key: str | None) -> Job:
     """Check a request, tokenize its prompts and compile its grammar."""
     body = parse_body(content, CompletionBody)
     prompts: list[Any] = (

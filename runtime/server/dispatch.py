@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-from precast.runtime.core import Core
+from precast.runtime.core.generation import Event, Generation, is_last
+from precast.runtime.engine_core import EngineCore
 from precast.runtime.errors import PrecastError
-from precast.runtime.generation import Event, Generation, is_last
 from precast.runtime.results import Piece
 from precast.runtime.server import limits
 from precast.runtime.server.errors import HttpError
@@ -45,7 +45,7 @@ class _Sequence:
 class Dispatcher:
     """Lives on the event loop. Only `_listen` runs on the engine's thread."""
 
-    def __init__(self, core: Core, max_queue: int) -> None:
+    def __init__(self, core: EngineCore, max_queue: int) -> None:
         self._core, self._max_queue = core, max_queue
         self.metrics = Metrics(core.loop.scheduler)
         self._tickets: set[Ticket] = set()

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from precast.runtime.core import Core, Prompt
+from precast.runtime.core.generation import Generation
+from precast.runtime.core.pages import owner_key
+from precast.runtime.engine_core import EngineCore, Prompt
 from precast.runtime.errors import OptionError
-from precast.runtime.generation import Generation
-from precast.runtime.pages import owner_key
 from precast.runtime.params import SamplingParams
 from precast.runtime.results import Piece
 from precast.runtime.server.limits import MAX_QUEUED_PROMPT_TOKENS, MAX_REPLY_LOGPROBS
@@ -55,7 +55,7 @@ class Job:
 
 
 def start_generations(
-    core: Core,
+    core: EngineCore,
     body: GenerationBody,
     prompts: Sequence[Prompt],
     params: SamplingParams,

@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from precast.runtime.core import Core
+from precast.runtime.engine_core import EngineCore
 from precast.runtime.errors import OptionError, PrecastError
 from precast.runtime.results import Piece, concatenate
 from precast.runtime.server.access import Access
@@ -26,7 +26,7 @@ from precast.runtime.server.protocol import DetokenizeBody, StreamOptions, Token
 from precast.runtime.server.tools import read_messages
 
 
-def create_app(core: Core, dispatcher: Dispatcher, access: Access) -> ASGIApp:
+def create_app(core: EngineCore, dispatcher: Dispatcher, access: Access) -> ASGIApp:
     """The ASGI application."""
     routes = _Routes(core, dispatcher)
     router = Router(
@@ -60,12 +60,12 @@ def _event(value: Json) -> bytes:
 
 
 class _Routes:
-    def __init__(self, core: Core, dispatcher: Dispatcher) -> None:
+    def __init__(self, core: EngineCore, dispatcher: Dispatcher) -> None:
         self._core, self._dispatcher, self._name = core, dispatcher, core.plan.name
         self._card = {"id": self._name, "object": "model", "created": int(time.time()), "owned_by": "precast"}
         self._card["max_model_len"] = core.max_context
 
-    async def generate(self, prepare: Callable[[Core, bytes, str | None], Job], request: Request) -> Response:
+    async def generate(self, prepare: Callable[[EngineCore, bytes, str | None], Job], request: Request) -> Response:
         exchange: Exchange = request.scope["exchange"]
         ticket = self._admit(exchange)
         job = await self._dispatcher.compute(ticket, partial(prepare, self._core, exchange.body, exchange.api_key))
@@ -88,7 +88,7 @@ class _Routes:
 
         return await self._dispatcher.compute(ticket, whole)
 
-    async def answer(self, work: Callable[[Core, bytes], Response], request: Request) -> Response:
+    async def answer(self, work: Callable[[EngineCore, bytes], Response], request: Request) -> Response:
         exchange: Exchange = request.scope["exchange"]
         return await self._dispatcher.compute(self._admit(exchange), partial(work, self._core, exchange.body))
 
@@ -132,7 +132,7 @@ def _log_usage(job: Job, ticket: Ticket, exchange: Exchange) -> None:
     exchange.facts |= {**counts, **usage["prompt_tokens_details"], "tier": job.tier}
 
 
-def _tokenize(core: Core, content: bytes) -> Response:
+def _tokenize(core: EngineCore, content: bytes) -> Response:
     body, tokenizer = parse_body(content, TokenizeBody), core.tokenizer
     if body.prompt is not None and body.messages is None:
         tokens = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
@@ -143,6 +143,6 @@ def _tokenize(core: Core, content: bytes) -> Response:
     return _json({"tokens": tokens, "count": len(tokens), "max_model_len": core.max_context})
 
 
-def _detokenize(core: Core, content: bytes) -> Response:
+def _detokenize(core: EngineCore, content: bytes) -> Response:
     tokens = core.check_tokens(parse_body(content, DetokenizeBody).tokens, "tokens")
     return _json({"prompt": core.tokenizer.decode(tokens)})

@@ -12,7 +12,7 @@ from numbers import Integral, Real
 
 import uvicorn
 
-from precast.runtime.core import Core, EngineOptions
+from precast.runtime.engine_core import EngineCore, EngineOptions
 from precast.runtime.errors import OptionError
 from precast.runtime.params import check_number
 from precast.runtime.server import limits
@@ -46,7 +46,7 @@ def serve(
     with _bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
         access.check_address(address)
-        with contextlib.closing(Core(plan, options)) as core:
+        with contextlib.closing(EngineCore(plan, options)) as core:
             server = _Server(core, access, max_queue, drain_seconds)
             for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises its signal again once it has drained
                 signal.signal(number, server.handle_exit)
@@ -62,7 +62,7 @@ def serve(
 class _Server(uvicorn.Server):
     """uvicorn's server, with bounded connections and a shutdown that ends on time."""
 
-    def __init__(self, core: Core, access: Access, max_queue: int, drain_seconds: int) -> None:
+    def __init__(self, core: EngineCore, access: Access, max_queue: int, drain_seconds: int) -> None:
         self._dispatcher, self._connections = Dispatcher(core, max_queue), Connections()
         self._drain_seconds = drain_seconds
         config = uvicorn.Config(

@@ -3,9 +3,9 @@
 import codecs
 from typing import Any
 
-from precast.runtime.generation import Generation
+from precast.runtime.core.generation import Generation
 from precast.runtime.results import Piece, TokenLogprob
-from precast.runtime.sampling import Logits, token_logprob
+from precast.runtime.sampling.sampler import Logits, token_logprob
 from precast.runtime.server.job import Json
 from precast.runtime.server.protocol import CompletionBody
 from precast.runtime.text.detokenizer import Detokenizer

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from precast.runtime.core.request import Chunk, Request
+from precast.runtime.core.scheduler import Scheduler
 from precast.runtime.errors import OptionError
-from precast.runtime.executor import Executor, Row
-from precast.runtime.manifest import Manifest
-from precast.runtime.plan import TOKENIZER, Plan
-from precast.runtime.request import Chunk, Request
-from precast.runtime.scheduler import Scheduler
-from precast.runtime.step_limits import StepLimits
+from precast.runtime.executor.interface import Executor, Row
+from precast.runtime.plan.folder import TOKENIZER, Plan
+from precast.runtime.plan.manifest import Manifest
+from precast.runtime.plan.step_limits import StepLimits
 from precast.runtime.text.tokenizer import Tokenizer
 
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from precast.runtime.executor import Executor, Row
-from precast.runtime.generation import Generation
-from precast.runtime.request import Chunk, Request
-from precast.runtime.scheduler import Scheduler
+from precast.runtime.core.generation import Generation
+from precast.runtime.core.loop import Speculation
+from precast.runtime.core.request import Chunk, Request
+from precast.runtime.core.scheduler import Scheduler
+from precast.runtime.executor.interface import Executor, Row
 from precast.runtime.speculation.acceptance import AcceptanceRates, DraftKind
 from precast.runtime.speculation.costs import DRAFT, StepCosts
 from precast.runtime.speculation.draft import DraftModel
@@ -79,7 +80,7 @@ class _Sequence:
         self.rates.age()
 
 
-class Speculator:
+class Speculator(Speculation):
     """Adds draft tokens to the engine's steps, and learns from how they went."""
 
     def __init__(
@@ -102,22 +103,18 @@ class Speculator:
         self._costs = StepCosts(scheduler.limits.max_tokens, draft.relative_size if draft else 1)
 
     def add(self, generation: Generation) -> None:
-        """Start following a request."""
         lookup = NgramLookup(generation.request.tokens) if self._ngram else None
         rates = AcceptanceRates(REQUEST_HALF_LIFE, REQUEST_PRIOR_WEIGHT, self._rates)
         self._sequences[generation.request] = _Sequence(generation, rates, lookup)
 
     def remove(self, request: Request) -> None:
-        """Forget a request that has finished or was cancelled."""
         del self._sequences[request]
 
     def close(self) -> None:
-        """Give back the draft model's memory."""
         if self._draft:
             self._draft.executor.close()
 
     def run(self, executor: Executor, chunks: list[Chunk]) -> tuple[Sequence[Row], dict[Request, list[int]]]:
-        """Run a step. Return each chunk's rows followed by one for each of its draft tokens, and those tokens."""
         decoding = all(chunk.request.num_pending_tokens == chunk.num_logits == 1 for chunk in chunks)
         drafts = self._propose([self._sequences[chunk.request] for chunk in chunks]) if decoding else {}
         longer = [self._scheduler.extend(chunk, drafts.get(chunk.request, [])) for chunk in chunks]
@@ -128,7 +125,6 @@ class Speculator:
         return rows, drafts
 
     def roll_back(self, chunks: list[Chunk]) -> None:
-        """Once the step's tokens are chosen, score the draft tokens, and give back the room of the rejected ones."""
         self._rates.age()
         for chunk in chunks:
             if sequence := self._sequences.get(chunk.request):

@@ -10,15 +10,9 @@ so a token's arithmetic depends on nothing but its own sequence. That leaves the
 
 from tvm import tirx
 
-from precast.runtime.manifest import PAGE_SIZE
+from precast.runtime.plan.manifest import PAGE_SIZE
 from precast.targets import ops
-from precast.targets.cpu.attention_block import BLOCK, MASKED, Block, BlockAttention, Pages
-from precast.targets.cpu.isa import InstructionSet
-from precast.targets.cpu.rowwise import read_head
-from precast.targets.cpu.split import TASKS_A_THREAD
-from precast.targets.cpu.vector import allocate_lines, exp, fma, nearest_integer, parallel, pool_threads
-from precast.targets.layout import KEYS, VALUES, WIDEST_VECTOR, cached_offset, largest_divisor, round_up, scale_offset
-from precast.targets.tir import (
+from precast.targets.codegen.tir import (
     SMALLEST_PEAK,
     Arguments,
     Buffer,
@@ -37,6 +31,20 @@ from precast.targets.tir import (
     splat,
     store,
     when,
+)
+from precast.targets.cpu.attention_block import BLOCK, MASKED, Block, BlockAttention, Pages
+from precast.targets.cpu.isa import InstructionSet
+from precast.targets.cpu.rowwise import read_head
+from precast.targets.cpu.split import TASKS_A_THREAD
+from precast.targets.cpu.vector import allocate_lines, exp, fma, nearest_integer, parallel, pool_threads
+from precast.targets.layout.panels import (
+    KEYS,
+    VALUES,
+    WIDEST_VECTOR,
+    cached_offset,
+    largest_divisor,
+    round_up,
+    scale_offset,
 )
 
 MOST_TOKENS = 8  # in one task

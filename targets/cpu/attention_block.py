@@ -13,12 +13,9 @@ from itertools import pairwise
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from precast.runtime.manifest import PAGE_SIZE
+from precast.runtime.plan.manifest import PAGE_SIZE
 from precast.targets import ops
-from precast.targets.cpu.isa import InstructionSet
-from precast.targets.cpu.vector import CACHE_LINE, across_lanes, allocate_lines, exp, fma, prefetch, tanh
-from precast.targets.layout import KEYS, VALUES, WIDEST_VECTOR, largest_divisor, round_up, scale_offset
-from precast.targets.tir import (
+from precast.targets.codegen.tir import (
     Arguments,
     Buffer,
     Expr,
@@ -36,6 +33,9 @@ from precast.targets.tir import (
     store,
     when,
 )
+from precast.targets.cpu.isa import InstructionSet
+from precast.targets.cpu.vector import CACHE_LINE, across_lanes, allocate_lines, exp, fma, prefetch, tanh
+from precast.targets.layout.panels import KEYS, VALUES, WIDEST_VECTOR, largest_divisor, round_up, scale_offset
 
 BLOCK_PAGES = 16
 BLOCK = BLOCK_PAGES * PAGE_SIZE

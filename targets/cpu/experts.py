@@ -10,15 +10,28 @@ from collections.abc import Iterator, Sequence
 from tvm import tirx
 
 from precast.targets import ops
+from precast.targets.codegen.epilogue import matrices
+from precast.targets.codegen.routing import is_among_best, is_marked, marked
+from precast.targets.codegen.tir import (
+    Arguments,
+    Buffer,
+    Expr,
+    Variable,
+    allocate,
+    index,
+    let,
+    load,
+    loop,
+    splat,
+    store,
+    when,
+)
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.linear import PreparedInput
 from precast.targets.cpu.rowwise import formula_value, write_formula
 from precast.targets.cpu.split import BLOCK_TOKENS, MAX_STRIPS, STRIP, Part
 from precast.targets.cpu.vector import exp, fma, parallel
-from precast.targets.formulas import matrices
-from precast.targets.layout import PANEL, count_panels, round_up
-from precast.targets.routing import is_among_best, is_marked, marked
-from precast.targets.tir import Arguments, Buffer, Expr, Variable, allocate, index, let, load, loop, splat, store, when
+from precast.targets.layout.panels import PANEL, count_panels, round_up
 
 TOKEN, EXPERT = range(2)  # of a slot
 FIRST, COUNT = range(2)  # of a block's slots

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from precast.quantize.formats import GROUP, count_groups
+from precast.targets.codegen.tir import Buffer, Expr, Variable, let, load, loop, splat, store
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.split import Part
 from precast.targets.cpu.vector import fma
-from precast.targets.layout import PANEL
+from precast.targets.layout.loads import Panel, fp8_value
+from precast.targets.layout.panels import PANEL
 from precast.targets.ops import Matrix
-from precast.targets.panels import Panel, fp8_value
-from precast.targets.tir import Buffer, Expr, Variable, let, load, loop, splat, store
 
 
 def multiply(

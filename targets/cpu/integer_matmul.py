@@ -12,14 +12,7 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 
 from precast.quantize.formats import count_groups
-from precast.targets.cpu.isa import UNSIGNED_OFFSET, Dot, InstructionSet
-from precast.targets.cpu.rounded_rows import MINUS_SUM, QUADS, SCALE, START, RoundedRows
-from precast.targets.cpu.split import MAX_STRIPS, STRIP, Part
-from precast.targets.cpu.vector import CACHE_LINE, fma, pinned, prefetch
-from precast.targets.layout import PANEL, WORDS_PER_GROUP
-from precast.targets.ops import Matrix
-from precast.targets.panels import Panel
-from precast.targets.tir import (
+from precast.targets.codegen.tir import (
     Buffer,
     Expr,
     bitcast,
@@ -34,6 +27,13 @@ from precast.targets.tir import (
     store,
     when,
 )
+from precast.targets.cpu.isa import UNSIGNED_OFFSET, Dot, InstructionSet
+from precast.targets.cpu.quantized_activations import MINUS_SUM, QUADS, SCALE, START, RoundedRows
+from precast.targets.cpu.split import MAX_STRIPS, STRIP, Part
+from precast.targets.cpu.vector import CACHE_LINE, fma, pinned, prefetch
+from precast.targets.layout.loads import Panel
+from precast.targets.layout.panels import PANEL, WORDS_PER_GROUP
+from precast.targets.ops import Matrix
 
 SPARE_ROWS = QUADS + 2  # of the products: see `_keep`
 DIRECT_TOKENS = 4  # up to here, unpacking the weights again costs less than keeping them

@@ -5,9 +5,9 @@ from typing import Protocol
 
 from tvm import tirx
 
-from precast.runtime.hardware import Needs
+from precast.runtime.system.hardware import Needs
 from precast.targets.catalog import NEEDS
-from precast.targets.tir import Expr, bitcast, cast, lanes_of, let, splat
+from precast.targets.codegen.tir import Expr, bitcast, cast, lanes_of, let, splat
 
 UNSIGNED_OFFSET = 128
 

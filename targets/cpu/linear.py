@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 
 from precast.quantize.formats import GROUP, INTEGER_FORMATS, count_groups
 from precast.targets import ops
+from precast.targets.codegen.epilogue import matrices
+from precast.targets.codegen.tir import Arguments, Buffer, Expr, allocate, let, load, loop, splat, store, when
 from precast.targets.cpu import float_matmul, integer_matmul
 from precast.targets.cpu.isa import InstructionSet
-from precast.targets.cpu.rounded_rows import RoundedRows
+from precast.targets.cpu.quantized_activations import RoundedRows
 from precast.targets.cpu.rowwise import inverse_rms, write_formula
 from precast.targets.cpu.split import BLOCK_TOKENS, MAX_STRIPS, STRIP, Part, parts
 from precast.targets.cpu.vector import allocate_lines, load_padded, parallel
-from precast.targets.formulas import matrices
-from precast.targets.layout import PANEL
-from precast.targets.tir import Arguments, Buffer, Expr, allocate, let, load, loop, splat, store, when
+from precast.targets.layout.panels import PANEL
 
 
 def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int) -> None:

@@ -4,7 +4,7 @@
 // step's hundreds of loops for a whole time slice. Here a thread starts on its own share, front to back, and then
 // takes from the back of the others'; a thread that is not running holds nobody up.
 //
-// The runtime owns the memory and the threads (runtime/cpu/threads.py). Which thread runs a task never changes a result.
+// The runtime owns the memory and the threads (runtime/executor/cpu/threads.py). Which thread runs a task never changes a result.
 // Plans from different releases may share one pool, so `Pool` and its protocol must stay as they are.
 
 #include <stdatomic.h>

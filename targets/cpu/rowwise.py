@@ -6,13 +6,9 @@ from tvm import tirx
 
 from precast.quantize.formats import FLOAT_FORMATS, GROUP, count_groups
 from precast.targets import ops
-from precast.targets.cpu import vector
-from precast.targets.cpu.vector import across_lanes, fma, load_padded, parallel, store_clipped
-from precast.targets.formulas import evaluate
-from precast.targets.layout import PANEL
-from precast.targets.panels import Panel, fp8_value
-from precast.targets.rope import rotary_row, sinusoid_value
-from precast.targets.tir import (
+from precast.targets.codegen.epilogue import evaluate
+from precast.targets.codegen.rope import rotary_row, sinusoid_value
+from precast.targets.codegen.tir import (
     Arguments,
     Buffer,
     Expr,
@@ -27,6 +23,10 @@ from precast.targets.tir import (
     store,
     when,
 )
+from precast.targets.cpu import vector
+from precast.targets.cpu.vector import across_lanes, fma, load_padded, parallel, store_clipped
+from precast.targets.layout.loads import Panel, fp8_value
+from precast.targets.layout.panels import PANEL
 
 
 def formula_value(

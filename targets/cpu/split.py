@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from precast.targets.codegen.tir import Expr, index, opaque, when
 from precast.targets.cpu.vector import parallel, pool_threads
-from precast.targets.layout import PANEL, count_panels
-from precast.targets.tir import Expr, index, opaque, when
+from precast.targets.layout.panels import PANEL, count_panels
 
 STRIP = PANEL // 2
 MAX_STRIPS = 4

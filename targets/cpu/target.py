@@ -8,19 +8,20 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from precast.runtime.hardware import Needs
-from precast.runtime.manifest import TensorType
-from precast.runtime.step_limits import StepLimits
-from precast.targets import ops, toolchain
+from precast.runtime.plan.manifest import TensorType
+from precast.runtime.plan.step_limits import StepLimits
+from precast.runtime.system.hardware import Needs
+from precast.targets import ops
+from precast.targets.codegen import toolchain
+from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
+from precast.targets.codegen.tir import Arguments, build_kernel
 from precast.targets.cpu import experts, rowwise
 from precast.targets.cpu.attention import attend
-from precast.targets.cpu.draw import draw_kernel
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.linear import linear
+from precast.targets.cpu.sample import draw_kernel
 from precast.targets.interface import Layout
-from precast.targets.layout import PanelLayout
-from precast.targets.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
-from precast.targets.tir import Arguments, build_kernel
+from precast.targets.layout.panels import PanelLayout
 
 
 @dataclass(frozen=True)

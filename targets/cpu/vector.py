@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from precast.targets.tir import (
+from precast.targets.codegen.tir import (
     Buffer,
     Expr,
     allocate,

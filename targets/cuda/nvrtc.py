@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from precast.runtime.errors import OptionError
-from precast.runtime.gpu.probe import INSTALL_CUDA, cuda_package
+from precast.runtime.system.gpus import INSTALL_CUDA, cuda_package
 
 PRELUDE = """#include <cuda/std/cstdint>
 using cuda::std::int8_t, cuda::std::int16_t, cuda::std::int32_t, cuda::std::int64_t;

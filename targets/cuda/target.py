@@ -12,10 +12,10 @@ import tvm
 from tvm import relax, tirx
 from tvm.tirx.script import builder as T
 
-from precast.targets import toolchain
+from precast.targets.codegen import toolchain
+from precast.targets.codegen.tir import Expr
 from precast.targets.cuda import nvrtc
 from precast.targets.gpu.target import GpuTarget
-from precast.targets.tir import Expr
 
 SHARED_BYTES = 48 << 10  # what a block may have on every CUDA GPU without asking
 

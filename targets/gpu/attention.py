@@ -8,12 +8,9 @@ tiles are split among several blocks. The grid depends only on the number of tok
 from tvm import tirx
 
 from precast.runtime.errors import ModelError
-from precast.runtime.manifest import PAGE_SIZE, TensorType
+from precast.runtime.plan.manifest import PAGE_SIZE, TensorType
 from precast.targets import ops
-from precast.targets.gpu.device import TEAM, Thread, Vendor, launch, tanh
-from precast.targets.gpu.rowwise import head_feature
-from precast.targets.layout import KEYS, VALUES, PanelLayout, cached_offset, largest_divisor, scale_offset
-from precast.targets.tir import (
+from precast.targets.codegen.tir import (
     SMALLEST_PEAK,
     Arguments,
     Buffer,
@@ -32,6 +29,9 @@ from precast.targets.tir import (
     store,
     when,
 )
+from precast.targets.gpu.device import TEAM, Thread, Vendor, launch, tanh
+from precast.targets.gpu.rowwise import head_feature
+from precast.targets.layout.panels import KEYS, VALUES, PanelLayout, cached_offset, largest_divisor, scale_offset
 
 THREADS = 128
 MAX_SPLITS = 32

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from precast.quantize.formats import FLOAT_FORMATS, GROUP
-from precast.targets.layout import WORDS_PER_GROUP
-from precast.targets.panels import Panel, fp8_value
-from precast.targets.tir import Expr, bitcast, index, let, splat
+from precast.targets.codegen.tir import Expr, bitcast, index, let, splat
+from precast.targets.layout.loads import Panel, fp8_value
+from precast.targets.layout.panels import WORDS_PER_GROUP
 
 
 @dataclass(frozen=True)

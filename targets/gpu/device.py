@@ -12,7 +12,7 @@ from typing import Protocol
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from precast.targets.tir import Buffer, Expr, cast, index, let, load, loop, splat, when
+from precast.targets.codegen.tir import Buffer, Expr, cast, index, let, load, loop, splat, when
 
 TEAM = 32
 

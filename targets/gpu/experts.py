@@ -1,24 +1,18 @@
 """A mixture of experts. A slot is one token's turn at one expert, and slots are sorted by expert.
 
-A few tokens go through the matmul of `few_tokens.py` a slot at a time. More are cut into tiles of one expert's slots
-for `many_tokens.py`. The grids depend only on the number of tokens, so a step can be replayed.
+A few tokens go through the matmul of `gemv.py` a slot at a time. More are cut into tiles of one expert's slots
+for `gemm.py`. The grids depend only on the number of tokens, so a step can be replayed.
 """
 
 from collections.abc import Mapping
 
 from tvm import tirx
 
-from precast.runtime.manifest import TensorType
+from precast.runtime.plan.manifest import TensorType
 from precast.targets import ops
-from precast.targets.formulas import matrices
-from precast.targets.gpu.device import TEAM, Vendor, launch
-from precast.targets.gpu.few_tokens import FEW_TOKENS, Block
-from precast.targets.gpu.many_tokens import THREADS, TILE, Scaled, Tile
-from precast.targets.gpu.rowwise import THREADS as ROW_THREADS
-from precast.targets.gpu.rowwise import across_block, formula_value, write_formula
-from precast.targets.layout import PANEL, count_panels
-from precast.targets.routing import is_among_best, is_marked, marked
-from precast.targets.tir import (
+from precast.targets.codegen.epilogue import matrices
+from precast.targets.codegen.routing import is_among_best, is_marked, marked
+from precast.targets.codegen.tir import (
     Arguments,
     Buffer,
     Expr,
@@ -33,6 +27,12 @@ from precast.targets.tir import (
     store,
     when,
 )
+from precast.targets.gpu.device import TEAM, Vendor, launch
+from precast.targets.gpu.gemm import THREADS, TILE, Scaled, Tile
+from precast.targets.gpu.gemv import FEW_TOKENS, Block
+from precast.targets.gpu.rowwise import THREADS as ROW_THREADS
+from precast.targets.gpu.rowwise import across_block, formula_value, write_formula
+from precast.targets.layout.panels import PANEL, count_panels
 
 TOKEN, EXPERT = range(2)  # of a slot
 FIRST, END = range(2)  # of a tile's slots

@@ -6,13 +6,9 @@ from tvm import tirx
 
 from precast.quantize.formats import GROUP, count_groups
 from precast.targets import ops
-from precast.targets.formulas import evaluate
-from precast.targets.gpu.dequantize import load_group
-from precast.targets.gpu.device import TEAM, Thread, Vendor, launch, sigmoid, tanh
-from precast.targets.layout import PANEL
-from precast.targets.panels import Panel
-from precast.targets.rope import rotary_row, sinusoid_value
-from precast.targets.tir import (
+from precast.targets.codegen.epilogue import evaluate
+from precast.targets.codegen.rope import rotary_row, sinusoid_value
+from precast.targets.codegen.tir import (
     Arguments,
     Buffer,
     Expr,
@@ -26,6 +22,10 @@ from precast.targets.tir import (
     store,
     when,
 )
+from precast.targets.gpu.dequantize import load_group
+from precast.targets.gpu.device import TEAM, Thread, Vendor, launch, sigmoid, tanh
+from precast.targets.layout.loads import Panel
+from precast.targets.layout.panels import PANEL
 
 THREADS = 256
 

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from precast.runtime.errors import ModelError
-from precast.targets.passes import calls
+from precast.targets.codegen.passes import calls
 
 CREATE_VIEW = "runtime.TVMTensorCreateView"
 

@@ -10,19 +10,19 @@ import tvm
 from tvm import relax, tirx
 from tvm.s_tir import dlight
 
-from precast.runtime.hardware import Needs
-from precast.runtime.manifest import TensorType
-from precast.runtime.step_limits import StepLimits
+from precast.runtime.plan.manifest import TensorType
+from precast.runtime.plan.step_limits import StepLimits
+from precast.runtime.system.hardware import Needs
 from precast.targets import ops
 from precast.targets.catalog import NEEDS
-from precast.targets.gpu import attention, experts, many_tokens, rowwise
+from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
+from precast.targets.codegen.tir import Arguments, build_kernel, when
+from precast.targets.gpu import attention, experts, gemm, rowwise
 from precast.targets.gpu.device import Vendor
-from precast.targets.gpu.few_tokens import FEW_TOKENS, multiply_few
+from precast.targets.gpu.gemv import FEW_TOKENS, multiply_few
 from precast.targets.gpu.scratch import pass_in_scratch
 from precast.targets.interface import Layout
-from precast.targets.layout import PanelLayout
-from precast.targets.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
-from precast.targets.tir import Arguments, build_kernel, when
+from precast.targets.layout.panels import PanelLayout
 
 TOKENS_PER_BLOCK = 4
 
@@ -50,7 +50,7 @@ class GpuTarget(ABC):
             return attention.scratch(op, max_tokens)
         if isinstance(op, ops.Experts):
             return experts.scratch(op, max_tokens)
-        return many_tokens.Scaled.types(max_tokens, op.input.width) if isinstance(op, ops.Linear) else []
+        return gemm.Scaled.types(max_tokens, op.input.width) if isinstance(op, ops.Linear) else []
 
     def kernel(self, op: ops.Op, max_tokens: int) -> tirx.PrimFunc:
         def body(args: Arguments) -> None:
@@ -61,7 +61,7 @@ class GpuTarget(ABC):
                     with when(tirx.all(args.tokens > 1, args.tokens <= FEW_TOKENS)):
                         multiply_few(op, args, self.vendor, TOKENS_PER_BLOCK)
                     with when(args.tokens > FEW_TOKENS):
-                        many_tokens.multiply_many(op, args, self.vendor)
+                        gemm.multiply_many(op, args, self.vendor)
                 case ops.Attend():
                     attention.attend(op, args, self.vendor, max_tokens)
                 case _:

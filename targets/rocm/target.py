@@ -9,9 +9,9 @@ import tvm
 from tvm import relax, tirx
 from tvm.tirx.script import builder as T
 
-from precast.targets import toolchain
+from precast.targets.codegen import toolchain
+from precast.targets.codegen.tir import Expr, bitcast
 from precast.targets.gpu.target import GpuTarget
-from precast.targets.tir import Expr, bitcast
 
 WAVEFRONTS = {"gfx942": 64, "gfx90a": 64, "gfx1100": 32}
 

@@ -12,7 +12,7 @@ from precast.cli.main import main
 from precast.runtime.bench.clients import Trace
 from precast.runtime.bench.load import Load, apply_load, summarize_load
 from precast.runtime.bench.workload import Query
-from precast.runtime.plan import Plan
+from precast.runtime.plan.folder import Plan
 
 
 @pytest.fixture

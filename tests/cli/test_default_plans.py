@@ -9,7 +9,7 @@ import tiny
 from harness import snapshot
 
 from precast.cli.main import main
-from precast.compiler.cache import cache_folder
+from precast.compiler.incremental.cache import cache_folder
 
 COMPILE = ["compile", "--no-eval"]
 
@@ -42,7 +42,7 @@ def test_run_never_replaces_a_plan_that_it_did_not_make(project, capsys):
 
 
 def test_run_compiles_again_for_another_compiler(project, capsys, monkeypatch):
-    monkeypatch.setattr("precast.compiler.freshness.toolchain", lambda _: {"precast": "9.0"})
+    monkeypatch.setattr("precast.compiler.incremental.freshness.toolchain", lambda _: {"precast": "9.0"})
     assert run("a/final", capsys)[1]
 
 

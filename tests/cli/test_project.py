@@ -15,7 +15,8 @@ from harness import PRECAST, precast
 from serving import Server
 
 from precast.cli.main import main
-from precast.compiler import freshness, hub
+from precast.compiler.incremental import freshness
+from precast.compiler.source import hub
 
 DOCS = (Path(__file__).parents[2] / "docs/ci.md").read_text()
 TOML = '[plans.small]\nmodel = "models/tiny"\nquant = "int4"\nevaluate = false\n'

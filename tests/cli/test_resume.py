@@ -13,7 +13,7 @@ from precast.cli.main import main
 STALLING = """
 import sys
 from precast.cli.main import main
-from precast.runtime.loop import StepLoop
+from precast.runtime.core.loop import StepLoop
 
 submit = StepLoop.submit
 StepLoop.submit = lambda self, generations, listener: submit(

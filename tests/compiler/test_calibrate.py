@@ -8,11 +8,11 @@ from oracles import divergence, onnx_logits
 
 from precast.cli.main import main
 from precast.compiler import compile_model
-from precast.compiler.calibration.given import tokenize_given
 from precast.compiler.evaluate.texts import Text
-from precast.compiler.text_file import read_text
+from precast.compiler.quantization.calibration.given import tokenize_given
+from precast.compiler.source.text_file import read_text
 from precast.runtime import ModelError, OptionError
-from precast.runtime.summary import summarize
+from precast.runtime.plan.summary import summarize
 from precast.runtime.text.tokenizer import Tokenizer
 
 PROSE = "".join(f"Sentence {i} says that {i * i} is a square.\n" for i in range(90))
@@ -33,7 +33,7 @@ def test_calibration_loses_less_with_the_same_kernels(checkpoint, tiny_plan, tin
 
 
 def test_auto_keeps_the_mix_that_it_measured(checkpoint, tiny_plan, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("precast.compiler.auto.TRIALS", 2)
+    monkeypatch.setattr("precast.compiler.quantization.auto.TRIALS", 2)
     plan = tmp_path / "plan"
     assert main(["compile", str(checkpoint), "-o", str(plan), "--quant", "auto", "--max-kld", "0.02"]) == 0
     summary, shown = summarize(plan), capsys.readouterr().out

@@ -17,11 +17,11 @@ from oracles import divergence, onnx_logits, saved
 
 from precast.compiler import compile_model, export_model
 from precast.compiler.evaluate.reference import GraphLogits
-from precast.compiler.model import Model
+from precast.compiler.frontend.model import Model
 from precast.compiler.progress import Progress
-from precast.compiler.source import find_source
+from precast.compiler.source.find import find_source
 from precast.runtime import ModelError, OptionError, PrecastError
-from precast.runtime.plan import Plan
+from precast.runtime.plan.folder import Plan
 
 EXPECTED = saved("configs")
 

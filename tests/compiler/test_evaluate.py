@@ -10,7 +10,7 @@ from oracles import divergence, log_softmax, onnx_logits
 
 from precast.cli.main import main
 from precast.compiler import QualityError, compile_model
-from precast.runtime.summary import summarize
+from precast.runtime.plan.summary import summarize
 
 TEXT = "".join(f"Line {i}: où est le 🦜?\n" for i in range(50))
 

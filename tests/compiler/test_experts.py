@@ -14,9 +14,9 @@ from harness import plan_logits
 from oracles import divergence, onnx_logits
 
 from precast.compiler import compile_model, export_model
-from precast.compiler.files import ModelFolder
+from precast.compiler.graph.onnx_file import load_onnx
 from precast.compiler.lower.program import read_program
-from precast.compiler.onnx_file import load_onnx
+from precast.compiler.source.folder import ModelFolder
 from precast.runtime import Engine, ModelError, SamplingParams
 from precast.targets import ops
 

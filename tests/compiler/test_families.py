@@ -16,13 +16,13 @@ from oracles import REAL, divergence, log_softmax, onnx_logits, saved
 
 from precast.compiler import compile_model, export_model
 from precast.compiler.evaluate.reference import GraphLogits
-from precast.compiler.export.checkpoint import Checkpoint
-from precast.compiler.export.families import describe_checkpoint
-from precast.compiler.files import ModelFolder
-from precast.compiler.model import Model
+from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
+from precast.compiler.frontend.checkpoint.families import describe_checkpoint
+from precast.compiler.frontend.model import Model
 from precast.compiler.progress import Progress
-from precast.compiler.source import find_source
-from precast.compiler.weights import Calibration, default_formats, measure_weights, quantized
+from precast.compiler.quantization.weights import Calibration, default_formats, measure_weights, quantized
+from precast.compiler.source.find import find_source
+from precast.compiler.source.folder import ModelFolder
 from precast.runtime import ModelError
 
 QUIET = Progress(visible=False)

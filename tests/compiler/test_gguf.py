@@ -11,14 +11,14 @@ from oracles import divergence, onnx_logits, saved
 
 from precast.cli.main import main
 from precast.compiler import compile_model, export_model
-from precast.compiler.gguf.architectures import ARCHITECTURES
-from precast.compiler.gguf.header import read_header
-from precast.compiler.gguf.tokenizer import SPLITTINGS
+from precast.compiler.frontend.gguf.architectures import ARCHITECTURES
+from precast.compiler.frontend.gguf.header import read_header
+from precast.compiler.frontend.gguf.tokenizer import SPLITTINGS
+from precast.compiler.frontend.model import Model
 from precast.compiler.lower.program import read_program
-from precast.compiler.model import Model
-from precast.compiler.source import local_source, read_tokenizer_files
+from precast.compiler.source.find import local_source, read_tokenizer_files
 from precast.runtime import ModelError
-from precast.runtime.plan import Plan
+from precast.runtime.plan.folder import Plan
 from precast.runtime.text.tokenizer import Tokenizer
 from precast.targets import ops
 

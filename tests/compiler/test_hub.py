@@ -5,10 +5,12 @@ import pytest
 import tiny
 from gguf_files import FOLDER
 
-from precast.compiler import export_model, freshness, hub
-from precast.compiler.source import find_source
+from precast.compiler import export_model
+from precast.compiler.incremental import freshness
+from precast.compiler.source import hub
+from precast.compiler.source.find import find_source
 from precast.runtime import ModelError
-from precast.runtime.plan import Plan
+from precast.runtime.plan.folder import Plan
 
 QUANTIZATIONS = ["m-Q4_0.gguf", "m-Q4_K_M.gguf", "m-f16.gguf", "m-bf16.gguf", "mmproj-f16.gguf"]
 PARTS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]

@@ -11,13 +11,13 @@ from harness import plan_logits
 from oracles import divergence, onnx_logits, saved
 
 from precast.compiler import compile_model
-from precast.compiler.files import ModelFolder
+from precast.compiler.graph.onnx_file import load_onnx, save_onnx
 from precast.compiler.lower.program import read_program
 from precast.compiler.lower.regroup import regroup_weights
-from precast.compiler.onnx_file import load_onnx, save_onnx
 from precast.compiler.progress import Progress
+from precast.compiler.source.folder import ModelFolder
 from precast.runtime import ModelError
-from precast.runtime.summary import summarize
+from precast.runtime.plan.summary import summarize
 from precast.targets import ops
 
 

@@ -13,13 +13,14 @@ from harness import plan_logits
 from onnx import helper, numpy_helper
 from oracles import divergence, onnx_logits
 
-from precast.compiler import compile_model, export_model, model
+from precast.compiler import compile_model, export_model
+from precast.compiler.frontend import model
+from precast.compiler.frontend.onnx import attention, foreign, rotary
 from precast.compiler.lower.program import read_program
-from precast.compiler.normalize import attention, foreign, rotary
 from precast.compiler.progress import Progress
-from precast.compiler.source import find_source
+from precast.compiler.source.find import find_source
 from precast.runtime import ModelError, OptionError
-from precast.runtime.plan import Plan
+from precast.runtime.plan.folder import Plan
 from precast.targets import ops
 
 TOKENS = tiny.TOKENS[:100]  # past the windows of 40, and llama3's original length of 64

@@ -15,7 +15,7 @@ from harness import PRECAST, plan_logits, precast, snapshot
 
 from precast.compiler import compile_model, export_model
 from precast.runtime import Engine, OptionError, PlanError
-from precast.runtime.summary import summarize
+from precast.runtime.plan.summary import summarize
 
 
 @pytest.fixture

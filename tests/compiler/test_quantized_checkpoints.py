@@ -11,14 +11,14 @@ from harness import plan_logits
 from oracles import divergence, onnx_logits
 
 from precast.compiler import compile_model, export_model
-from precast.compiler.export.checkpoint import read_safetensors
+from precast.compiler.frontend.checkpoint.checkpoint import read_safetensors
+from precast.compiler.frontend.model import Model
 from precast.compiler.lower.program import read_program
-from precast.compiler.model import Model
 from precast.compiler.progress import Progress
-from precast.compiler.source import find_source
+from precast.compiler.source.find import find_source
 from precast.quantize.stages import read_constant
 from precast.runtime import ModelError, OptionError
-from precast.runtime.summary import summarize
+from precast.runtime.plan.summary import summarize
 from precast.targets import ops
 
 FIXTURES = Path(__file__).parents[1] / "references/quantized"

@@ -10,7 +10,7 @@ from harness import plan_logits, precast, snapshot
 from serving import Server
 
 from precast.compiler import compile_model
-from precast.runtime.plan import Plan
+from precast.runtime.plan.folder import Plan
 from precast.targets.catalog import NEEDS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

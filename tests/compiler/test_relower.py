@@ -8,7 +8,7 @@ from oracles import divergence
 
 from precast.compiler import compile_model
 from precast.runtime import OptionError
-from precast.runtime.summary import summarize
+from precast.runtime.plan.summary import summarize
 
 
 @pytest.mark.parametrize("quant", ["none", "int4", "fp8"])

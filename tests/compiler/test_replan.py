@@ -10,9 +10,12 @@ import tiny
 from harness import PRECAST, precast, snapshot
 from serving import Server
 
-from precast.compiler import cache, compile_model, plan_writer, weights
-from precast.compiler.export.decoder import Decoder
-from precast.compiler.freshness import check_plan, open_whole
+from precast.compiler import compile_model
+from precast.compiler.frontend.checkpoint.decoder import Decoder
+from precast.compiler.incremental import cache
+from precast.compiler.incremental.freshness import check_plan, open_whole
+from precast.compiler.plan import writer
+from precast.compiler.quantization import weights
 from precast.runtime import ModelError
 from precast.targets.cpu.target import CpuTarget
 
@@ -128,9 +131,9 @@ def test_a_calibration_from_the_cache_gives_the_same_bytes(model, tmp_path):
 
 
 def test_a_model_that_changes_during_a_build_is_noticed(model, tmp_path, monkeypatch):
-    real = plan_writer.PlanWriter.write_graph
+    real = writer.PlanWriter.write_graph
     monkeypatch.setattr(
-        plan_writer.PlanWriter,
+        writer.PlanWriter,
         "write_graph",
         lambda *x: (tiny.edit_json(model / "config.json", rope_theta=9), real(*x)),
     )
@@ -142,8 +145,10 @@ def test_a_model_that_changes_during_a_build_is_noticed(model, tmp_path, monkeyp
 def test_a_build_killed_at_any_point_leaves_a_whole_plan(point, model, plan, tiny_plan):
     script = f"""
 import os, shutil
-from precast.compiler import compile_model, plan_writer, staging
-real = getattr(owner := next(x for x in (plan_writer.PlanWriter, staging, shutil) if hasattr(x, {point!r})), {point!r})
+from precast.compiler import compile_model
+from precast.compiler.plan import writer
+from precast.compiler.plan import staging
+real = getattr(owner := next(x for x in (writer.PlanWriter, staging, shutil) if hasattr(x, {point!r})), {point!r})
 die = lambda *values, **options: os._exit(9) if {point!r} != "rmtree" or options else real(*values)
 setattr(owner, {point!r}, die)
 compile_model({str(model)!r}, {str(plan)!r}, quant="int8", evaluate=False)

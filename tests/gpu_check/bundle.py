@@ -21,15 +21,16 @@ import tiny  # noqa: E402
 from harness import plan_logits  # noqa: E402
 from oracles import onnx_logits  # noqa: E402
 
-from precast.compiler import compile_model, export_model, plan_writer  # noqa: E402
-from precast.compiler.export.checkpoint import Checkpoint  # noqa: E402
-from precast.compiler.export.families import describe_checkpoint  # noqa: E402
-from precast.compiler.files import ModelFolder  # noqa: E402
+from precast.compiler import compile_model, export_model  # noqa: E402
+from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint  # noqa: E402
+from precast.compiler.frontend.checkpoint.families import describe_checkpoint  # noqa: E402
 from precast.compiler.lower.program import read_program  # noqa: E402
-from precast.compiler.package import copy_runtime  # noqa: E402
+from precast.compiler.plan import writer  # noqa: E402
+from precast.compiler.plan.package import copy_runtime  # noqa: E402
 from precast.compiler.progress import Progress  # noqa: E402
+from precast.compiler.source.folder import ModelFolder  # noqa: E402
 from precast.quantize.graph import GraphQuantizer, default_format, find_weights  # noqa: E402
-from precast.runtime.gpu.probe import cuda_package  # noqa: E402
+from precast.runtime.system.gpus import cuda_package  # noqa: E402
 from precast.targets.registry import find_targets  # noqa: E402
 
 LLAMA_8B = {
@@ -61,9 +62,9 @@ def write_small_plans(folder, targets, scratch):
         np.savez(f"{plan}.npz", tokens=TOKENS, logits=expected)
 
 
-class WeightlessWriter(plan_writer.PlanWriter):
+class WeightlessWriter(writer.PlanWriter):
     def _write_weights(self, layout):
-        self._layouts[layout.name] = plan_writer.describe_layout(self._program, layout)
+        self._layouts[layout.name] = writer.describe_layout(self._program, layout)
 
 
 def write_weightless_plan(folder, shapes, quant, targets, scratch):

@@ -17,9 +17,9 @@ import numpy as np
 
 from precast.runtime import SamplingParams
 from precast.runtime.bench.limit import measure_gpu_bandwidth
-from precast.runtime.core import Core, EngineOptions
-from precast.runtime.manifest import FileInfo, Manifest
-from precast.runtime.plan import Plan
+from precast.runtime.engine_core import EngineCore, EngineOptions
+from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.manifest import FileInfo, Manifest
 
 TOLERANCE = 0.025  # relative error of a row of logits
 PREFILL_TOKENS, DECODE_TOKENS = 512, 128
@@ -34,7 +34,7 @@ def worst_error(plan):
     def compare(position, logits):
         errors.append(np.linalg.norm(logits - expected[position]) / np.linalg.norm(expected[position]))
 
-    with closing(Core(plan, EngineOptions(kv_cache_tokens=4096, prefix_cache=False))) as core:
+    with closing(EngineCore(plan, EngineOptions(kv_cache_tokens=4096, prefix_cache=False))) as core:
         for lengths in ([len(tokens) - 4], [3, 20, 290], range(1, 13)):
             generations = [core.prepare(tokens[:n], SamplingParams(max_tokens=4, ignore_eos=True)) for n in lengths]
             for generation in generations:
@@ -85,7 +85,7 @@ def best_seconds(work, rounds):
 def time_plan(weightless, bandwidth, rounds):
     with tempfile.TemporaryDirectory() as folder:
         step_bytes = give_weights(plan := shutil.copytree(weightless, Path(folder) / "plan"))
-        with closing(Core(plan, EngineOptions(kv_cache_tokens=8192, prefix_cache=False))) as core:
+        with closing(EngineCore(plan, EngineOptions(kv_cache_tokens=8192, prefix_cache=False))) as core:
 
             def rate(prompts, length, new_tokens):
                 params = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)

@@ -6,14 +6,14 @@ import pytest
 import tiny
 from oracles import divergence
 
-from precast.compiler.model import Model
+from precast.compiler.frontend.model import Model
 from precast.compiler.progress import Progress
-from precast.compiler.source import find_source
-from precast.compiler.weights import Calibration, default_formats, measure_weights, quantized
-from precast.quantize.feedback import Feedback, round_with_feedback
+from precast.compiler.quantization.weights import Calibration, default_formats, measure_weights, quantized
+from precast.compiler.source.find import find_source
+from precast.quantize.gptq import Feedback, round_with_feedback
 from precast.quantize.graph import Weight
-from precast.quantize.mix import choose_mix
-from precast.quantize.rounding import round_matrix
+from precast.quantize.mixed_precision import choose_mix
+from precast.quantize.rtn import round_matrix
 from precast.quantize.stages import StageRunner, first_state, split_stages
 
 QUIET = Progress(visible=False)

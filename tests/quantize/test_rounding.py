@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from precast.quantize.formats import GROUP, QuantizeError
-from precast.quantize.rounding import round_matrix
+from precast.quantize.rtn import round_matrix
 
 
 def rounded(matrix, format, threads=2):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from precast.runtime import Engine, SamplingParams
-from precast.runtime.draw import load_draw
-from precast.runtime.plan import Plan
-from precast.runtime.sampling import draw_token
+from precast.runtime.executor.sample import load_draw
+from precast.runtime.plan.folder import Plan
+from precast.runtime.sampling.sampler import draw_token
 
 LONGEST = 6001
 

@@ -8,8 +8,8 @@ import pytest
 import tiny
 
 from precast.runtime import SamplingParams
-from precast.runtime.core import Core, EngineOptions
-from precast.runtime.manifest import PAGE_SIZE as P
+from precast.runtime.engine_core import EngineCore, EngineOptions
+from precast.runtime.plan.manifest import PAGE_SIZE as P
 
 PROMPT, NEW_TOKENS = (tiny.TOKENS * 2)[:300], 40
 
@@ -18,7 +18,7 @@ class Recorder:
     """An engine that keeps each step's chunks, and each request's logits from its prompt's end on."""
 
     def __init__(self, plan, **options):
-        self.core, self.steps = Core(plan, EngineOptions(**options)), []
+        self.core, self.steps = EngineCore(plan, EngineOptions(**options)), []
         step = self.core.loop.scheduler.make_step
         self.core.loop.scheduler.make_step = lambda chunks: self.steps.append(chunks) or step(chunks)
         self.scheduler, self.close = self.core.loop.scheduler, self.core.close

@@ -6,10 +6,12 @@ import msgspec
 import pytest
 import tiny
 
-from precast.runtime import Engine, OptionError, PlanError, hardware, native
-from precast.runtime.hardware import Needs
-from precast.runtime.manifest import Manifest
-from precast.runtime.plan import Plan
+from precast.runtime import Engine, OptionError, PlanError
+from precast.runtime.executor import native
+from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.manifest import Manifest
+from precast.runtime.system import hardware
+from precast.runtime.system.hardware import Needs
 
 
 @pytest.fixture

@@ -8,9 +8,10 @@ import sys
 import msgspec
 import pytest
 
-from precast.runtime import Engine, OptionError, hardware
-from precast.runtime.hardware import Needs
-from precast.runtime.manifest import Manifest
+from precast.runtime import Engine, OptionError
+from precast.runtime.plan.manifest import Manifest
+from precast.runtime.system import hardware
+from precast.runtime.system.hardware import Needs
 
 OVERWRITTEN = """
 import subprocess, sys

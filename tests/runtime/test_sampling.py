@@ -3,7 +3,7 @@ import pytest
 from oracles import log_softmax
 
 from precast.runtime import EngineError, OptionError, SamplingParams
-from precast.runtime.sampling import Sampler, token_logprob
+from precast.runtime.sampling.sampler import Sampler, token_logprob
 
 # Spread over several of the sampler's blocks, and out of order.
 PROBABILITIES = {900: 0.4, 3: 0.25, 511: 0.15, 512: 0.1, 999: 0.06, 0: 0.04}

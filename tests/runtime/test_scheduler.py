@@ -5,10 +5,10 @@ import pickle
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from precast.runtime.kv_cache import FullAttentionManager
-from precast.runtime.request import Request
-from precast.runtime.scheduler import TIER_DELAYS, Scheduler
-from precast.runtime.step_limits import StepLimits
+from precast.runtime.core.kv_cache import FullAttentionManager
+from precast.runtime.core.request import Request
+from precast.runtime.core.scheduler import TIER_DELAYS, Scheduler
+from precast.runtime.plan.step_limits import StepLimits
 
 P = 4
 

@@ -13,15 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from precast.runtime import EngineError, Piece, SamplingParams
-from precast.runtime.generation import Generation
-from precast.runtime.kv_cache import FullAttentionManager
-from precast.runtime.loop import StepLoop
-from precast.runtime.scheduler import TIER_DELAYS, Scheduler
+from precast.runtime.core.generation import Generation
+from precast.runtime.core.kv_cache import FullAttentionManager
+from precast.runtime.core.loop import StepLoop
+from precast.runtime.core.scheduler import TIER_DELAYS, Scheduler
+from precast.runtime.plan.step_limits import StepLimits
 from precast.runtime.speculation.acceptance import AcceptanceRates, DraftKind
 from precast.runtime.speculation.draft import DraftModel
 from precast.runtime.speculation.ngram import NgramLookup
 from precast.runtime.speculation.speculator import Speculator
-from precast.runtime.step_limits import StepLimits
 from precast.runtime.text.tokenizer import Tokenizer
 
 P, VOCABULARY = 4, 256

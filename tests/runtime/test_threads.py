@@ -7,8 +7,8 @@ import pytest
 import tiny
 from harness import plan_logits
 
-from precast.runtime import hardware
-from precast.runtime.cpu.threads import ThreadPool
+from precast.runtime.executor.cpu.threads import ThreadPool
+from precast.runtime.system import hardware
 
 
 def test_threads_follow_the_affinity_mask(tiny_plan):

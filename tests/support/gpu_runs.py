@@ -9,8 +9,8 @@ import numpy as np
 from code_objects import AMDGPU, amd_metadata, embedded_image
 
 from precast.runtime import Engine, PrecastError, SamplingParams
-from precast.runtime.core import Core, EngineOptions
-from precast.runtime.hardware import Needs
+from precast.runtime.engine_core import EngineCore, EngineOptions
+from precast.runtime.system.hardware import Needs
 
 
 def counter(library, name, kind=ctypes.c_int):
@@ -19,7 +19,7 @@ def counter(library, name, kind=ctypes.c_int):
 
 def mixed_batch(plan, prompts, lengths):
     """Sample from each prompt on scattered pages. Returns each whole sequence, its logits, and each step's shape."""
-    with closing(Core(plan, EngineOptions(kv_cache_tokens=640))) as core:
+    with closing(EngineCore(plan, EngineOptions(kv_cache_tokens=640))) as core:
         np.random.default_rng(0).shuffle(core.loop.scheduler.cache.pool._blank)
         steps, step = [], core.loop.scheduler.make_step
         core.loop.scheduler.make_step = lambda chunks: (

@@ -19,7 +19,7 @@ HOLD_TOKEN, FATAL_TOKEN, STUCK_TOKEN = 200, 201, 202
 RIGGED = f"""
 import sys, time
 from precast.cli.main import main
-from precast.runtime.scheduler import Scheduler
+from precast.runtime.core.scheduler import Scheduler
 
 def make_step(self, chunks, real=Scheduler.make_step):
     firsts = [chunk.request.tokens[0] for chunk in chunks]

@@ -4,9 +4,9 @@ import numpy as np
 from tvm import relax
 
 from precast.quantize.formats import FLOAT_FORMATS, FP8, GROUP, Weights, count_groups
-from precast.runtime import native
-from precast.runtime.cpu.threads import ThreadPool
-from precast.runtime.manifest import PAGE_SIZE, TensorType
+from precast.runtime.executor import native
+from precast.runtime.executor.cpu.threads import ThreadPool
+from precast.runtime.plan.manifest import PAGE_SIZE, TensorType
 
 FORMATS = ["int4", "int8", "fp8", *FLOAT_FORMATS]
 MAX_TOKENS = 256

@@ -7,7 +7,7 @@ import tiny
 import tokenizers
 
 from precast.runtime import SamplingParams
-from precast.runtime.generation import Generation
+from precast.runtime.core.generation import Generation
 
 DEFINITION = "tokenizer.json"
 STYLES = ("byte-level", "sentencepiece", "metaspace", "gemma")

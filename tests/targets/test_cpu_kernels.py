@@ -26,7 +26,7 @@ from precast.quantize.formats import INTEGER_FORMATS, Weights
 from precast.targets import ops
 from precast.targets.cpu import isa
 from precast.targets.cpu.target import CpuTarget
-from precast.targets.layout import PanelLayout
+from precast.targets.layout.panels import PanelLayout
 
 MATRICES = {format: ops.Matrix("w", format, 100, 172) for format in FORMATS}
 WIDE = (ops.Matrix("a", "int4", 13 * 32 - 20, 40), ops.Matrix("b", "int8", 5 * 32, 40))

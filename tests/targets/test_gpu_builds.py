@@ -14,7 +14,7 @@ from precast.compiler import compile_model
 from precast.compiler.lower.emit import emit_module
 from precast.compiler.lower.program import Program
 from precast.runtime import Engine, OptionError, PlanError
-from precast.runtime.gpu.probe import cuda_package
+from precast.runtime.system.gpus import cuda_package
 from precast.targets import ops
 from precast.targets.cuda import nvrtc
 from precast.targets.registry import TARGETS

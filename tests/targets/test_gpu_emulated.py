@@ -13,7 +13,7 @@ from harness import plan_logits
 from oracles import onnx_logits
 
 from precast.compiler import compile_model
-from precast.runtime.summary import summarize
+from precast.runtime.plan.summary import summarize
 
 pytestmark = pytest.mark.skipif(
     platform.machine() != "x86_64", reason="the emulator's coroutines are written for x86-64"

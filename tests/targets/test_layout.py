@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from single_kernels import FORMATS, random_weights
 
-from precast.targets.layout import PanelLayout
+from precast.targets.layout.panels import PanelLayout
 from precast.targets.ops import Matrix
 
 

@@ -144,7 +144,7 @@ params.SamplingParams.__post_init__ = check
 
 
 def test_a_stuck_step_fails_the_health_check_and_does_not_outlast_sigterm(tiny_plan):
-    preamble = "from precast.runtime import loop; loop.STALL_SECONDS = 1"
+    preamble = "from precast.runtime.core import loop; loop.STALL_SECONDS = 1"
     with Server(tiny_plan(), "--drain-seconds", 0, command=rigged(preamble)) as server:
         stuck = server.hold(prompt=[STUCK_TOKEN])
         wait_until(lambda: server.call("/health")[0] == 503)

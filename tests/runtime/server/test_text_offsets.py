@@ -3,7 +3,7 @@ import pytest
 from vocabularies import STYLES, style_files
 
 from precast.runtime import SamplingParams
-from precast.runtime.generation import Generation
+from precast.runtime.core.generation import Generation
 from precast.runtime.server.protocol import CompletionBody
 from precast.runtime.server.text_choice import TextChoice
 from precast.runtime.text.tokenizer import Tokenizer

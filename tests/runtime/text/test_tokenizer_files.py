@@ -7,8 +7,8 @@ import tiny
 from oracles import saved
 
 from precast.compiler import compile_model, export_model
-from precast.compiler.freshness import check_plan
-from precast.runtime.plan import Plan
+from precast.compiler.incremental.freshness import check_plan
+from precast.runtime.plan.folder import Plan
 from precast.runtime.text.tokenizer import Tokenizer
 
 TOOL_USE = "additional_chat_templates/tool_use.jinja"

@@ -1,0 +1,147 @@
+"""Write a canonical ONNX graph whose weights stay in their checkpoint until they are needed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
+from precast.compiler.frontend.checkpoint.matrices import Floats, keep_outputs
+from precast.compiler.frontend.checkpoint.quantized.stored import Held, Scheme, Stored
+from precast.compiler.frontend.checkpoint.rope import Rope
+from precast.compiler.frontend.onnx.context import ContextLimits
+from precast.compiler.graph.canonical import FLOAT, CanonicalGraph
+from precast.compiler.graph.onnx_file import lazy_tensor
+from precast.quantize.formats import GROUP, count_groups
+from precast.quantize.graph import CODE_TYPES
+
+
+class GraphBuilder:
+    """Values and nodes are named after the checkpoint's modules, for whoever reads or edits the graph."""
+
+    def __init__(self, checkpoint: Checkpoint, context: ContextLimits, scheme: Scheme | None = None) -> None:
+        self.checkpoint, self._scheme = checkpoint, scheme
+        self._canonical = CanonicalGraph()
+        self.tokens, self.positions = self._canonical.tokens, self._canonical.positions
+        context.record(self._canonical.model)
+        self._reordered: dict[tuple[ir.Value, bytes], ir.Value] = {}
+
+    def op(self, name: str, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """Add a node with one output."""
+        self._canonical.graph.append(ir.node(op_type, inputs, attributes, outputs=[output := ir.val(name)], name=name))
+        return output
+
+    def top(self, name: str, x: ir.Value, count: int) -> tuple[ir.Value, ir.Value]:
+        """Each token's largest features, and their places."""
+        inputs, outputs = [x, self.constant(f"{name}.count", np.array([count], np.int64))], [name, f"{name}.places"]
+        self._canonical.graph.append(node := ir.node("TopK", inputs, outputs=list(map(ir.val, outputs)), name=name))
+        return node.outputs[0], node.outputs[1]
+
+    def constant(self, name: str, array: np.ndarray[Any, Any]) -> ir.Value:
+        """Add a small initializer."""
+        return self._canonical.initializer(ir.Tensor(array, name=name))
+
+    def scale(self, x: ir.Value, factor: float) -> ir.Value:
+        """Multiply by a number, unless that is 1."""
+        if factor == 1:
+            return x
+        return self.op(f"{x.name}.times", "Mul", x, self.constant(f"{x.name}.factor", np.array(factor, np.float32)))
+
+    def reshape(self, x: ir.Value, *features: int) -> ir.Value:
+        """Give each token's features another shape."""
+        shape = self.constant(f"{x.name}.shape", np.array([0, 0, *features], np.int64))
+        return self.op(f"{x.name}.reshaped", "Reshape", x, shape)
+
+    def vector(self, name: str, size: int, *, offset: float = 0.0) -> ir.Value:
+        """One of the checkpoint's vectors, as float32."""
+        values = self.checkpoint.take(name, (size,)).read().astype(np.float32)
+        return self.constant(name, values + np.float32(offset) if offset else values)
+
+    def matrix(self, name: str, shape: tuple[int, int]) -> ir.Value:
+        """One of the checkpoint's tables."""
+        stored = self.checkpoint.take(name, shape)
+        return self._widened(lazy_tensor(name, stored.dtype, shape, stored.read))
+
+    def find(self, module: str, inputs: int, outputs: int, *, by_input: bool = False) -> Floats | Stored:
+        """A module's matrix. One that is stored `by_input` is [inputs, outputs], unless it is quantized."""
+        if self._scheme and (stored := self._scheme(self.checkpoint, module, outputs, inputs)):
+            return stored
+        tensor = self.checkpoint.take_matrix(module, outputs, inputs, by_input=by_input)
+        return Floats(tensor.dtype, (lambda: tensor.read().T) if by_input else tensor.read)
+
+    def product(self, name: str, x: ir.Value, shape: tuple[int, int], matrix: Floats | Stored) -> ir.Value:
+        """Multiply by a matrix. `shape` is its inputs and its outputs."""
+        if isinstance(matrix, Stored):
+            return self._quantized_product(name, x, shape, matrix)
+        weight = self._widened(lazy_tensor(f"{name}.weight", matrix.dtype, shape, lambda: matrix.read().T))
+        return self.op(name, "MatMul", x, weight)
+
+    def linear(
+        self, module: str, x: ir.Value, inputs: int, outputs: int, *, bias: bool = False, by_input: bool = False
+    ) -> ir.Value:
+        """A `torch.nn.Linear`."""
+        product = self.product(module, x, (inputs, outputs), self.find(module, inputs, outputs, by_input=by_input))
+        return self.op(f"{module}.biased", "Add", product, self.vector(f"{module}.bias", outputs)) if bias else product
+
+    def fused_linear(
+        self, module: str, x: ir.Value, inputs: int, sizes: Mapping[str, int], *, bias: bool, by_input: bool = False
+    ) -> list[ir.Value]:
+        """A `Linear` whose outputs are several results end to end. Each gets a matrix of its own."""
+        outputs, results, start = sum(sizes.values()), [], 0
+        whole = self.find(module, inputs, outputs, by_input=by_input)
+        for part, size in sizes.items():
+            name, kept, start = f"{module}.{part}", slice(start, start + size), start + size
+            result = self.product(name, x, (inputs, size), keep_outputs(whole, kept))
+            if bias:
+                own = self.checkpoint.take(f"{module}.bias", (outputs,)).read()[kept].astype(np.float32)
+                result = self.op(f"{name}.biased", "Add", result, self.constant(f"{name}.bias", own))
+            results.append(result)
+        return results
+
+    def rotate(self, name: str, x: ir.Value, rope: Rope, heads: int, head_dim: int) -> ir.Value:
+        """Rotary position embedding."""
+        cos, sin = self._canonical.sinusoids(rope.frequencies, rope.gain)
+        partly = {"rotary_embedding_dim": turned} if (turned := 2 * len(rope.frequencies)) < head_dim else {}
+        return self.op(name, "RotaryEmbedding", x, cos, sin, num_heads=heads, **partly)
+
+    def attention(self, name: str, layer: int, qkv: list[ir.Value], head_dim: int, **attributes: Any) -> ir.Value:
+        """Causal attention, with the layer's past as inputs of the graph and its present as outputs."""
+        return self._canonical.attention(name, layer, qkv, head_dim, attributes)[0]
+
+    def finish(self, logits: ir.Value, vocabulary: int) -> ir.Model:
+        """The model that ends in `logits`."""
+        self.checkpoint.require_all_used()
+        return self._canonical.finish(logits, vocabulary)
+
+    def _widened(self, tensor: ir.TensorProtocol) -> ir.Value:
+        """A weight keeps its stored type, and a `Cast` widens it."""
+        value = self._canonical.initializer(tensor)
+        return value if tensor.dtype == FLOAT else self.op(f"{tensor.name}.float", "Cast", value, to=FLOAT)
+
+    def _quantized_product(self, module: str, x: ir.Value, shape: tuple[int, int], stored: Stored) -> ir.Value:
+        """The nodes that `quantize/` would write, with a `Gather` before and a `Mul` after where they are needed."""
+        held, name, group_shape = Held(module, stored), f"{module}.weight", (count_groups(shape[0]), shape[1])
+        self.checkpoint.note(f"The checkpoint's {stored.format} weights are not quantized again, whatever --quant is.")
+        if not held.exact:
+            self.checkpoint.note("The checkpoint's group scales are rounded to float16, by up to 0.05% each.")
+
+        def part(role: str, dtype: ir.DataType, extent: tuple[int, int], read: Callable[[], Any]) -> ir.Value:
+            return self._canonical.initializer(
+                lazy_tensor(f"{name}.{role}", dtype, extent, lambda: read().view(dtype.numpy()).T)
+            )
+
+        codes = part("codes", CODE_TYPES[stored.format], shape, held.codes)
+        scales = part("scales", ir.DataType.FLOAT16, group_shape, held.scales)
+        parts = [codes, self.op(f"{name}.wide_scales", "Cast", scales, to=FLOAT)]
+        parts += [part("zeros", ir.DataType.UINT4, group_shape, held.zeros)] if stored.zeros else []
+        matrix = self.op(f"{name}.dequantized", "DequantizeLinear", *parts, axis=0, block_size=GROUP)
+        if held.order is not None:
+            if (key := (x, held.order.tobytes())) not in self._reordered:  # siblings that share it stay one kernel
+                order = self.constant(f"{module}.order", held.order.astype(np.int32))
+                self._reordered[key] = self.op(f"{module}.reordered", "Gather", x, order, axis=-1)
+            x = self._reordered[key]
+        product = self.op(module, "MatMul", x, matrix)
+        if held.gains is None:
+            return product
+        return self.op(f"{module}.scaled", "Mul", product, self.constant(f"{module}.gains", held.gains))

@@ -1,0 +1,161 @@
+"""The tensors of a safetensors checkpoint, sharded or not."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from precast.compiler.graph.file_tensor import FileTensor
+from precast.compiler.source.folder import ModelFolder
+from precast.compiler.source.shards import find_shards
+from precast.runtime.errors import ModelError
+
+Item = TypeVar("Item")
+
+DTYPES = {
+    "F32": ir.DataType.FLOAT,
+    "F16": ir.DataType.FLOAT16,
+    "BF16": ir.DataType.BFLOAT16,
+    "F64": ir.DataType.DOUBLE,
+    "F8_E4M3": ir.DataType.FLOAT8E4M3FN,
+    "I8": ir.DataType.INT8,
+    "U8": ir.DataType.UINT8,
+    "I16": ir.DataType.INT16,
+    "I32": ir.DataType.INT32,
+    "I64": ir.DataType.INT64,
+    "BOOL": ir.DataType.BOOL,
+}
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+WORDS = (ir.DataType.INT32,)
+HEAD = "lm_head.weight"
+NO_PART_OF_LOGITS = re.compile(r".*\.rotary_emb\.(inv_freq|(cos|sin)_cached)|.*\.attn\.(masked_)?bias|v_head\..*")
+"""Buffers that transformers computes from the config, and the value head that RLHF trains beside the model."""
+
+
+class Checkpoint:
+    """Hands out tensors by name, and notices any that the model never asked for."""
+
+    def __init__(self, path: Path, tensors: Mapping[str, FileTensor], note: Callable[[str], object]) -> None:
+        self._path, self._tensors, self._unused, self.note = path, dict(tensors), set(tensors), note
+
+    @classmethod
+    def open(cls, folder: ModelFolder, note: Callable[[str], object] = lambda _: None) -> "Checkpoint":
+        """Read the headers of a folder's safetensors."""
+        return cls(folder.path, read_shards(folder), note)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def keep_only(self, prefixes: Mapping[str, str]) -> None:
+        """Forget the tensors whose names start with none of these, and replace the prefix of the rest."""
+        self._tensors = renamed(self._tensors, prefixes)
+        self._unused = set(self._tensors)
+
+    def tie_head(self, embedding: str) -> None:
+        """Declare that the head is the tensor `embedding`, which the checkpoint may then store under either name."""
+        if embedding not in self._tensors and HEAD in self._tensors:
+            self._tensors[embedding] = self._tensors.pop(HEAD)
+            self._unused.discard(HEAD)
+
+    def size(self, name: str) -> int:
+        return math.prod(self._find(name).shape)
+
+    def dtype(self, name: str) -> ir.DataType:
+        return self._find(name).dtype
+
+    def take(self, name: str, shape: tuple[int, ...], dtypes: tuple[ir.DataType, ...] = FLOATS) -> FileTensor:
+        """A tensor that the config says is there, with this shape."""
+        tensor = self._find(name)
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{name} has shape {list(tensor.shape)} where config.json implies {list(shape)}. "
+                "Check that config.json is this checkpoint's."
+            )
+        if tensor.dtype not in dtypes:
+            raise ModelError(
+                f"{name} is stored as {tensor.dtype.name} where config.json implies "
+                f"{' or '.join(dtype.name for dtype in dtypes)}. Use a bf16, f16 or f32 checkpoint."
+            )
+        self._unused.discard(name)
+        return tensor
+
+    def take_matrix(self, module: str, outputs: int, inputs: int, *, by_input: bool) -> FileTensor:
+        """A linear layer's weight, which is [inputs, outputs] if it is stored `by_input`."""
+        return self.take(f"{module}.weight", (inputs, outputs) if by_input else (outputs, inputs))
+
+    def take_blocks(
+        self, name: str, shape: tuple[int, int], block: tuple[int, int], dtypes: tuple[ir.DataType, ...] = FLOATS
+    ) -> Callable[[], NDArray[Any]]:
+        """A reader for one number to each block of a matrix, which gives them as [outputs, blocks in a row]."""
+        grid, stored = (-(-shape[0] // block[0]), -(-shape[1] // block[1])), self._find(name).shape
+        squeezed = grid[1] == 1 and len(stored) < 2 and math.prod(stored) == grid[0]
+        tensor = self.take(name, stored if squeezed else grid, dtypes)
+        return lambda: tensor.read().reshape(grid)[np.arange(shape[0]) // block[0]]
+
+    def skip_activation_scales(self, module: str) -> None:
+        """They serve kernels that round activations or the cache to a fixed scale. Ours choose scales as they run."""
+        own = [f"{module}.{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point")]
+        cache = [f"{module.rpartition('.')[0]}.{part}_scale" for part in ("q", "k", "v", "kv")]
+        if skipped := self._unused.intersection(own + cache):
+            self._unused -= skipped
+            self.note("The checkpoint's scales for activations and the KV cache are not used; its weights are kept.")
+
+    def require_all_used(self) -> None:
+        """A tensor left over means that the model computes something that the export does not."""
+        if unused := sorted(name for name in self._unused if self._could_change_logits(name)):
+            raise ModelError(
+                f"The checkpoint has {len(unused)} tensors that config.json does not account for, such as {unused[0]}. "
+                "Check that config.json is this checkpoint's."
+            )
+
+    def _could_change_logits(self, name: str) -> bool:
+        if NO_PART_OF_LOGITS.fullmatch(name):
+            return False
+        # AutoGPTQ saves a bias of zeros for every layer that has none.
+        return not name.endswith(".bias") or bool(self._tensors[name].read().any())
+
+    def _find(self, name: str) -> FileTensor:
+        if name not in self._tensors:
+            raise ModelError(f"{self._path} has no tensor {name}. Check that config.json is this checkpoint's.")
+        return self._tensors[name]
+
+
+def renamed(named: Mapping[str, Item], prefixes: Mapping[str, str]) -> dict[str, Item]:
+    """The items whose names start with one of the prefixes, with that prefix replaced."""
+    return {
+        new + name.removeprefix(old): item
+        for name, item in named.items()
+        for old, new in prefixes.items()
+        if name.startswith(old)
+    }
+
+
+def read_shards(folder: ModelFolder) -> dict[str, FileTensor]:
+    """The tensors of all of a checkpoint's files."""
+    shards = [read_safetensors(folder.file(shard)) for shard in find_shards(folder)]
+    return {name: tensor for shard in shards for name, tensor in shard.items()}
+
+
+def read_safetensors(path: Path) -> dict[str, FileTensor]:
+    """The tensors that a file's header lists."""
+    try:
+        with path.open("rb") as file:
+            header_size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(header_size, 100 << 20)))
+        tensors = {}
+        for name, entry in header.items():
+            if name != "__metadata__":
+                start, end = entry["data_offsets"]
+                tensors[name] = FileTensor(path, 8 + header_size + start, DTYPES[entry["dtype"]], tuple(entry["shape"]))
+                if start < 0 or tensors[name].nbytes != end - start:
+                    raise ValueError(f"{name} has the wrong length")
+        return tensors
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f"{path} is cut short or is not a safetensors file ({type(error).__name__})"
+        raise ModelError(f"{cause}. Download or copy it again.") from error

@@ -1,0 +1,77 @@
+"""What every architecture's description has: an embedding, an output head, and the graph between them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from precast.compiler.frontend.checkpoint.builder import GraphBuilder
+from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
+from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.checkpoint.quantized.stored import Scheme
+from precast.compiler.frontend.onnx.context import ContextLimits
+
+ACTIVATIONS = ("silu", "swish", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description(ABC):
+    """A model less its weights."""
+
+    vocabulary: int
+    context: ContextLimits
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    epsilon: float
+    activation: str
+    tied_head: bool
+    scheme: Scheme | None = None  # if the checkpoint is already quantized
+
+    @abstractmethod
+    def export(self, checkpoint: Checkpoint) -> ir.Model:
+        """The canonical graph."""
+
+    def for_context(self, max_context: int | None, note: Callable[[str], None]) -> "Description":
+        """Return the model as a plan with this `--max-context` computes it."""
+        return self
+
+    def activate(self, graph: GraphBuilder, name: str, x: ir.Value) -> ir.Value:
+        """The MLP's activation function."""
+        if self.activation in ("silu", "swish"):
+            return graph.op(name, "Mul", x, graph.op(f"{name}.sigmoid", "Sigmoid", x))
+        if self.activation == "relu":
+            return graph.op(name, "Relu", x)
+        return graph.op(name, "Gelu", x, approximate="none" if self.activation == "gelu" else "tanh")
+
+    def embedding(self, graph: GraphBuilder, name: str) -> ir.Value:
+        """The table of token embeddings, from the tensor `name`."""
+        if self.tied_head:
+            graph.checkpoint.tie_head(name)
+        return graph.matrix(name, (self.vocabulary, self.width))
+
+    def head(self, graph: GraphBuilder, x: ir.Value, embedding: str, table: ir.Value) -> ir.Value:
+        """Each token's scores. `table` is the graph's value for the tensor named `embedding`."""
+        if self.tied_head and not self._has_its_own_head(graph.checkpoint, embedding):
+            return graph.op("lm_head", "MatMul", x, graph.op("lm_head.weight", "Transpose", table, perm=[1, 0]))
+        return graph.linear("lm_head", x, self.width, self.vocabulary)
+
+    def _has_its_own_head(self, checkpoint: Checkpoint, embedding: str) -> bool:
+        """As in transformers, a stored head that differs from the embedding wins over the config."""
+        if self.scheme and self.scheme(checkpoint, "lm_head", self.vocabulary, self.width):
+            return True
+        if "lm_head.weight" not in checkpoint:
+            return False
+        shape = (self.vocabulary, self.width)
+        head, table = (checkpoint.take(name, shape).read() for name in ("lm_head.weight", embedding))
+        return not np.array_equal(head.view(np.uint8), table.view(np.uint8))
+
+
+def read_activation(config: Config, field: str, default: str) -> str:
+    """One of `ACTIVATIONS`."""
+    if (activation := config.get(field, default)) not in ACTIVATIONS:
+        raise config.unsupported(field, f"the activations implemented are {', '.join(ACTIVATIONS)}")
+    return activation

@@ -1,0 +1,19 @@
+"""Granite: Llama with four multipliers."""
+
+from dataclasses import replace
+
+from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.checkpoint.decoder import Decoder
+from precast.compiler.frontend.checkpoint.families import llama
+
+ARCHITECTURES = {"granite": "GraniteForCausalLM"}
+
+
+def describe(config: Config) -> Decoder:
+    return replace(
+        llama.describe(config),
+        embedding_gain=config.get("embedding_multiplier", 1.0),
+        attention_scale=config.get("attention_multiplier", 1.0),
+        residual_gain=config.get("residual_multiplier", 1.0),
+        logit_gain=1 / config.get("logits_scaling", 1.0),
+    )

@@ -1,0 +1,23 @@
+"""Phi-3, Phi-3.5 and Phi-4: fused projections, and a rope that may turn only part of each head."""
+
+from dataclasses import replace
+
+from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.checkpoint.decoder import Decoder, read_decoder, read_window
+from precast.compiler.frontend.checkpoint.rope import Rope, rope_from, rope_settings
+
+ARCHITECTURES = {"phi3": "Phi3ForCausalLM"}
+
+
+def describe(config: Config) -> Decoder:
+    config.assume(max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5)
+    config.ignore("attention_bias", "mlp_bias", "lm_head_bias", "interpolate_factor", "full_attn_mod")
+    return replace(read_decoder(config, _read_rope), fused=True, window=read_window(config))
+
+
+def _read_rope(config: Config, head_dim: int, context: int) -> Rope:
+    settings = rope_settings(config)
+    share = settings.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0))
+    if (turned := int(head_dim * share)) not in range(2, head_dim + 1, 2):
+        raise config.unsupported("partial_rotary_factor", f"it should leave an even number of the {head_dim} features")
+    return rope_from(settings, turned, context, {"su": "longrope", "yarn": "longrope"})  # its earlier names here

@@ -1,0 +1,18 @@
+"""Checkpoints that are already quantized. Each module here reads one scheme into `Stored` matrices."""
+
+from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.checkpoint.quantized import awq, compressed_tensors, fp8, gptq
+from precast.compiler.frontend.checkpoint.quantized.stored import Scheme
+
+SCHEMES = {"awq": awq, "compressed-tensors": compressed_tensors, "fp8": fp8, "gptq": gptq}
+
+
+def read_scheme(config: Config) -> Scheme | None:
+    """What `quantization_config` describes, if there is one."""
+    if not (fields := config.optional("quantization_config", dict)):
+        return None
+    settings = Config(fields, "config.json's quantization_config")
+    if (method := settings.require("quant_method", str)) not in SCHEMES:
+        raise settings.unsupported("quant_method", f"the schemes implemented are {', '.join(SCHEMES)}")
+    scheme: Scheme = SCHEMES[method].describe(settings)
+    return scheme

@@ -1,0 +1,247 @@
+"""Undo what llama.cpp's converter did to each architecture: its config, its tensors' names and their order."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.gguf.header import Header
+from precast.compiler.frontend.gguf.tensor import GgufTensor
+from precast.runtime.errors import ModelError
+
+Fields = dict[str, Any]
+Tensors = dict[str, GgufTensor]
+
+EMBEDDING = "token_embd.weight"
+ROPE_DIVISORS = "rope_freqs.weight"  # one for each frequency, which is how Llama 3's scaling is kept
+HARMLESS = ("vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length")
+ROUTER, EXPERT_MATRICES = "ffn_gate_inp", ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
+MODULES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "blk": "model.layers",
+    "attn_norm": "input_layernorm",
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
+    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in ("q", "k")},
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    "experts": "mlp.experts",
+    ROUTER: f"mlp.{ROUTER}",
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """`describe` gives the fields of config.json, and undoes in the tensors what only this architecture has."""
+
+    describe: Callable[[Config, Tensors], Fields]
+    modules: Mapping[str, str] = field(default_factory=dict)  # where their names differ from `MODULES`
+    interleaved: bool = False  # q and k have each pair that rope turns side by side
+    norm_excess: float = 0
+
+
+def as_checkpoint(header: Header) -> tuple[Fields, Tensors]:
+    """The config and the tensors that transformers would have."""
+    name, tensors = header.metadata.get("general.architecture"), dict(header.tensors)
+    if (kind := header.metadata.get("general.type", "model")) != "model" or not tensors:
+        what = f"a GGUF file of the type '{kind}'" if tensors else "a GGUF file with no weights"
+        raise ModelError(f"{header.path} is {what}. Name the file that holds the whole language model.")
+    if (architecture := ARCHITECTURES.get(str(name))) is None:
+        raise ModelError(
+            f"{header.path} has the architecture '{name}'. Those read from GGUF are {', '.join(ARCHITECTURES)}."
+        )
+    if EMBEDDING not in tensors:
+        raise ModelError(f"{header.path} has no tensor {EMBEDDING}. Download it again.")
+    own = {key.removeprefix(f"{name}."): x for key, x in header.metadata.items() if key.startswith(f"{name}.")}
+    settings = Config({key: x for key, x in own.items() if x is False or x != 0}, str(header.path))  # 0 is "none"
+    config = {"vocab_size": tensors[EMBEDDING].shape[0], "tie_word_embeddings": "output.weight" not in tensors}
+    config |= architecture.describe(settings, tensors)
+    if not settings.get("attention.causal", True):
+        raise settings.unsupported("attention.causal", "only a causal model generates text")
+    for key in settings.unread():
+        if key not in HARMLESS:
+            raise settings.unsupported(key)
+    return config, {_rename(key, architecture): _restore(key, x, architecture, config) for key, x in tensors.items()}
+
+
+def _rename(name: str, architecture: Architecture) -> str:
+    modules = {**MODULES, **architecture.modules}
+    return ".".join(modules.get(part, part) for part in name.split("."))
+
+
+def _restore(name: str, tensor: GgufTensor, architecture: Architecture, config: Fields) -> GgufTensor:
+    if architecture.interleaved and re.search(r"\.attn_[qk]\.", name):
+        return replace(tensor, interleaved_head=config["head_dim"])
+    return replace(tensor, excess=architecture.norm_excess) if name.endswith("norm.weight") else tensor
+
+
+def _decoder(settings: Config, model_type: str, *, partial_rope: bool = False) -> Fields:
+    width, heads = settings.require("embedding_length", int), settings.require("attention.head_count", int)
+    head_dim = settings.get("attention.key_length", width // heads)
+    for key in ("attention.value_length", *(() if partial_rope else ("rope.dimension_count",))):
+        if settings.get(key, head_dim) != head_dim:
+            raise settings.unsupported(key, f"it must be the size of a head, {head_dim}")
+    return {
+        "model_type": model_type,
+        "hidden_size": width,
+        "intermediate_size": settings.require("feed_forward_length", int),
+        "num_hidden_layers": settings.require("block_count", int),
+        "num_attention_heads": heads,
+        "num_key_value_heads": settings.get("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "max_position_embeddings": settings.require("context_length", int),
+        "rms_norm_eps": settings.require("attention.layer_norm_rms_epsilon", float),
+        "rope_theta": settings.get("rope.freq_base", 10000.0),
+        "rope_scaling": _rope_scaling(settings),
+    }
+
+
+def _rope_scaling(settings: Config) -> Fields | None:
+    factor = settings.get("rope.scaling.factor", settings.get("rope.scale_linear", 1.0))  # the second is the old name
+    if (kind := settings.get("rope.scaling.type", "linear")) not in ("none", "linear", "yarn"):
+        raise settings.unsupported("rope.scaling.type")
+    # llama.cpp reads neither. The first may hold a config's attn_factor, which transformers ignores too.
+    settings.ignore("rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor")
+    if kind == "none" or factor == 1:
+        return None
+    yarn = {
+        "original_max_position_embeddings": settings.optional("rope.scaling.original_context_length", int),
+        "beta_fast": settings.optional("rope.scaling.yarn_beta_fast", float),
+        "beta_slow": settings.optional("rope.scaling.yarn_beta_slow", float),
+    }
+    return {"rope_type": kind, "factor": factor, **(yarn if kind == "yarn" else {})}
+
+
+def _biases(tensors: Tensors) -> Fields:
+    return {"attention_bias": "blk.0.attn_q.bias" in tensors, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
+
+
+def _experts(settings: Config, tensors: Tensors) -> Fields:
+    """A file stacks each matrix of all experts in one tensor."""
+    experts = settings.require("expert_count", int)
+    for name in [name for name in tensors if re.fullmatch(r"blk\.\d+\.\w+_exps\.weight", name)]:
+        if tensors[name].shape[0] != experts:
+            raise settings.unsupported("expert_count", f"{name} holds {tensors[name].shape[0]:,} experts")
+        layer, stack, _ = name.rsplit(".", 2)
+        tensors |= {f"{layer}.experts.{i}.{stack}.weight": x for i, x in enumerate(tensors.pop(name).unstack())}
+    return {
+        "num_local_experts": experts,
+        "num_experts_per_tok": settings.require("expert_used_count", int),
+    }
+
+
+def _llama(settings: Config, tensors: Tensors) -> Fields:
+    if settings.optional("expert_count", int):
+        return _decoder(settings, "mixtral") | _experts(settings, tensors)
+    return _decoder(settings, "llama") | _biases(tensors)
+
+
+def _granite(settings: Config, tensors: Tensors) -> Fields:
+    if not settings.get("rope.scaling.finetuned", True):
+        raise settings.unsupported("rope.scaling.finetuned", "a Granite without rope is not implemented")
+    fields = _decoder(settings, "granite") | _biases(tensors)
+    return fields | {
+        "attention_multiplier": settings.get("attention.scale", fields["head_dim"] ** -0.5),
+        "embedding_multiplier": settings.get("embedding_scale", 1.0),
+        "residual_multiplier": settings.get("residual_scale", 1.0),
+        "logits_scaling": settings.get("logit_scale", 1.0),
+    }
+
+
+def _granite_moe(settings: Config, tensors: Tensors) -> Fields:
+    return _granite(settings, tensors) | _experts(settings, tensors) | {"model_type": "granitemoe"}
+
+
+def _qwen2(settings: Config, tensors: Tensors) -> Fields:
+    return _decoder(settings, "qwen2")
+
+
+def _qwen3(settings: Config, tensors: Tensors) -> Fields:
+    return _decoder(settings, "qwen3") | _biases(tensors)
+
+
+def _qwen3_moe(settings: Config, tensors: Tensors) -> Fields:
+    own = {"moe_intermediate_size": settings.require("expert_feed_forward_length", int), "norm_topk_prob": True}
+    return _decoder(settings, "qwen3_moe") | _biases(tensors) | _experts(settings, tensors) | own
+
+
+def _gemma(settings: Config, model_type: str, layers_of_27b: int) -> Fields:
+    """The scale of attention is not recorded. The 27B models have their own, and llama.cpp too knows them by depth."""
+    fields = _decoder(settings, model_type)
+    is_27b = fields["num_hidden_layers"] == layers_of_27b
+    scalar = fields["hidden_size"] // fields["num_attention_heads"] if is_27b else fields["head_dim"]
+    cap = settings.optional("final_logit_softcapping", float)
+    return fields | {"query_pre_attn_scalar": scalar, "final_logit_softcapping": cap}
+
+
+def _gemma2(settings: Config, tensors: Tensors) -> Fields:
+    return _gemma(settings, "gemma2", layers_of_27b=46) | {
+        "sliding_window": settings.get("attention.sliding_window", 4096),
+        "attn_logit_softcapping": settings.get("attn_logit_softcapping", 50.0),
+    }
+
+
+def _gemma3(settings: Config, tensors: Tensors) -> Fields:
+    return _gemma(settings, "gemma3_text", layers_of_27b=62) | {
+        "sliding_window": settings.optional("attention.sliding_window", int),
+        "rope_local_base_freq": settings.get("rope.freq_base_swa", 10000.0),
+    }
+
+
+def _phi3(settings: Config, tensors: Tensors) -> Fields:
+    fields = _decoder(settings, "phi3", partial_rope=True)
+    factors: dict[str, list[float]] = {
+        f"{length}_factor": tensor.read().tolist() if tensor.nbytes <= 4 * fields["head_dim"] else []
+        for length in ("long", "short")
+        if (tensor := tensors.pop(f"rope_factors_{length}.weight", None))
+    }
+    if factors:
+        gain = settings.get("rope.scaling.attn_factor", 1.0)
+        fields["rope_scaling"] = {"rope_type": "longrope", "attention_factor": gain, **factors}
+    return fields | {
+        "partial_rotary_factor": settings.get("rope.dimension_count", fields["head_dim"]) / fields["head_dim"],
+        "original_max_position_embeddings": settings.optional("rope.scaling.original_context_length", int),
+        "sliding_window": settings.optional("attention.sliding_window", int),
+    }
+
+
+def _gpt2(settings: Config, tensors: Tensors) -> Fields:
+    for name, tensor in tensors.items():
+        if name.startswith("blk.") and len(tensor.shape) == 2:
+            tensors[name] = tensor.by_input()
+    return {
+        "model_type": "gpt2",
+        "n_embd": settings.require("embedding_length", int),
+        "n_inner": settings.require("feed_forward_length", int),
+        "n_layer": settings.require("block_count", int),
+        "n_head": settings.require("attention.head_count", int),
+        "n_positions": settings.require("context_length", int),
+        "layer_norm_epsilon": settings.require("attention.layer_norm_epsilon", float),
+    }
+
+
+_GEMMA_MODULES = {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_GPT2_MODULES = {
+    **{"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f", "blk": "h"},
+    **{"attn_norm": "ln_1", "attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj"},
+    **{"ffn_norm": "ln_2", "ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"},
+}
+ARCHITECTURES = {
+    "llama": Architecture(_llama, interleaved=True),
+    "granite": Architecture(_granite, interleaved=True),
+    "granitemoe": Architecture(_granite_moe, interleaved=True),
+    "qwen2": Architecture(_qwen2),
+    "qwen3": Architecture(_qwen3),
+    "qwen3moe": Architecture(_qwen3_moe),
+    "gemma2": Architecture(_gemma2, _GEMMA_MODULES, norm_excess=1),
+    "gemma3": Architecture(_gemma3, _GEMMA_MODULES, norm_excess=1),
+    "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}),
+    "gpt2": Architecture(_gpt2, _GPT2_MODULES),
+}

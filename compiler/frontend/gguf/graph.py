@@ -1,0 +1,67 @@
+"""A GGUF file as a canonical graph, built by the family of its architecture."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.checkpoint.decoder import Decoder
+from precast.compiler.frontend.checkpoint.description import Description
+from precast.compiler.frontend.checkpoint.families import describe_config
+from precast.compiler.frontend.gguf.architectures import EXPERT_MATRICES, ROPE_DIVISORS, ROUTER, Tensors, as_checkpoint
+from precast.compiler.frontend.gguf.checkpoint import GgufCheckpoint
+from precast.compiler.frontend.gguf.header import read_header
+from precast.compiler.frontend.gguf.tensor import EXACT_FORMATS, FLOAT_TYPES, GgufTensor
+from precast.compiler.progress import Progress
+from precast.compiler.source.find import Source
+from precast.quantize.graph import GraphQuantizer, find_weights
+from precast.runtime.errors import ModelError
+
+
+def read_gguf(source: Source, display: Progress, max_context: int | None) -> ir.Model:
+    """Matrices that a format of ours holds exactly come quantized. The rest are float, for `--quant` to round."""
+    header = read_header(source.folder)
+    config, tensors = as_checkpoint(header)
+    divisors = tensors.pop(ROPE_DIVISORS, None)
+    checkpoint = GgufCheckpoint(header.path, tensors, display.note)
+    try:
+        described = replace(describe_config(Config(config)), scheme=checkpoint.read_exact)
+        described = described.for_context(max_context, display.note)
+        if divisors:
+            described = _slow_rope(described, divisors)
+        if isinstance(described, Decoder) and described.mixture:  # each family names its experts in its own way
+            mixture = replace(described.mixture, module="mlp", router=ROUTER, matrices=EXPERT_MATRICES, stacked=None)
+            described = replace(described, mixture=mixture)
+        model = described.export(checkpoint)
+    except ModelError as error:  # the families' remedies are for a config.json, which a user could correct
+        cause = str(error).split(". ")[0].replace("config.json", "its metadata")
+        raise ModelError(
+            f"Cannot read {header.path}: {cause}. Download it again, or compile its checkpoint."
+        ) from error
+    _keep_tables(model, tensors)
+    if others := sorted({x.type.name for x in tensors.values()} - {x.name for x in FLOAT_TYPES | EXACT_FORMATS}):
+        display.note(
+            f"No format of ours holds {', '.join(others)} exactly, so those weights are unpacked and follow --quant: "
+            "in a plan they become int8 by default, and take more room than in the file."
+        )
+    return model
+
+
+def _slow_rope(decoder: Description, divisors: GgufTensor) -> Decoder:
+    if not (
+        isinstance(decoder, Decoder)
+        and divisors.shape == (len(decoder.rope.frequencies),)
+        and ((values := divisors.read()) > 0).all()
+    ):
+        raise ModelError(f"{ROPE_DIVISORS} is not one positive number for each of rope's frequencies")
+    frequencies = np.array(decoder.rope.frequencies) / values
+    return replace(decoder, rope=replace(decoder.rope, frequencies=tuple(frequencies.tolist())))
+
+
+def _keep_tables(model: ir.Model, tensors: Tensors) -> None:
+    """A `Scheme` reaches only the matrices of linear layers, and GGUF quantizes the embedding too."""
+    quantizer = GraphQuantizer(model.graph)
+    for weight in find_weights(model.graph):
+        if (tensor := tensors.get(weight.name)) and (format := EXACT_FORMATS.get(tensor.type)):
+            quantizer.replace(weight, format, tensor.weights)

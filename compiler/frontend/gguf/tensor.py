@@ -1,0 +1,89 @@
+"""A tensor in one of ggml's types: its values, and those same values in a format of ours where one holds them."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from gguf import GGML_QUANT_SIZES, dequantize
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from precast.compiler.graph.file_tensor import FileTensor
+from precast.quantize.formats import GROUP, Weights
+from precast.runtime.errors import ModelError
+
+FLOAT_TYPES = {Type.F32: ir.DataType.FLOAT, Type.F16: ir.DataType.FLOAT16, Type.BF16: ir.DataType.BFLOAT16}
+EXACT_FORMATS = {Type.Q4_0: "int4", Type.Q8_0: "int8", Type.Q5_0: "int8", Type.IQ4_NL: "int8"}
+"""A block of each is a float16 scale and then 32 signed integers, packed in some way."""
+OTHER_QUANTIZATION = "Use another quantization of the model, such as Q8_0 or Q4_0."
+Q4_ZERO = 8
+SLAB_ROWS = 1024  # unpacked at a time
+
+
+@dataclass(frozen=True)
+class GgufTensor(FileTensor):
+    """`dtype` is that of what `read` gives: float32, for a quantized type."""
+
+    type: Type
+    interleaved_head: int | None = None  # the rows of each head of this size alternate between its two halves
+    excess: float = 0  # what the converter added to each value
+    transposed: bool = False  # `shape` is the reverse of the file's
+
+    @property
+    def nbytes(self) -> int:
+        weights_in_block, bytes_in_block = GGML_QUANT_SIZES[self.type]
+        return math.prod(self.shape) // weights_in_block * bytes_in_block
+
+    def unstack(self) -> list["GgufTensor"]:
+        """The tensors along its first axis."""
+        step = self.nbytes // self.shape[0]
+        return [replace(self, offset=self.offset + i * step, shape=self.shape[1:]) for i in range(self.shape[0])]
+
+    def by_input(self) -> "GgufTensor":
+        """As GPT-2's checkpoints have a float matrix. A `Scheme` gives any model's as [outputs, inputs]."""
+        return self if self.type in EXACT_FORMATS else replace(self, shape=self.shape[::-1], transposed=True)
+
+    def read(self) -> NDArray[Any]:
+        """Its values as the checkpoint had them."""
+        if self.transposed:
+            return replace(self, shape=self.shape[::-1], transposed=False).read().T
+        if self.type in FLOAT_TYPES:
+            values = self._rows().view(self.dtype.numpy()).reshape(self.shape)
+        else:
+            try:
+                values = dequantize(self._rows(), self.type).reshape(self.shape)
+            except NotImplementedError:
+                cause = f"{self.path} has {self.type.name} tensors, which the gguf package cannot unpack"
+                raise ModelError(f"{cause}. {OTHER_QUANTIZATION}") from None
+        return values - self.excess if self.excess else values
+
+    def codes(self) -> NDArray[Any]:
+        """This and the next three are for a type in `EXACT_FORMATS`, and give what `Weights` has."""
+        blocks = self._blocks()
+        blocks[..., :2] = np.ones(1, np.float16).view(np.uint8)  # so that the package unpacks the bare integers
+        codes = np.empty((len(blocks), self.shape[-1]), np.int8)
+        for rows in (slice(start, start + SLAB_ROWS) for start in range(0, len(blocks), SLAB_ROWS)):
+            codes[rows] = dequantize(blocks[rows].reshape(len(codes[rows]), -1), self.type)
+        return (codes + Q4_ZERO).view(np.uint8) if self.type == Type.Q4_0 else codes
+
+    def scales(self) -> NDArray[np.float16]:
+        """Any may be negative."""
+        return self._blocks()[..., :2].view(np.float16)[..., 0].copy()
+
+    def zeros(self) -> NDArray[np.uint8]:
+        return np.full((math.prod(self.shape[:-1]), self.shape[-1] // GROUP), Q4_ZERO, np.uint8)
+
+    def weights(self) -> Weights:
+        return Weights(self.codes(), self.scales(), self.zeros() if self.type == Type.Q4_0 else None)
+
+    def _blocks(self) -> NDArray[np.uint8]:
+        rows = self._rows()
+        return rows.reshape(len(rows), -1, GGML_QUANT_SIZES[self.type][1])
+
+    def _rows(self) -> NDArray[np.uint8]:
+        content = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
+        if head := self.interleaved_head:
+            content = content.reshape(self.shape[0] // head, head // 2, 2, -1).swapaxes(1, 2)
+        return np.ascontiguousarray(content).reshape(math.prod(self.shape[:-1]), -1)

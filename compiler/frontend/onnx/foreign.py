@@ -1,0 +1,109 @@
+"""Turn another exporter's decoder into a canonical graph, and make sure that it is the same model."""
+
+import json
+from contextlib import suppress
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.checkpoint.rope import context_limits, rope_settings
+from precast.compiler.frontend.onnx import attention
+from precast.compiler.frontend.onnx.check import measure_difference
+from precast.compiler.frontend.onnx.context import ContextLimits, choose_context, limit_context
+from precast.compiler.frontend.onnx.fold import fold_constants
+from precast.compiler.frontend.onnx.interface import Interface, read_interface
+from precast.compiler.frontend.onnx.rewriter import Rewriter
+from precast.compiler.frontend.onnx.rules import PROJECTIONS, RULES
+from precast.compiler.frontend.onnx.view import Arrangement, MixedTokensError
+from precast.compiler.frontend.onnx.writer import Writer
+from precast.compiler.incremental.cache import Entry
+from precast.compiler.progress import Progress
+from precast.compiler.source.find import GENAI_CONFIG
+from precast.compiler.source.folder import ModelFolder
+from precast.runtime.errors import ModelError
+
+EXACT, ROUNDED = 5e-3, 5e-2  # how far logits may differ, and how far if scales or tables are rounded to 16 bits
+
+
+def normalize(model: ir.Model, folder: ModelFolder, max_context: int | None, display: Progress) -> ir.Model:
+    """The canonical graph, which is `model` itself if that is one already."""
+    if model.functions:
+        InlinePass()(model)
+    fold_constants(model)
+    if is_canonical(model.graph):
+        return model
+    original, stated = read_interface(model.graph), _stated_context(model, folder)
+    display.say("Normalizing")
+    graph = Rewriter(original, RULES, choose_context(stated, max_context))
+    canonical = _rewrite(graph)
+    if stated:
+        stated.record(canonical)
+    context = limit_context(canonical, max_context)
+    rounded = _note_weights(graph.writer, display) or _has_float16(original)
+
+    def compare() -> bytes:
+        return json.dumps(measure_difference(original, canonical.graph, graph.writer.pasts, context, display)).encode()
+
+    difference = json.loads(Entry("references", "normalized", folder.describe(), context).fetch(compare, display))
+    if not difference <= (ROUNDED if rounded else EXACT):
+        raise ModelError(
+            "Precast misread the graph: in ONNX Runtime, the logits of its rewrite differ from the original's by "
+            f"{difference:.1%}. Compile the model's checkpoint, or a file from an exporter that docs/onnx.md lists."
+        )
+    return canonical
+
+
+def is_canonical(graph: ir.Graph) -> bool:
+    """Whether it attends as Precast's own export does. Whatever else is wrong with it is then for lowering to name."""
+    attentions = [node for node in graph if (node.domain, node.op_type) == ("", "Attention")]
+    plain = ("q_num_heads" in x.attributes and len(x.inputs) > 5 and x.inputs[3] is None for x in attentions)
+    return bool(attentions) and all(plain) and all(value.name != "attention_mask" for value in graph.inputs)
+
+
+def _rewrite(graph: Rewriter) -> ir.Model:
+    original = graph.interface
+    if not original.pasts:
+        raise attention.without_past(graph)
+    for node in original.nodes:  # no pattern spans a projection, so starting from each keeps the recursion shallow
+        if node.op_type in PROJECTIONS and [*map(graph.is_activation, node.inputs[:2])] == [True, False]:
+            graph.view(node.outputs[0])
+    logits, writer = graph.view(original.logits), graph.writer
+    with suppress(MixedTokensError):
+        rows = Arrangement(logits, logits.labels.shape[-1])
+        if rows.runs == 1 and original.logits.name != "hidden_states" and writer.pasts.keys() == {*original.pasts}:
+            return writer.finish(graph.features(rows, logits))
+    raise ModelError(
+        f"The graph's output {original.logits.name} is not the logits of a decoder that attends to each of its past "
+        "inputs. Export the model with its head: `optimum-cli export onnx --task text-generation-with-past`."
+    )
+
+
+def _stated_context(model: ir.Model, folder: ModelFolder) -> ContextLimits | None:
+    """Masks and angles that are computed go on for ever, so only the files beside the graph can say."""
+    if limits := ContextLimits.from_metadata(model.metadata_props):
+        return limits
+    config, genai = (folder.read_json(x) if folder.has(x) else {} for x in ("config.json", GENAI_CONFIG))
+    sections = [x for x in (genai.get("model"), config.get("text_config"), config) if isinstance(x, dict)]
+    names = ("context_length", "max_position_embeddings", "n_positions")
+    found = (section.get(name) for section in sections for name in names)
+    if (stated := next((int(str(x)) for x in found if str(x).isdecimal()), None)) is None:
+        return None
+    return context_limits(rope_settings(Config(config)), stated)
+
+
+def _has_float16(original: Interface) -> bool:
+    return any(value.dtype != ir.DataType.FLOAT for value in (*original.pasts, original.logits))
+
+
+def _note_weights(writer: Writer, display: Progress) -> bool:
+    """Whether any were rounded."""
+    quantized = [matrix for matrix in writer.matrices if "scales" in matrix.parts]
+    if quantized:
+        display.note("The graph's quantized weights are not quantized again, whatever --quant is.")
+    if rounded := [matrix.error for matrix in quantized if matrix.error]:
+        display.note(
+            f"{len(rounded)} of {len(quantized)} quantized matrices have scales that float16 cannot hold. "
+            f"They are rounded, by up to {100 * max(rounded):.2g}% of a matrix's largest."
+        )
+    return bool(rounded)

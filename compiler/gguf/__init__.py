@@ -1,5 +1,0 @@
-"""llama.cpp's GGUF files as models."""
-
-from precast.compiler.gguf.graph import read_gguf
-
-__all__ = ["read_gguf"]

@@ -1,0 +1,1 @@
+"""Canonical ONNX: what it is, and how it is read and written."""

@@ -1,0 +1,1 @@
+"""Redo only what has changed: the build cache, freshness and `precast.toml`."""

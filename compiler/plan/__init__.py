@@ -1,0 +1,1 @@
+"""Write, restore, package and compare plans."""

@@ -1,0 +1,77 @@
+"""What differs between two plans."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from precast.compiler.incremental.freshness import file_kind
+from precast.runtime import Engine, SamplingParams
+from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.summary import summarize
+
+SPEED_ROUNDS = 3
+PREFILL_TOKENS, DECODE_TOKENS = 512, 64
+
+
+@dataclass(frozen=True)
+class Row:
+    """One fact about both plans. None means that a plan does not have it."""
+
+    section: str
+    name: str
+    old: Any
+    new: Any
+
+
+def diff_plans(old: Path, new: Path, *, speed: bool) -> list[Row]:
+    """Size, quality and speed are always listed; the rest only where they differ."""
+    before, after = dict(_facts(old)), dict(_facts(new))
+    order = list(dict.fromkeys(section for section, _ in (*before, *after)))
+    keys = sorted({**before, **after}, key=lambda key: order.index(key[0]))
+    rows = [Row(*key, before.get(key), after.get(key)) for key in keys]
+    rows = [row for row in rows if row.old != row.new or (row.section in ("size", "quality") and row.old is not None)]
+    return rows + (_time(old, new) if speed else [])
+
+
+def _facts(path: Path) -> Iterator[tuple[tuple[str, str], Any]]:
+    plan, summary = Plan(path), summarize(path)
+    quality = summary["quality"] or {}
+    sections = {
+        "inputs": {f"{name} ({file_kind(name)})": info.xxh3[:12] for name, info in plan.manifest.source.items()}
+        | {"hub revision": plan.report.get("revision"), "base revision": plan.report.get("base", {}).get("revision")},
+        "options": plan.manifest.options | {"targets": ", ".join(target.name for target in plan.manifest.targets)},
+        "compiler": plan.manifest.toolchain,
+        "size": {
+            "weights, MiB": summary["weight_bytes"] / 2**20,
+            "bits a weight": summary["bits_per_weight"],
+            "KV cache, KiB a token": summary["kv_bytes_per_token"] / 2**10,
+        },
+        "formats": {f"parameters in {name}": count for name, count in summary["formats"].items()} | summary["tensors"],
+        "quality": {
+            name: quality.get(name) for name in ("kld", "kld_p99", "top_token_agreement", "perplexity", "text")
+        },
+    }
+    return (((section, name), value) for section, facts in sections.items() for name, value in facts.items())
+
+
+def _time(old: Path, new: Path) -> list[Row]:
+    """The plans take turns, and each gets its best round."""
+    context = min(Plan(path).manifest.max_context for path in (old, new))
+    cases = {"prefill": (min(PREFILL_TOKENS, context - 1), 1), "decode": (1, min(DECODE_TOKENS, context - 1))}
+
+    def rate(engine: Engine, prompt_tokens: int, new_tokens: int) -> float:
+        start = time.perf_counter()
+        engine.generate([[0] * prompt_tokens], SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True))
+        return max(prompt_tokens, new_tokens) / (time.perf_counter() - start)
+
+    with ExitStack() as stack:
+        room = max(map(sum, cases.values()))
+        engines = [stack.enter_context(Engine(path, kv_cache_tokens=room, prefix_cache=False)) for path in (old, new)]
+        rounds = {
+            name: [[rate(engine, *case) for engine in engines] for _ in range(SPEED_ROUNDS)]
+            for name, case in cases.items()
+        }
+    return [Row("speed", f"{name}, tokens/s", *map(max, zip(*own, strict=True))) for name, own in rounds.items()]

@@ -1,0 +1,47 @@
+"""Tell the folders that Precast wrote, and may replace, from anything else."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from precast.runtime.errors import PlanError
+from precast.runtime.plan.folder import GRAPH, MANIFEST, REPORT, TOKENIZER, is_plan
+from precast.runtime.plan.manifest import Manifest
+from precast.runtime.text import tokenizer
+
+MODEL_FILE, DATA_FILE = "model.onnx", "model.onnx.data"
+PRODUCER = "precast"
+
+
+def foreign_to_plan(folder: Path) -> list[str]:
+    """What a folder holds besides a plan."""
+    present = _contents(folder)
+    if not is_plan(folder):
+        return present
+    try:
+        own = set(Manifest.decode((folder / MANIFEST).read_bytes(), str(folder)).files)
+    except (PlanError, OSError):
+        if not all((folder / name).is_dir() for name in ("kernels", "weights")):
+            return present
+        own = {name for name in present if name.partition("/")[0] in (GRAPH, TOKENIZER, "kernels", "weights")}
+    return [name for name in present if name not in own | {MANIFEST, REPORT}]
+
+
+def foreign_to_export(folder: Path) -> list[str]:
+    """What a folder holds besides an export."""
+    names, model = _contents(folder), folder / MODEL_FILE
+    if not model.is_file():
+        return names
+    with model.open("rb") as file:
+        ours = PRODUCER.encode() in file.read(32)
+    own = (MODEL_FILE, DATA_FILE, *tokenizer.FILES) if ours else ()
+    return [name for name in names if name not in own]
+
+
+def _contents(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()]
+
+
+def write_report(folder: Path, report: dict[str, Any]) -> None:
+    """What may differ between equal builds, and so is not in the manifest."""
+    (folder / REPORT).write_text(json.dumps(report, indent=1) + "\n")

@@ -1,0 +1,90 @@
+"""Put a plan in a folder with only what running it needs."""
+
+import shutil
+from importlib import metadata, util
+from pathlib import Path
+
+from precast.compiler.incremental.freshness import open_whole
+from precast.compiler.plan.outputs import foreign_to_plan, write_report
+from precast.compiler.plan.staging import staged
+from precast.runtime.errors import PlanError
+from precast.runtime.executor import native
+from precast.runtime.plan.folder import MANIFEST, Plan
+from precast.runtime.system.gpus import is_cuda
+
+REQUIREMENTS = (
+    "apache-tvm-ffi",
+    "jinja2",
+    "llguidance",
+    "msgspec",
+    "numpy",
+    "prometheus-client",
+    "rich",
+    "starlette",
+    "tokenizers",
+    "typer",
+    "uvicorn",
+    "webencodings",
+    "xxhash",
+)
+CUDA_REQUIREMENT = "nvidia-cuda-runtime==13.0.*"
+MAIN = "from precast.cli.main import main\n\nraise SystemExit(main())\n"
+DOCKERFILE = """FROM python:3.12-slim
+WORKDIR /app
+COPY requirements.txt .
+RUN pip install --no-cache-dir -r requirements.txt
+COPY precast precast
+COPY plan plan
+USER nobody
+EXPOSE 8000
+ENTRYPOINT ["python", "-m", "precast"]
+CMD ["serve", "plan", "--host", "0.0.0.0"]
+"""
+CONTENTS = ("Dockerfile", "requirements.txt", "plan", "precast")
+
+
+def package_plan(path: Path, output: Path) -> None:
+    """An earlier package there is replaced only once the new one is whole."""
+    plan = open_whole(path)
+    native.require_abi(plan)
+    if path.resolve().is_relative_to(output.resolve()) or output.resolve().is_relative_to(path.resolve()):
+        raise PlanError(f"{output} and {path} lie one inside the other. Choose another folder with -o.")
+    cuda = any(target.needs.gpu and is_cuda(target.needs.gpu) for target in plan.manifest.targets)
+    with staged(output, _foreign) as folder:
+        _copy_plan(plan, folder / "plan")
+        copy_runtime(folder, cuda=cuda)
+        pins = [f"{name}=={metadata.version(name)}" for name in REQUIREMENTS] + ([CUDA_REQUIREMENT] if cuda else [])
+        (folder / "requirements.txt").write_text("\n".join(pins) + "\n")
+        (folder / "Dockerfile").write_text(DOCKERFILE)
+
+
+def copy_runtime(folder: Path, *, cuda: bool) -> None:
+    """Make `folder/precast` a package that runs plans, with TVM's runtime libraries and both licences in it."""
+    package = folder / "precast"
+    for name in ("runtime", "cli"):
+        spec = util.find_spec(f"precast.{name}")
+        assert spec and spec.origin
+        shutil.copytree(Path(spec.origin).parent, package / name, ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "__init__.py").write_text(f'__version__ = "{metadata.version("precast")}"\n')
+    (package / "__main__.py").write_text(MAIN)
+    tvm, libraries = native.runtime_folder(), package / "runtime" / native.BUNDLED_LIBRARIES
+    libraries.mkdir()
+    for name in ("libtvm_runtime.so", *(["libtvm_runtime_cuda.so"] if cuda else []), "../LICENSE", "../NOTICE"):
+        shutil.copy(tvm / name, libraries)
+    shutil.copytree(tvm.parent / "licenses", libraries / "licenses")
+    (package / "LICENSE").write_text(metadata.distribution("precast").read_text("licenses/LICENSE") or "Apache-2.0\n")
+
+
+def _copy_plan(plan: Plan, folder: Path) -> None:
+    for name in plan.manifest.files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(plan.map(name))
+    (folder / MANIFEST).write_bytes(plan.manifest.encode())
+    write_report(folder, plan.report)
+
+
+def _foreign(folder: Path) -> list[str]:
+    names = [path.name for path in folder.iterdir()]
+    if not (folder / "precast/runtime" / native.BUNDLED_LIBRARIES).is_dir():
+        return names
+    return [name for name in names if name not in CONTENTS] + foreign_to_plan(folder / "plan")

@@ -1,0 +1,1 @@
+"""Decide which weights get which format, and the text to calibrate on."""

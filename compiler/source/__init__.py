@@ -1,0 +1,1 @@
+"""Find the MODEL that a user named, and its files."""

@@ -1,0 +1,257 @@
+"""Find the MODEL that a user named, on disk or on the Hugging Face hub."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from precast.compiler.frontend.checkpoint.lora_config import read_lora_config
+from precast.compiler.source import hub
+from precast.compiler.source.adapter import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    ADAPTER_WEIGHTS,
+    AdapterFolder,
+    blaming_base,
+    has_adapter,
+    named_base,
+    pickled_adapter,
+)
+from precast.compiler.source.folder import GGUF_MAGIC, GGUF_PART, ModelFolder, split_parts
+from precast.compiler.source.shards import INDEX, SINGLE, find_shards, weights_entry
+from precast.runtime.errors import ModelError, OptionError
+from precast.runtime.text import tokenizer
+
+HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*(:[\w./-]+)?)?")  # a tag after the colon picks a GGUF file
+HUB_SETTINGS = ["config.json", "chat_template.json", *tokenizer.FILES]
+GENAI_CONFIG = "genai_config.json"  # what the ONNX Runtime GenAI builder writes in place of config.json
+WEIGHTS = re.compile(r"(model|pytorch_model|.*-of-\d+)\.(safetensors|bin)(\.index\.json)?")
+PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+OLD_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt")
+
+Vet = Callable[[ModelFolder], object]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint folder, a GGUF file, or an ONNX file with its tokenizer beside it."""
+
+    name: str
+    location: str  # an absolute path or a hub name
+    folder: ModelFolder
+    onnx_file: str | None = None
+    revision: str | None = None  # the hub's commit
+    requested_revision: str | None = None
+    needs_base: bool = False  # it is an adapter, for a model that is elsewhere
+    base: "Source | None" = None  # that model, once `find_source` has found it
+
+    def record(self) -> dict[str, Any]:
+        """Where it came from, for a plan's report."""
+        own = {"source": self.location, "requested_revision": self.requested_revision, "revision": self.revision}
+        return own | ({"base": self.base.record()} if self.base else {})
+
+    @property
+    def gguf_file(self) -> str | None:
+        """Of a split model, the first part."""
+        return self.folder.gguf_file
+
+
+def find_source(model: str | os.PathLike[str], revision: str | None, *, vet: Vet, progress: bool) -> Source:
+    """`vet` sees a hub checkpoint's settings before its weights are downloaded, and raises if they are no use."""
+    source = _find(*hub.from_address(os.fspath(model), revision), vet, progress)
+    if not source.needs_base:
+        return source
+    if not source.folder.has(ADAPTER_WEIGHTS):
+        raise pickled_adapter(source.location)
+    read_lora_config(source.folder.read_json(ADAPTER_CONFIG))  # refuses a variant before its base is downloaded
+    name, pinned = named_base(source.folder)
+    with blaming_base(source.location, name):
+        base = _find(name, pinned, vet, progress, needs_tokenizer=not source.folder.has("tokenizer.json"))
+        if base.gguf_file or base.onnx_file or has_adapter(base.folder):
+            raise ModelError("It is not a plain checkpoint.")
+    return replace(source, folder=AdapterFolder(source.folder, base.folder), base=base)
+
+
+def _find(model: str, revision: str | None, vet: Vet, progress: bool, *, needs_tokenizer: bool = True) -> Source:
+    if source := local_source(model, revision):
+        return source
+    repository, tag = split_tag(model)
+    settings = hub.download(repository, revision, HUB_SETTINGS, progress=False)
+    files, commit = hub.list_files(repository, settings), settings.name  # a branch could move between downloads
+    entry = weights_entry(ModelFolder(settings)) or next((name for name in (SINGLE, INDEX) if name in files), None)
+    needs_base = False
+    if gguf_file := _choose_gguf(repository, tag, files) if tag or not entry else None:
+        weights = split_parts(gguf_file)
+    elif ADAPTER_CONFIG in files and (not entry or _names_another_base(repository, commit)):
+        weights, needs_base = list(ADAPTER_FILES), True
+    elif entry:
+        vet(ModelFolder(settings))
+        if needs_tokenizer and "tokenizer.json" not in files:
+            raise _no_tokenizer(repository, files)
+        weights = [entry, *ADAPTER_FILES]
+        if entry.endswith(".index.json"):
+            index = hub.download(repository, commit, [glob.escape(entry)], progress=False)
+            weights += find_shards(ModelFolder(index))
+    else:
+        raise _no_weights(repository, files)
+    path = hub.download(repository, commit, [*HUB_SETTINGS, *map(glob.escape, weights)], progress=progress)
+    source = Source(hub_model_name(model), model, ModelFolder(path, gguf_file), needs_base=needs_base)
+    return _watched(replace(source, revision=path.name, requested_revision=revision))
+
+
+def _names_another_base(repository: str, commit: str) -> bool:
+    """transformers then loads that base, and not the repository's own weights, which often have the adapter in them."""
+    folder = ModelFolder(hub.download(repository, commit, [ADAPTER_CONFIG], progress=False))
+    return folder.read_json(ADAPTER_CONFIG).get("base_model_name_or_path") not in (None, "", repository)
+
+
+def split_tag(model: str) -> tuple[str, str]:
+    """A hub name's repository, and its tag or else nothing."""
+    repository, _, tag = model.partition(":")
+    return repository, tag
+
+
+def hub_model_name(model: str) -> str:
+    """What plans of a hub model are named after."""
+    return "-".join(Path(part).name.removesuffix(".gguf") for part in split_tag(model) if part)
+
+
+def local_source(model: str | os.PathLike[str], revision: str | None) -> Source | None:
+    """The model on disk, or None if that is a hub name."""
+    path = Path(model).expanduser()
+    if path.exists():
+        if revision:
+            raise OptionError(f"--revision is for hub models, and {path} is on disk. Leave it out.", field="revision")
+        return _watched(_local(path.absolute()))
+    if not HUB_NAME.fullmatch(str(model)) or split_tag(str(model))[0].endswith((".onnx", ".gguf")):
+        raise ModelError(
+            f"{model} does not exist. Give a checkpoint folder, an .onnx or .gguf file, or a hub name (owner/name)."
+        )
+    return None
+
+
+def _watched(source: Source) -> Source:
+    """Count as inputs the files whose mere presence can change a build, whether or not this build reads them."""
+    weights = [source.onnx_file] if source.onnx_file else [SINGLE, INDEX, *ADAPTER_FILES]
+    for name in (*tokenizer.FILES, source.gguf_file) if source.gguf_file else (*HUB_SETTINGS, GENAI_CONFIG, *weights):
+        if source.folder.has(name):
+            source.folder.file(name)
+    return source
+
+
+def _local(path: Path) -> Source:
+    if path.is_file():
+        return _local_file(path)
+    name, files = path.resolve().name, sorted(file.name for file in path.glob("*"))
+    graphs, ggufs = [file for file in files if file.endswith(".onnx")], _gguf_models(files)
+    if any(file.endswith(".safetensors") for file in files) or not (graphs or ggufs):
+        folder = ModelFolder(path)
+        alone = has_adapter(folder) and not any(map(WEIGHTS.fullmatch, files)) and weights_entry(folder) not in files
+        return Source(name, str(path), folder, needs_base=alone)
+    if len(found := graphs or ggufs) > 1:
+        kind = "ONNX" if graphs else "GGUF"
+        raise ModelError(f"{path} holds several {kind} files ({', '.join(found)}). Name the one to compile.")
+    if graphs:
+        return Source(name, str(path), ModelFolder(path), onnx_file=graphs[0])
+    return Source(name, str(path), ModelFolder(path, ggufs[0]))
+
+
+def _local_file(path: Path) -> Source:
+    stem = part[1] if (part := GGUF_PART.fullmatch(path.name)) else path.stem
+    name = path.parent.resolve().name if stem == "model" else stem
+    if path.suffix == ".onnx":
+        return Source(name, str(path), ModelFolder(path.parent), onnx_file=path.name)
+    with path.open("rb") as file:
+        if path.suffix == ".gguf" or file.read(len(GGUF_MAGIC)) == GGUF_MAGIC:  # Ollama's files have no suffix
+            return Source(name, str(path), ModelFolder(path.parent, split_parts(path.name)[0]))
+    raise ModelError(f"{path} is not an .onnx file or a .gguf file. For a checkpoint, give its folder.")
+
+
+def _gguf_models(files: Collection[str]) -> list[str]:
+    """The first file of each. Image encoders and importance matrices come in the same format, and are no models."""
+    models = (name for name in files if name.endswith(".gguf") and not re.search(r"mmproj|imatrix\.gguf|^\._", name))
+    return sorted({split_parts(name)[0] for name in models})
+
+
+def _choose_gguf(repository: str, tag: str, files: Collection[str]) -> str | None:
+    """A tag is a file's name, or how it ends."""
+    models = _gguf_models(files)
+    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
+    chosen = [name for name in models if name == tag] or [name for name in models if not tag or ending.search(name)]
+    if tag and not models:
+        raise ModelError(f"{repository} has no GGUF files for ':{tag}' to choose from. Leave it out.")
+    if models and len(chosen) != 1:
+        raise ModelError(
+            f"{repository} has these GGUF files: {', '.join(chosen or models)}. "
+            f"Choose one by its name or by how that ends, as in {repository}:{(chosen or models)[0]}."
+        )
+    return next(iter(chosen), None)
+
+
+def _no_weights(repository: str, files: Collection[str]) -> ModelError:
+    if any(name.endswith(".onnx") for name in files):
+        return ModelError(
+            f"{repository} has ONNX files and no model.safetensors. "
+            f"Fetch them with `hf download {repository} --local-dir FOLDER`, and name the .onnx file to compile."
+        )
+    if any(name.endswith(PICKLES) for name in files) and not any(name.endswith(".safetensors") for name in files):
+        return ModelError(
+            f"{repository} has only pickled weights, which can run code and which Precast never opens. If you trust "
+            f'them, write safetensors with transformers: AutoModelForCausalLM.from_pretrained("{repository}")'
+            ".save_pretrained(FOLDER), the same for AutoTokenizer, and compile FOLDER."
+        )
+    return ModelError(f"{repository} has no model.safetensors and no GGUF file. Name a repository with a whole model.")
+
+
+def _no_tokenizer(where: str | Path, files: Collection[str]) -> ModelError:
+    fetch = "" if isinstance(where, Path) else f"Fetch it with `hf download {where} --local-dir FOLDER`. "
+    if old := [name for name in OLD_TOKENIZERS if name in files]:
+        return ModelError(
+            f"{where} has no tokenizer.json, only {' and '.join(old)}. {fetch}"
+            "Convert the tokenizer with transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
+        )
+    return ModelError(
+        f"{where} has no tokenizer.json. {fetch}Copy the model's there, or write it with transformers: "
+        "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
+    )
+
+
+def read_tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
+    """The files that `Tokenizer` reads, with what older models keep elsewhere folded in."""
+    if folder.gguf_file:
+        from precast.compiler.frontend.gguf.tokenizer import (
+            tokenizer_files,  # too slow an import for a plan that is up to date
+        )
+
+        return tokenizer_files(folder)
+    if not folder.has("tokenizer.json"):
+        raise _no_tokenizer(folder.path, [name for name in OLD_TOKENIZERS if folder.has(name)])
+    files = {name: folder.file(name).read_bytes() for name in tokenizer.FILES if folder.has(name)}
+    if "chat_template.jinja" not in files and folder.has("chat_template.json"):
+        files["chat_template.jinja"] = str(folder.read_json("chat_template.json").get("chat_template", "")).encode()
+    generation = folder.read_json("generation_config.json") if "generation_config.json" in files else {}
+    for name in ("config.json", GENAI_CONFIG):
+        if generation.get("eos_token_id") is None and folder.has(name):
+            config = folder.read_json(name)
+            settings = config.get("model") if name == GENAI_CONFIG else config
+            generation["eos_token_id"] = settings.get("eos_token_id") if isinstance(settings, dict) else None
+            files["generation_config.json"] = json.dumps(generation, indent=2).encode()
+    return files
+
+
+def checked_tokenizer_files(source: Source, vocabulary: int) -> dict[str, bytes]:
+    """A plan that could not be opened, or could not chat, should fail now and not when it is deployed."""
+    files = read_tokenizer_files(source.folder)
+    loaded = tokenizer.Tokenizer(files)
+    if loaded.has_chat_template:
+        loaded.chat_template.check_limits()
+    if loaded.num_ordinary_tokens > vocabulary:
+        raise ModelError(
+            f"tokenizer.json has {loaded.num_ordinary_tokens:,} tokens and the model only {vocabulary:,}. "
+            "Use the model's own tokenizer."
+        )
+    return files

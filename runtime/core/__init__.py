@@ -1,0 +1,1 @@
+"""The engine's loop, its scheduler and its cache managers."""

@@ -1,0 +1,175 @@
+"""The engine's thread: schedule a step, run it, hand out the results, and again."""
+
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+from precast.runtime.core.generation import Event, Generation, is_last
+from precast.runtime.core.request import Chunk, Request
+from precast.runtime.core.scheduler import Scheduler
+from precast.runtime.errors import EngineError, PrecastError
+from precast.runtime.executor.interface import Executor, Row
+
+Listener = Callable[[Generation, Event], None]
+"""Called on the engine's thread, so it must return at once."""
+
+STALL_SECONDS = 30.0
+STALL_STEPS = 4  # a model whose steps are slow may take this many times its longest instead
+
+
+class Speculation(Protocol):
+    """Adds draft tokens to steps, which the loop then verifies."""
+
+    def add(self, generation: Generation) -> None:
+        """Start following a request."""
+
+    def remove(self, request: Request) -> None:
+        """Forget a request that has finished or was cancelled."""
+
+    def run(self, executor: Executor, chunks: list[Chunk]) -> tuple[Sequence[Row], dict[Request, list[int]]]:
+        """Run a step. Return each chunk's rows followed by one for each of its draft tokens, and those tokens."""
+
+    def roll_back(self, chunks: list[Chunk]) -> None:
+        """Give back the room of rejected draft tokens, once the step's tokens are chosen."""
+
+    def close(self) -> None:
+        """Give back any draft model's memory."""
+
+
+class StepLoop:
+    """Owns the scheduler and the executor. Other threads only post commands, which run between steps."""
+
+    def __init__(self, scheduler: Scheduler, executor: Executor, speculator: Speculation | None = None) -> None:
+        self.scheduler = scheduler
+        self.executor = executor
+        self.speculator = speculator
+        self.failure: EngineError | None = None  # why the loop has ended, once it has
+        self._active: dict[Request, tuple[Generation, Listener]] = {}
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._posting = threading.Lock()  # no command is posted after `failure` is set
+        self._process = os.getpid()
+        self._step_began: float | None = None
+        self._stall_seconds = STALL_SECONDS
+        self._thread = threading.Thread(target=self._run, name="precast-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def stalled_seconds(self) -> float:
+        """How long the current step has run, if that is far longer than a step should, and otherwise 0."""
+        began = self._step_began
+        seconds = 0 if began is None else time.monotonic() - began
+        return seconds if seconds > self._stall_seconds else 0
+
+    def require_own_process(self) -> None:
+        """Raise in the child of a `fork`, which has none of the engine's threads."""
+        if os.getpid() != self._process:
+            raise EngineError("An Engine does not survive a fork. Open a new one in this process.")
+
+    def submit(self, generations: Sequence[Generation], listener: Listener) -> None:
+        """Have these join the next step together."""
+        self.require_own_process()
+        with self._posting:
+            if self.failure:
+                raise EngineError(str(self.failure))
+            self._commands.put(partial(self._add, generations, listener))
+
+    def cancel(self, generations: Sequence[Generation]) -> None:
+        """Stop work on any of these that is unfinished."""
+        self._commands.put(partial(self._drop, generations))
+
+    def close(self) -> None:
+        """Fail what is unfinished, and wait for the thread to end."""
+        self._commands.put(partial(self._fail, EngineError("The engine is closed. Open a new Engine.")))
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self.failure:
+                if self._active and self._commands.empty():
+                    self._timed_step()
+                else:
+                    self._commands.get()()
+        except Exception as error:
+            failure = EngineError(f"The engine failed: {error!r}. Start it again, and please report this.")
+            failure.__cause__ = error
+            self._fail(failure)
+            logging.getLogger("precast").exception("The engine failed.")
+        while not self._commands.empty():
+            self._commands.get()()
+        for generation, listener in self._active.values():
+            assert self.failure
+            listener(generation, self.failure)
+        self._active.clear()
+        if self.speculator:
+            self.speculator.close()
+        self.executor.close()
+
+    def _timed_step(self) -> None:
+        self._step_began = began = time.monotonic()
+        self._step()
+        if (seconds := time.monotonic() - began) < self._stall_seconds:
+            self._stall_seconds = max(self._stall_seconds, STALL_STEPS * seconds)
+        self._step_began = None
+
+    def _step(self) -> None:
+        chunks = self.scheduler.schedule()
+        if self.speculator:
+            rows, drafts = self.speculator.run(self.executor, chunks)
+        else:
+            rows, drafts = self.executor.run(self.scheduler.make_step(chunks)), {}
+        self.scheduler.commit(chunks)
+        row = 0
+        for chunk in chunks:
+            self._deliver(chunk, rows[row : row + chunk.num_logits])
+            row += chunk.num_logits
+            if own := drafts.get(chunk.request):
+                self._verify(chunk.request, own, rows[row : row + len(own)])
+                row += len(own)
+        if self.speculator:
+            self.speculator.roll_back(chunks)
+
+    def _deliver(self, chunk: Chunk, rows: Sequence[Row]) -> None:
+        generation, listener = self._active[chunk.request]
+        event: Event | None = None
+        try:
+            for position, logits in enumerate(rows, chunk.stop - chunk.num_logits):
+                event = generation.advance(position, logits)
+        except PrecastError as error:
+            event = error
+        if event is not None:
+            if is_last(event):
+                self._drop([generation])
+            listener(generation, event)
+
+    def _verify(self, request: Request, draft_tokens: list[int], rows: Sequence[Row]) -> None:
+        """Go on sampling for as long as each token chosen is the one that was drafted."""
+        for token, row in zip(draft_tokens, rows, strict=True):
+            if request not in self._active or request.tokens[-1] != token:
+                return
+            self._deliver(self.scheduler.accept(request), [row])
+
+    def _add(self, generations: Sequence[Generation], listener: Listener) -> None:
+        for generation in generations:
+            self._active[generation.request] = generation, listener
+            generation.request.needs_logits = generation.needs_logits
+            self.scheduler.add(generation.request)
+            if self.speculator:
+                self.speculator.add(generation)
+
+    def _drop(self, generations: Sequence[Generation]) -> None:
+        for generation in generations:
+            if not self.failure and generation.request in self._active:
+                del self._active[generation.request]
+                self.scheduler.remove(generation.request)
+                if self.speculator:
+                    self.speculator.remove(generation.request)
+
+    def _fail(self, failure: EngineError) -> None:
+        with self._posting:
+            self.failure = self.failure or failure

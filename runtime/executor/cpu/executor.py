@@ -1,0 +1,88 @@
+"""Run steps on the CPU, over weights that are mapped from the plan."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from numpy.typing import NDArray
+
+from precast.runtime.executor import native
+from precast.runtime.executor.cpu.threads import ThreadPool
+from precast.runtime.executor.interface import Executor, Row, StepInputs, count_pages
+from precast.runtime.executor.step import Step
+from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.manifest import LayoutInfo, TargetInfo, TensorType
+from precast.runtime.system import hardware
+
+DEFAULT_CACHE_TOKENS = 32768
+CACHE_SHARE = 0.5  # of the memory that the weights leave
+
+
+class CpuExecutor(Executor):
+    """See `Executor`. Plans that take turns should share a `pool`, or one's idle threads spin on the other's cores."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        target: TargetInfo,
+        *,
+        cache_tokens: int | None,
+        threads: int,
+        pool: ThreadPool | None = None,
+        draft: LayoutInfo | None = None,
+    ) -> None:
+        manifest, layout = plan.manifest, plan.manifest.layouts[target.layout]
+        memory = hardware.available_memory()
+        stored = plan.pin(layout.file)
+        self.library = native.load_target(plan, target)
+
+        self.num_pages = count_pages(
+            manifest,
+            layout,
+            cache_tokens,
+            memory=memory - len(stored),
+            draft=draft,
+            default_tokens=max(DEFAULT_CACHE_TOKENS, manifest.max_context),
+            default_share=CACHE_SHARE,
+        )
+        tensors = [tensor for weight in layout.weights for tensor in weight.tensors]
+        self.weights = [np.ndarray(tensor.shape, tensor.dtype, stored, tensor.offset) for tensor in tensors]
+        self.caches = [native.reserve(TensorType((self.num_pages, *page.shape), page.dtype)) for page in layout.pages]
+        self._state = [tvm_ffi.Array(list(map(native.share, arrays))) for arrays in (self.caches, self.weights)]
+        self._step = self.library.start_machine()["step"]
+        self._inputs = StepInputs(manifest, target.limits)
+        self._logits = native.reserve(TensorType((target.limits.max_logits, manifest.vocab_size), "float32"))
+        self._rows = list(self._logits)
+        arrays = {**self._inputs.arrays, "logits": self._logits}
+        self._tensor = functools.lru_cache(64)(lambda name, length: native.share(arrays[name][:length]))
+        self.pool = pool or ThreadPool(self.library, threads)
+        self._owns_pool = pool is None
+
+    def run(self, step: Step) -> Sequence[Row]:
+        lengths = self._inputs.fill(step)
+        rows = lengths["logits"] = lengths["logits_indices"]
+        self.pool.attach(self.library)
+        self._step(*map(self._tensor, lengths, lengths.values()), *self._state)
+        return self._rows[:rows]
+
+    def run_watched(self, step: Step, watch: Callable[[str, list[NDArray[Any]]], None]) -> None:
+        """Run a step slowly, showing `watch` each kernel's name and tensors before it runs."""
+
+        def instrument(function: Any, name: str, before: bool, result: Any, *arguments: Any) -> None:
+            if before and not name.startswith("vm.builtin"):
+                watch(str(name), [np.from_dlpack(x) for x in arguments if isinstance(x, tvm_ffi.Tensor)])
+
+        machine = self.library.start_machine()
+        machine["set_instrument"](instrument)
+        plain, self._step = self._step, machine["step"]
+        try:
+            self.run(step)
+        finally:
+            self._step = plain
+
+    def close(self) -> None:
+        if self._owns_pool:
+            self.pool.close()
+        del self._step, self._state, self._tensor, self._logits, self._rows, self.weights, self.caches

@@ -1,0 +1,113 @@
+"""Load a library of kernels with TVM's small runtime alone, and hand it memory."""
+
+import ctypes
+import importlib.util
+import mmap
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from numpy.typing import NDArray
+
+from precast.runtime.errors import PlanError
+from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.manifest import TargetInfo, TensorType
+
+TVM_ABI = "0.27"
+"""Libraries built by one TVM release series load only under that series."""
+
+BUNDLED_LIBRARIES = "lib"  # where `precast package` puts them, in the runtime's folder
+CPU, POOLED_ALLOCATOR = 1, 2  # as TVM numbers them
+Loader = Callable[[Callable[[], Any]], tuple[Any, Any]]
+"""Runs a function that loads a module, and returns that module and its device code."""
+
+
+@dataclass(frozen=True)
+class Library:
+    """A loaded library, as TVM and as C see it."""
+
+    module: Any
+    symbols: ctypes.CDLL
+    device_code: Any = None  # for a device that TVM does not launch on itself
+
+    def start_machine(self) -> Any:
+        """A virtual machine whose entries are the library's. Its own memory is always the host's."""
+        machine = self.module["vm_load_executable"]()
+        machine["vm_initialization"](CPU, 0, POOLED_ALLOCATOR)
+        return machine
+
+
+# The dynamic loader is global, and takes a path that it has seen for the library that it loaded from there, even
+# when the file has been replaced. So each distinct library is loaded once, through a descriptor that stays open. It is
+# a copy's, because code that is mapped from a file crashes when the file is overwritten.
+_libraries: dict[str, Library] = {}
+_loading = threading.Lock()
+
+
+def load_runtime() -> None:
+    """Load TVM's runtime library, which the kernels' libraries link against."""
+    ctypes.CDLL(str(runtime_folder() / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
+
+
+def require_abi(plan: Plan) -> None:
+    """Raise unless the plan's libraries load under this TVM."""
+    if plan.manifest.tvm_abi != TVM_ABI:
+        raise PlanError(
+            f"{plan.path} was built for TVM {plan.manifest.tvm_abi}, and this Precast runs on {TVM_ABI}. "
+            f"Lower it again: `precast compile {plan.path}`."
+        )
+
+
+def load_target(plan: Plan, target: TargetInfo, loader: Loader | None = None) -> Library:
+    """Check one of a plan's libraries, and load it."""
+    require_abi(plan)
+    return load_library(plan.read(target.library), plan.manifest.files[target.library].xxh3, loader)
+
+
+def load_library(content: bytes, digest: str, loader: Loader | None = None) -> Library:
+    """Load the library whose content has this digest."""
+    with _loading:
+        if digest not in _libraries:
+            load_runtime()
+            with os.fdopen(descriptor := os.memfd_create("precast-kernels"), "wb", closefd=False) as copy:
+                copy.write(content)
+            path = f"/proc/self/fd/{descriptor}"
+            try:
+                symbols = ctypes.CDLL(path)
+            except OSError as error:
+                cause = str(error).removeprefix(f"{path}: ")
+                raise PlanError(
+                    f"Cannot load the plan's kernels: {cause}. Compile it again on this machine."
+                ) from error
+            load = partial(tvm_ffi.get_global_func("ffi.Module.load_from_file.so"), path, "so")
+            module, device_code = loader(load) if loader else (load(), None)
+            _libraries[digest] = Library(module, symbols, device_code)
+        return _libraries[digest]
+
+
+def runtime_folder() -> Path:
+    """Where TVM's runtime libraries are, found without importing its compiler."""
+    if (bundled := Path(__file__).parents[1] / BUNDLED_LIBRARIES).is_dir():
+        return bundled
+    spec = importlib.util.find_spec("tvm")
+    if spec is None or spec.origin is None:
+        raise PlanError("TVM's runtime library is missing. Install Precast again with its dependencies.")
+    return Path(spec.origin).parent / "lib"
+
+
+def reserve(kind: TensorType) -> NDArray[Any]:
+    """Aligned zeros that take up memory only where they are written."""
+    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
+    memory = mmap.mmap(-1, max(kind.nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    return np.ndarray(kind.shape, kind.dtype, memory)
+
+
+def share(array: NDArray[Any]) -> Any:
+    """A TVM tensor over the same memory, which must be 64-byte aligned and may be read-only."""
+    return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))

@@ -1,0 +1,152 @@
+"""`plan.json`: what a plan holds and what it needs. docs/plan-format.md describes each field."""
+
+import math
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+import xxhash
+from msgspec import Struct
+
+from precast.runtime.errors import PlanError
+from precast.runtime.plan.migrate import migrate
+from precast.runtime.plan.step_limits import StepLimits
+from precast.runtime.system.hardware import Needs
+
+FORMAT = 2
+PAGE_SIZE = 16
+ALIGNMENT = 64  # of every tensor that a kernel is handed
+
+
+class TensorType(Struct, frozen=True):
+    """A shape and a NumPy element type."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+class StoredTensor(TensorType, frozen=True):
+    """A tensor in a weights file."""
+
+    offset: int
+
+
+class StoredWeight(Struct, frozen=True):
+    """One constant of the graph, as the kernels take it."""
+
+    format: str
+    shape: tuple[int, ...]  # [outputs, inputs] for a matrix
+    packed: bool  # in the layout's order, rather than stored as it is
+    streamed: bool  # every step multiplies by it
+    tensors: tuple[StoredTensor, ...]
+    initializers: tuple[str, ...]  # of graph.onnx that it holds: the values, then any scales and zero points
+    transposed: bool  # those initializers are [inputs, outputs]
+    share: float  # of a streamed matrix that one token needs: less than all of a mixture's experts
+
+
+class LayoutInfo(Struct, frozen=True):
+    """A weights file, in the order that `step` takes its tensors, and the shape of each layer's KV pages."""
+
+    version: int
+    file: str
+    weights: tuple[StoredWeight, ...]
+    pages: tuple[TensorType, ...]
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(page.nbytes for page in self.pages)
+
+    @property
+    def streamed_bytes(self) -> float:
+        """The weights that one token is multiplied by."""
+        return sum(x.share * tensor.nbytes for x in self.weights if x.streamed for tensor in x.tensors)
+
+
+class TargetInfo(Struct, frozen=True):
+    """One library of kernels."""
+
+    name: str
+    needs: Needs
+    library: str
+    entries: tuple[str, ...]
+    limits: StepLimits
+    layout: str
+    scratch: tuple[int, ...]  # the bytes of each buffer that the runtime allocates for `step`
+
+
+class Argument(Struct, frozen=True):
+    """An input or output of `step`. A length that differs from step to step is a name."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+class AttentionState(Struct, frozen=True, tag_field="kind", tag="attention"):
+    """One attention layer's keys and values."""
+
+    dtype: str
+    heads: int
+    head_dim: int
+    window: int | None
+
+
+class FileInfo(Struct, frozen=True):
+    """Enough to tell that a file has changed."""
+
+    size: int
+    xxh3: str
+
+    @classmethod
+    def of(cls, content: Any) -> "FileInfo":
+        """Describe bytes, or anything else that exposes a buffer."""
+        return cls(len(content), xxhash.xxh3_128_hexdigest(content))
+
+
+class Manifest(Struct, frozen=True):
+    """The whole of `plan.json`."""
+
+    format: int  # of the file that it was read from
+    tvm_abi: str
+    toolchain: dict[str, str]
+    source: dict[str, FileInfo]
+    options: dict[str, Any]
+    task: Literal["generate"]
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
+    state: tuple[AttentionState, ...]  # what a sequence keeps between steps, layer by layer
+    vocab_size: int
+    max_context: int
+    page_size: int
+    targets: tuple[TargetInfo, ...]
+    layouts: dict[str, LayoutInfo]
+    files: dict[str, FileInfo]
+
+    def encode(self) -> bytes:
+        """Return it as JSON in today's format, with a checksum of its own."""
+        fields = {**msgspec.to_builtins(self), "format": FORMAT}
+        return msgspec.json.format(msgspec.json.encode({**fields, "checksum": _checksum(fields)}), indent=1) + b"\n"
+
+    @classmethod
+    def decode(cls, text: bytes, plan: str) -> "Manifest":
+        """Read a manifest of today's format or an earlier one. `plan` names the folder in errors."""
+        try:
+            fields = msgspec.json.decode(text, type=dict[str, Any])
+            if isinstance(found := fields.get("format"), int) and found > FORMAT:
+                raise PlanError(
+                    f"{plan} has plan format {found}, and this Precast reads up to format {FORMAT}. "
+                    "Upgrade Precast, or compile the model again with this one."
+                )
+            if fields.pop("checksum", None) != _checksum(fields):
+                raise msgspec.DecodeError("it does not match its checksum")
+            return msgspec.convert(migrate(fields), cls)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise PlanError(f"{plan}/plan.json is damaged ({error}). Copy or compile the plan again.") from error
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(fields, order="sorted"))

@@ -1,0 +1,45 @@
+"""The facts about a plan that people ask for."""
+
+import math
+import os
+from collections import Counter
+from typing import Any
+
+import msgspec
+
+from precast.runtime.plan.folder import Plan
+
+
+def summarize(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """What `precast inspect --json` prints. It loads no code."""
+    plan = Plan(path)
+    manifest = plan.manifest
+    layout = manifest.layouts[manifest.targets[0].layout]
+    matrices = [weight for weight in layout.weights if weight.packed]
+    formats: Counter[str] = Counter()
+    for matrix in matrices:
+        formats[matrix.format] += math.prod(matrix.shape)
+    matrix_bytes = sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors)
+    return {
+        "path": str(plan.path),
+        "name": plan.name,
+        "source": plan.report.get("source"),
+        "format": manifest.format,
+        "options": manifest.options,
+        "toolchain": manifest.toolchain,
+        "parameters": formats.total(),
+        "formats": dict(formats.most_common()),
+        "tensors": {x.initializers[0].removesuffix(".codes"): x.format for x in matrices if x.initializers},
+        "weight_bytes": manifest.files[layout.file].size,
+        "bits_per_weight": 8 * matrix_bytes / formats.total(),
+        "layers": len(manifest.state),
+        "vocabulary": manifest.vocab_size,
+        "max_context": manifest.max_context,
+        "kv_bytes_per_token": layout.page_bytes // manifest.page_size,
+        "targets": [
+            {"name": target.name, "needs": msgspec.to_builtins(target.needs), "unmet": target.needs.unmet()}
+            for target in manifest.targets
+        ],
+        "quality": plan.report.get("quality"),
+        "notes": plan.report.get("notes", []),
+    }

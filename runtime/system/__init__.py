@@ -1,0 +1,1 @@
+"""The one place that asks the operating system about hardware and memory."""

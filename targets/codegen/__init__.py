@@ -1,0 +1,1 @@
+"""What every target uses to write TIR and to build it."""

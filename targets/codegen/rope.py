@@ -1,0 +1,39 @@
+"""The parts of RoPE that are the same on every target."""
+
+import math
+
+from precast.targets import ops
+from precast.targets.codegen.tir import Arguments, Expr, cast, index, let, load, splat
+
+TAYLOR_TERMS = 12  # the first term left out is below 2e-12 for angles up to pi
+
+
+def sinusoid_value(op: ops.Sinusoid, args: Arguments, token: Expr, pair: Expr) -> Expr:
+    """Return the cosine or sine of one of a token's angles, to float32's precision at any position.
+
+    The angle is a float32 product, as it was in training. It may be millions of radians, so whole turns come off in
+    float64. No library is called: AMD targets link none, and a GPU's own instructions are right only near zero.
+    """
+    angle = let(cast("float32", load(args[op.positions], token)) * load(args[op.frequencies], pair))
+    turns = let(cast("float64", angle) * _wide(1 / math.tau))
+    turns = let(turns - _truncate(turns))
+    x = let((turns - _truncate(turns + turns)) * _wide(math.tau))
+    square = let(x * x)
+    odd = int(op.function == "Sin")
+    total = _wide(0.0)
+    for term in reversed(range(TAYLOR_TERMS)):
+        total = let(total * square + _wide((-1) ** term / math.factorial(2 * term + odd)))
+    return cast("float32", total * x if odd else total)
+
+
+def rotary_row(rotary: ops.Rotary, args: Arguments, token: Expr) -> Expr:
+    """Return which row of `rotary.cos` and `rotary.sin` a token takes."""
+    return let(index(load(args[rotary.positions], token))) if isinstance(rotary.cos, ops.Array) else token
+
+
+def _wide(value: float) -> Expr:
+    return splat(value, 1, "float64")
+
+
+def _truncate(value: Expr) -> Expr:
+    return cast("float64", let(cast("int64", value)))

@@ -1,0 +1,54 @@
+"""Read vectors of weights out of the layout in `panels.py`."""
+
+from dataclasses import dataclass
+
+from precast.targets.codegen.tir import Buffer, Expr, bitcast, cast, lanes_of, load, splat
+from precast.targets.ops import Matrix
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One panel of a packed matrix. A `column` counts outputs from the panel's first."""
+
+    matrix: Matrix
+    tensors: list[Buffer]
+    number: Expr
+    lanes: int
+
+    def floats(self, input: Expr, column: Expr) -> Expr:
+        """The weights of one input, for a float format."""
+        stored = load(self.tensors[0], self.number, input, column, lanes=self.lanes)
+        if self.matrix.format == "bfloat16":
+            return bitcast("float32", cast("uint32", stored) << splat(16, self.lanes, "uint32"))
+        return cast("float32", stored)
+
+    def word(self, group: Expr, number: Expr, column: Expr) -> Expr:
+        """One of a group's int32 words of codes."""
+        return load(self.tensors[0], self.number, group, number, column, lanes=self.lanes)
+
+    def codes(self, group: Expr, quad: int, column: Expr) -> Expr:
+        """The codes of a group's inputs `4 * quad` to `4 * quad + 3`, a byte each."""
+        if self.matrix.format != "int4":
+            return self.word(group, quad, column)
+        word = self.word(group, quad // 2, column)
+        return (word >> self._ints(4) if quad % 2 else word) & self._ints(0x0F0F0F0F)
+
+    def scales(self, group: Expr, column: Expr) -> Expr:
+        """A group's scales."""
+        return cast("float32", load(self.tensors[1], self.number, group, column, lanes=self.lanes))
+
+    def zeros(self, group: Expr, column: Expr) -> Expr:
+        """A group's zero points, for int4."""
+        pair = cast("int32", load(self.tensors[2], self.number, group // 2, column, lanes=self.lanes))
+        return cast("float32", (pair >> self._ints(cast("int32", group % 2 * 4))) & self._ints(15))
+
+    def _ints(self, value: Expr) -> Expr:
+        return splat(value, self.lanes, "int32")
+
+
+def fp8_value(word: Expr, byte: Expr) -> Expr:
+    """One of a word's four e4m3 codes: its bits moved into a float32, which the difference in bias then scales."""
+    lanes = lanes_of(word)
+    on_top = word << splat(24 - 8 * byte, lanes, "int32")
+    moved = (on_top >> splat(4, lanes, "int32")) & splat(0x87F00000 - 2**32, lanes, "int32")
+    return bitcast("float32", moved) * splat(2.0**120, lanes)
