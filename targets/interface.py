@@ -1,5 +1,6 @@
 """All that the compiler knows of a target."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +12,9 @@ from precast.runtime.plan.manifest import TensorType
 from precast.runtime.plan.step_limits import StepLimits
 from precast.runtime.system.hardware import Needs
 from precast.targets.ops import Cache, Matrix, Op
+
+Dump = Callable[[str, str], None]
+"""`dump(name, text)` is given the IR as text after the pass of that name."""
 
 
 class Layout(Protocol):
@@ -64,5 +68,8 @@ class Target(Protocol):
     def kernel(self, op: Op, max_tokens: int) -> tvm.tirx.PrimFunc:
         """A function of the operation's inputs and then its outputs, for steps of up to `max_tokens`."""
 
-    def build(self, module: tvm.IRModule, library: Path) -> tuple[int, ...]:
-        """Compile a Relax module into a shared library. Returns the sizes of any scratch that `step` is to be given."""
+    def build(self, module: tvm.IRModule, library: Path, dump: Dump | None = None) -> tuple[int, ...]:
+        """Compile a Relax module into a shared library, and return the sizes of any scratch that `step` takes.
+
+        `dump` is given the module as emitted, and then after each Relax pass.
+        """

@@ -15,6 +15,25 @@ Ops = list[ops.Op]
 LARGEST_FORMULA = 64  # inlining copies a formula for each use, which would otherwise grow without bound
 
 
+def remove_dead_ops(program: Ops) -> Ops:
+    """Drop the operations that the logits do not depend on."""
+    needed: set[ops.Operand] = set(program[-1].outputs)
+    kept = []
+    for op in reversed(program):
+        if needed.intersection(op.outputs):
+            needed.update(ops.inputs(op))
+            kept.append(op)
+    return kept[::-1]
+
+
+def end_with_kernel(program: Ops) -> Ops:
+    """Copy the result of a last `Generic`, since only our own kernels can write into the caller's logits."""
+    if not isinstance(program[-1], Generic):
+        return program
+    (result,) = program[-1].outputs
+    return [*program, ops.Map((replace(result, name="logits"),), result)]
+
+
 def take_wanted_rows(program: Ops) -> Ops:
     """After the last attention no token affects another, so go on with only those whose logits are wanted."""
     per_token = (ops.Attend, ops.Rotate, ops.Embed, ops.Sinusoid)  # these read an input as long as the whole step
@@ -128,17 +147,6 @@ def absorb_rotations(program: Ops) -> Ops:
         return None
 
     return _absorb_into_reader(program, absorb)
-
-
-PASSES = (
-    take_wanted_rows,
-    inline_formulas,
-    absorb_products,
-    skip_unchosen_experts,
-    merge_siblings,
-    absorb_norms,
-    absorb_rotations,
-)
 
 
 def _absorb_into_reader(program: Ops, absorb: Callable[[ops.Op, ops.Op], ops.Op | None]) -> Ops:

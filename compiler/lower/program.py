@@ -9,12 +9,26 @@ from precast.compiler.lower import angles, fuse
 from precast.compiler.lower.by_expert import split_origin
 from precast.compiler.lower.constants import Origin
 from precast.compiler.lower.context import Context, Node
-from precast.compiler.lower.generic import Generic
+from precast.compiler.lower.listing import format_ops
 from precast.compiler.lower.rules import RULES
 from precast.runtime.errors import ModelError
 from precast.targets import ops
+from precast.targets.interface import Dump
 
 OLDEST_OPSET = 23
+
+PASSES = (
+    fuse.remove_dead_ops,
+    fuse.end_with_kernel,
+    fuse.take_wanted_rows,
+    fuse.inline_formulas,
+    fuse.absorb_products,
+    fuse.skip_unchosen_experts,
+    fuse.merge_siblings,
+    fuse.absorb_norms,
+    fuse.absorb_rotations,
+)
+"""Every pass over the operations, in order. The Relax passes that follow are listed in `targets/codegen/passes.py`."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +44,27 @@ class Program:
         return [op for op in self.calls if isinstance(op, ops.Attend)]
 
 
-def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16") -> Program:
-    """Lower and fuse, or say which node stands in the way."""
-    graph, context = model.graph, Context(max_context, kv_dtype)
+def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16", dump: Dump | None = None) -> Program:
+    """Lower a graph and run `PASSES`, or raise a `ModelError` that names the node that stands in the way.
+
+    `dump` is given the operations as text, first as lowered and then after each pass.
+    """
+    context = _lower_nodes(model.graph, max_context, kv_dtype)
+    logits = _find_logits(model.graph, context)
+    last = next(i for i, op in enumerate(context.ops) if logits in op.outputs)
+    calls = context.ops[: last + 1]
+    if dump:
+        dump("lowered", format_ops(calls))
+    for rewrite in PASSES:
+        calls = rewrite(calls)
+        if dump:
+            dump(rewrite.__name__, format_ops(calls))
+    _check_decoder(model.graph, calls, logits.width)
+    return Program(calls, _find_origins(calls, context), logits.width)
+
+
+def _lower_nodes(graph: ir.Graph, max_context: int, kv_dtype: str) -> Context:
+    context = Context(max_context, kv_dtype)
     for onnx_node in graph:
         if not is_constant(onnx_node.outputs[0]):
             node = Node(onnx_node, context)
@@ -41,33 +73,31 @@ def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16") -
                 raise node.refuse("there is no rule for that operator")
             rule(node)
             node.require_attributes_read()
+    return context
+
+
+def _find_logits(graph: ir.Graph, context: Context) -> ops.Rows:
     logits = next((context.activations.get(value) for value in graph.outputs if value.name == "logits"), None)
     if logits is None or len(logits.shape) != 1:
         raise ModelError("The graph has no output `logits` of shape [batch, tokens, vocabulary]. Is it a decoder?")
-    program = _needed_for(logits.rows, context.ops)
-    if graph.opset_imports.get("", 0) < OLDEST_OPSET or not any(isinstance(op, ops.Attend) for op in program):
+    return logits.rows
+
+
+def _check_decoder(graph: ir.Graph, calls: list[ops.Op], vocab_size: int) -> None:
+    if graph.opset_imports.get("", 0) < OLDEST_OPSET or not any(isinstance(op, ops.Attend) for op in calls):
         raise ModelError(f"The graph has no Attention node of opset {OLDEST_OPSET} or later. Use `precast export`.")
-    embeddings = [op for op in program if isinstance(op, ops.Embed) and op.tokens == ops.TOKENS]
-    if short := [op for op in embeddings if op.table.outputs < logits.rows.width]:
+    embeddings = [op for op in calls if isinstance(op, ops.Embed) and op.tokens == ops.TOKENS]
+    if short := [op for op in embeddings if op.table.outputs < vocab_size]:
         raise ModelError(
-            f"The graph predicts {logits.rows.width} tokens but embeds only {short[0].table.outputs}. Make them equal."
+            f"The graph predicts {vocab_size} tokens but embeds only {short[0].table.outputs}. Make them equal."
         )
-    if isinstance(program[-1], Generic):
-        program.append(ops.Map((context.new_rows(logits.rows.width),), logits.rows))
-    for fusion in fuse.PASSES:
-        program = fusion(program)
-    constants = [x for x in ops.operands(tuple(program)) if isinstance(x, ops.Array | ops.Matrix)]
-    origins, by_name = context.constants.origins, {x.name: x for x in context.constants.origins}
-    mixtures = [op for op in program if isinstance(op, ops.Experts)]
-    origins |= {op.down: split_origin(origins[by_name[op.down.name]], op.routing.width) for op in mixtures}
-    return Program(program, {x: origins[x] for x in constants}, logits.rows.width)
 
 
-def _needed_for(result: ops.Rows, program: list[ops.Op]) -> list[ops.Op]:
-    needed: set[ops.Operand] = {result}
-    kept = []
-    for op in reversed(program):
-        if needed.intersection(op.outputs):
-            needed.update(ops.inputs(op))
-            kept.append(op)
-    return kept[::-1]
+def _find_origins(calls: list[ops.Op], context: Context) -> dict[ops.Array | ops.Matrix, Origin]:
+    """Return how to read each constant that `calls` use. An MoE's down matrix is read expert by expert."""
+    origins = dict(context.constants.origins)
+    by_name = {constant.name: origin for constant, origin in origins.items()}
+    for op in calls:
+        if isinstance(op, ops.Experts):
+            origins[op.down] = split_origin(by_name[op.down.name], op.routing.width)
+    return {x: origins[x] for x in ops.operands(tuple(calls)) if isinstance(x, ops.Array | ops.Matrix)}

@@ -7,6 +7,8 @@ import tvm
 from tvm import relax
 from tvm.relax import transform
 
+from precast.targets.interface import Dump
+
 # The kernels place their own variables. Merging their storage would keep LLVM from holding them in registers, and
 # shrinking it to a step's tokens would keep it off the stack.
 DISABLED_PASSES = ["s_tir.CompactBufferAllocation"]
@@ -15,31 +17,47 @@ PASS_CONFIG = {"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": Tru
 
 
 def relax_pipeline(
-    *, legalize: Mapping[str, Any] | None = None, schedule: Sequence[Any] = (), after_planning: Sequence[Any] = ()
+    *,
+    legalize: Mapping[str, Any] | None = None,
+    schedule: Sequence[Any] = (),
+    after_planning: Sequence[Any] = (),
+    dump: Dump | None = None,
 ) -> tvm.transform.Pass:
     """TVM's default order, less two passes.
 
     Its search for reshapes cannot read kernels that were not made from blocks, and killing each tensor after its last
     use frees nothing once memory is planned.
     """
-    return tvm.transform.Sequential(
-        [
-            transform.LegalizeOps(legalize),
-            *schedule,
-            transform.ToNonDataflow(),
-            transform.RemovePurityChecking(),
-            transform.CallTIRRewrite(),
-            transform.StaticPlanBlockMemory(),
-            tvm.transform.module_pass(_share_views, opt_level=0, name="ShareViews"),
-            transform.CanonicalizeBindings(),
-            *after_planning,
-            transform.LowerAllocTensor(),
-            transform.LowerRuntimeBuiltin(),
-            transform.ComputePrimValue(),
-            transform.VMShapeLower(),
-            transform.AttachGlobalSymbol(),
-        ]
-    )
+    passes = [
+        transform.LegalizeOps(legalize),
+        *schedule,
+        transform.ToNonDataflow(),
+        transform.RemovePurityChecking(),
+        transform.CallTIRRewrite(),
+        transform.StaticPlanBlockMemory(),
+        tvm.transform.module_pass(_share_views, opt_level=0, name="ShareViews"),
+        transform.CanonicalizeBindings(),
+        *after_planning,
+        transform.LowerAllocTensor(),
+        transform.LowerRuntimeBuiltin(),
+        transform.ComputePrimValue(),
+        transform.VMShapeLower(),
+        transform.AttachGlobalSymbol(),
+    ]
+    if dump:
+        dumping = [_dump_pass(dump, "emitted")]
+        for step in passes:
+            dumping += [step, _dump_pass(dump, str(step.info.name))]
+        passes = dumping
+    return tvm.transform.Sequential(passes)
+
+
+def _dump_pass(dump: Dump, name: str) -> tvm.transform.Pass:
+    def show(module: tvm.IRModule, _: object) -> tvm.IRModule:
+        dump(name, module.script())
+        return module
+
+    return tvm.transform.module_pass(show, opt_level=0, name="Dump")
 
 
 def calls(binding: Any, operator: str) -> bool:

@@ -20,7 +20,7 @@ from precast.targets.cpu.attention import attend
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.linear import linear
 from precast.targets.cpu.sample import draw_kernel
-from precast.targets.interface import Layout
+from precast.targets.interface import Dump, Layout
 from precast.targets.layout.panels import PanelLayout
 
 
@@ -79,7 +79,7 @@ class CpuTarget:
 
         return build_kernel(op, self.layout, body)
 
-    def build(self, module: tvm.IRModule, library: Path) -> tuple[int, ...]:
+    def build(self, module: tvm.IRModule, library: Path, dump: Dump | None = None) -> tuple[int, ...]:
         triple = f"{self.needs.architecture}-unknown-linux-gnu"
         options: dict[str, Any] = {"kind": "llvm", "mtriple": triple, "mcpu": self.isa.llvm_cpu}
         if self.isa.llvm_features:
@@ -87,7 +87,8 @@ class CpuTarget:
         module["draw"] = draw_kernel()
         config = {**PASS_CONFIG, "tirx.disable_assert": True}  # `step` checks its inputs, and the rest is hashed
         with tvm.transform.PassContext(config=config, disabled_pass=DISABLED_PASSES):
-            pipeline = relax_pipeline(schedule=[tirx.transform.prim_func_pass(_stamp, opt_level=0, name="Stamp")])
+            stamp = tirx.transform.prim_func_pass(_stamp, opt_level=0, name="Stamp")
+            pipeline = relax_pipeline(schedule=[stamp], dump=dump)
             executable = relax.build(module, tvm.target.Target(options), relax_pipeline=pipeline)
         with tempfile.TemporaryDirectory() as scratch:
             compiled = [Path(scratch) / f"{name}.o" for name in ("pool", "probes")]

@@ -21,7 +21,7 @@ from precast.targets.gpu import attention, experts, gemm, rowwise
 from precast.targets.gpu.device import Vendor
 from precast.targets.gpu.gemv import FEW_TOKENS, multiply_few
 from precast.targets.gpu.scratch import pass_in_scratch
-from precast.targets.interface import Layout
+from precast.targets.interface import Dump, Layout
 from precast.targets.layout.panels import PanelLayout
 
 TOKENS_PER_BLOCK = 4
@@ -69,13 +69,14 @@ class GpuTarget(ABC):
 
         return build_kernel(op, self.layout, body, self.scratch(op, max_tokens))
 
-    def build(self, module: tvm.IRModule, library: Path) -> tuple[int, ...]:
+    def build(self, module: tvm.IRModule, library: Path, dump: Dump | None = None) -> tuple[int, ...]:
         scratch: list[int] = []
         host = {"kind": "llvm", "mtriple": f"{platform.machine()}-unknown-linux-gnu"}
         pipeline = relax_pipeline(
             legalize=_SINGLE_LAUNCHES,
             schedule=[dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())],
             after_planning=[pass_in_scratch(scratch.extend)],
+            dump=dump,
         )
         # The kernels place their own barriers.
         with tvm.transform.PassContext(config=PASS_CONFIG, disabled_pass=[*DISABLED_PASSES, "s_tir.ThreadSync"]):

@@ -12,6 +12,7 @@ from tvm.tirx.script import builder as T
 from precast.targets.codegen import toolchain
 from precast.targets.codegen.tir import Expr, bitcast
 from precast.targets.gpu.target import GpuTarget
+from precast.targets.interface import Dump
 
 WAVEFRONTS = {"gfx942": 64, "gfx90a": 64, "gfx1100": 32}
 
@@ -43,9 +44,9 @@ class RocmTarget(GpuTarget):
     def check_toolchain(self) -> None:
         """It all comes with Precast."""
 
-    def build(self, module: tvm.IRModule, library: Path) -> tuple[int, ...]:
+    def build(self, module: tvm.IRModule, library: Path, dump: Dump | None = None) -> tuple[int, ...]:
         with toolchain.hiding("Unable to detect ROCm version", "Cannot get maximum number of threads for AMD"):
-            return super().build(module, library)
+            return super().build(module, library, dump)
 
     def target_options(self) -> dict[str, Any]:
         return {"kind": "rocm", "mcpu": self.gpu, "thread_warp_size": WAVEFRONTS[self.gpu], "max_num_threads": 256}

@@ -12,13 +12,15 @@ from oracles import divergence, onnx_logits, saved
 
 from precast.compiler import compile_model
 from precast.compiler.graph.onnx_file import load_onnx, save_onnx
-from precast.compiler.lower.program import read_program
+from precast.compiler.lower.emit import emit_module
+from precast.compiler.lower.program import PASSES, Program, read_program
 from precast.compiler.lower.regroup import regroup_weights
 from precast.compiler.progress import Progress
 from precast.compiler.source.folder import ModelFolder
 from precast.runtime import ModelError
 from precast.runtime.plan.summary import summarize
 from precast.targets import ops
+from precast.targets.registry import find_targets
 
 
 @pytest.mark.parametrize("change", edits.ALL)
@@ -100,6 +102,32 @@ def test_a_layer_fuses_into_five_calls_and_only_wanted_rows_pass_the_last_attent
         "Embed Linear Sinusoid Sinusoid Attend Linear Linear Linear "
         "Linear Attend TakeWanted TakeWanted Linear Linear Linear Linear"
     )
+
+
+def test_a_dump_shows_the_operations_one_a_line_after_each_pass(tiny_onnx):
+    dumps = {}
+    program = read_program(load_onnx(ModelFolder(tiny_onnx("int4")), "model.onnx"), 1024, dump=dumps.__setitem__)
+    assert list(dumps) == ["lowered", *(rewrite.__name__ for rewrite in PASSES)]
+    first, *_, last = (text.splitlines() for text in dumps.values())
+    assert len(first) > len(last) == len(program.calls)
+    assert last[0].startswith("value0[72] = Embed(table=constant0:int")
+    assert "Sigmoid(constant" in dumps["absorb_products"] and "Sigmoid(constant" not in dumps["lowered"]
+
+
+@pytest.mark.parametrize("name", ["cpu", "rocm-gfx1100"])
+def test_a_dump_shows_the_module_after_each_relax_pass_and_changes_no_code(name, tmp_path):
+    (target,) = find_targets([name])
+    table = ops.Array("frequencies", (4,))
+    rows = ops.Rows("rows", 4)
+    calls = [ops.Sinusoid((rows,), "Cos", table), ops.TakeWanted((ops.Rows("logits", 4),), rows)]
+    program = Program(calls, {table: None}, 4)
+    dumps = {}
+    target.build(emit_module(program, target), tmp_path / "dumped.so", dumps.__setitem__)
+    target.build(emit_module(program, target), tmp_path / "plain.so")
+    assert (tmp_path / "dumped.so").read_bytes() == (tmp_path / "plain.so").read_bytes()
+    assert list(dumps)[:2] == ["emitted", "LegalizeOps"] and list(dumps)[-1] == "AttachGlobalSymbol"
+    assert "def sinusoid_0" in dumps["emitted"] and "call_tir" in dumps["emitted"]
+    assert "call_tir(" not in dumps["CallTIRRewrite"]
 
 
 @pytest.mark.parametrize("quant", ["int8", "int4", "fp8"])
