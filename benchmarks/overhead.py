@@ -24,7 +24,7 @@ def time_steps(
     """Mean milliseconds in `step`, in `draw` and in neither, over the steps in which all are decoding."""
     marks: list[tuple[float, float, float, bool]] = []
     executor: Any = core.loop.executor
-    running, draw, drawing = core.loop.scheduler.running, core._draw, 0.0
+    running, draw, drawing = core.loop.scheduler.running, core._sample_kernel, 0.0
 
     def timed_step(tokens: Any, *arguments: Any) -> None:
         start = time.perf_counter()
@@ -38,9 +38,9 @@ def time_steps(
         drawing += time.perf_counter() - start
         return token
 
-    executor._step, core._draw = timed_step, draw and timed_draw
+    executor._step, core._sample_kernel = timed_step, draw and timed_draw
     list(core.complete([core.prepare(prompt, own) for prompt, own in zip(prompts, params, strict=True)]))
-    core._draw = draw
+    core._sample_kernel = draw
     parts = [
         (end - start, drawn - before, following - end - (drawn - before))
         for (start, end, before, full), (following, _, drawn, still_full) in pairwise(marks)

@@ -17,7 +17,8 @@ from precast.runtime.errors import OptionError, PrecastError
 from precast.runtime.params import SamplingParams, check_number, has_format, with_defaults
 from precast.runtime.plan.folder import Plan
 from precast.runtime.results import Completion, Piece, join_pieces
-from precast.runtime.sampling.sampler import Bias, Sampler
+from precast.runtime.sampling.penalties import Bias
+from precast.runtime.sampling.sampler import Sampler
 from precast.runtime.system import hardware
 from precast.runtime.text.tokenizer import ChatPrompt, Tokenizer
 
@@ -68,7 +69,7 @@ class EngineCore:
         # Reading the tokenizer is the longest part of a start, and lets go of the GIL: TVM is imported meanwhile.
         with ThreadPoolExecutor(1, "precast-tokenizer") as background, ExitStack() as on_failure:
             tokenizer = background.submit(Tokenizer, self.plan.tokenizer_files())
-            from precast.runtime.executor.sample import load_draw
+            from precast.runtime.executor.sample import load_sample_kernel
             from precast.runtime.loading import start_loop
 
             draft = (
@@ -83,7 +84,7 @@ class EngineCore:
                 ngram=options.speculate == "ngram",
             )
             on_failure.callback(self.loop.close)
-            self._draw = load_draw(self.plan, self.target)
+            self._sample_kernel = load_sample_kernel(self.plan, self.target)
             self.tokenizer = tokenizer.result()
             on_failure.pop_all()
         self.cache_tokens = self.loop.executor.num_pages * manifest.page_size
@@ -116,7 +117,7 @@ class EngineCore:
             if params.max_tokens is None and default_max_tokens:
                 max_tokens = min(max_tokens, default_max_tokens)
             for own in choices:
-                sampler = Sampler(own, tokens, self._draw, bias)
+                sampler = Sampler(own, tokens, self._sample_kernel, bias)
                 generation = Generation(
                     tokens.copy(),
                     own,

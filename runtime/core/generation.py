@@ -7,7 +7,9 @@ from precast.runtime.core.request import Request
 from precast.runtime.errors import PrecastError
 from precast.runtime.params import SamplingParams
 from precast.runtime.results import FinishReason, Piece, TokenLogprob
-from precast.runtime.sampling.sampler import Logits, Sampler, token_logprob
+from precast.runtime.sampling.logits import Logits
+from precast.runtime.sampling.logprobs import token_logprob
+from precast.runtime.sampling.sampler import Sampler
 from precast.runtime.text.detokenizer import Detokenizer
 from precast.runtime.text.stream import TextStream
 from precast.runtime.text.tokenizer import Tokenizer

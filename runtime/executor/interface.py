@@ -1,4 +1,4 @@
-"""What runs a step, whatever the device, and the int32 inputs that `step` takes."""
+"""The interface that every device's executor has, the size of its KV cache, and the inputs that `step` takes."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast.runtime.errors import OptionError
-from precast.runtime.executor import native
 from precast.runtime.executor.step import Step
-from precast.runtime.plan.manifest import ALIGNMENT, LayoutInfo, Manifest, TensorType
+from precast.runtime.plan.manifest import ALIGNMENT, LayoutInfo, Manifest
 from precast.runtime.plan.step_limits import StepLimits
+from precast.runtime.system.memory import reserve
 
 Row = NDArray[np.float32] | int
 """A position's logits or, for a request that does not need them, maybe just its best token."""
@@ -44,15 +44,16 @@ def count_pages(
     """
     if draft:
         memory -= sum(tensor.nbytes for weight in draft.weights for tensor in weight.tensors)
-    most = max(memory // (layout.page_bytes + (draft.page_bytes if draft else 0)), 1)
+    max_pages = max(memory // (layout.page_bytes + (draft.page_bytes if draft else 0)), 1)
     pages = -(-(tokens or default_tokens) // manifest.page_size)
-    if tokens and pages > most:
+    if tokens and pages > max_pages:
         raise OptionError(
             f"A KV cache of {tokens:,} tokens takes {pages * layout.page_bytes / 2**30:,.1f} GiB, and the free memory "
-            f"holds {most * manifest.page_size:,}. Lower --kv-cache-tokens to that, or compile with --kv-dtype int8.",
+            f"holds {max_pages * manifest.page_size:,}. Lower --kv-cache-tokens to that, "
+            "or compile with --kv-dtype int8.",
             field="kv_cache_tokens",
         )
-    return pages if tokens else max(min(pages, int(most * default_share)), 1)
+    return pages if tokens else max(min(pages, int(max_pages * default_share)), 1)
 
 
 class StepInputs:
@@ -65,11 +66,12 @@ class StepInputs:
             "num_table_entries": limits.max_sequences * -(-manifest.max_context // manifest.page_size),
         }
         sizes = {x.name: capacities[str(x.shape[0])] for x in manifest.inputs}
-        offsets, end = {}, 0
+        offsets = {}
+        end = 0
         for name in sorted(sizes, key=lambda name: name == "page_tables"):  # last, since most of it goes unused
             offsets[name] = end
             end += sizes[name] + -sizes[name] % (ALIGNMENT // 4)
-        self.memory = native.reserve(TensorType((end,), "int32"))
+        self.memory = reserve((end,), "int32")
         self.arrays = {name: self.memory[offsets[name] :][:size] for name, size in sizes.items()}  # in `step`'s order
         self.byte_offsets = {name: 4 * offset for name, offset in offsets.items()}
 
@@ -80,10 +82,10 @@ class StepInputs:
         table_starts: list[int] = []
         page_tables: list[int] = []
         logits_indices: list[int] = []
-        for start, own, page_table, num_logits, _ in step:
-            tokens += own
-            positions += range(start, start + len(own))
-            table_starts += [len(page_tables)] * len(own)
+        for start, new_tokens, page_table, num_logits, _ in step:
+            tokens += new_tokens
+            positions += range(start, start + len(new_tokens))
+            table_starts += [len(page_tables)] * len(new_tokens)
             page_tables += page_table
             logits_indices += range(len(tokens) - num_logits, len(tokens))
         lists = {

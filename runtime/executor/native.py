@@ -2,8 +2,6 @@
 
 import ctypes
 import importlib.util
-import mmap
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,19 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm_ffi
 from numpy.typing import NDArray
 
 from precast.runtime.errors import PlanError
 from precast.runtime.plan.folder import Plan
-from precast.runtime.plan.manifest import TargetInfo, TensorType
+from precast.runtime.plan.manifest import TargetInfo
+from precast.runtime.system import libraries
 
 TVM_ABI = "0.27"
 """Libraries built by one TVM release series load only under that series."""
 
 BUNDLED_LIBRARIES = "lib"  # where `precast package` puts them, in the runtime's folder
-CPU, POOLED_ALLOCATOR = 1, 2  # as TVM numbers them
+CPU = 1  # TVM's number for the device type
+POOLED_ALLOCATOR = 2  # TVM's number for the allocator
+
 Loader = Callable[[Callable[[], Any]], tuple[Any, Any]]
 """Runs a function that loads a module, and returns that module and its device code."""
 
@@ -36,23 +36,23 @@ class Library:
     symbols: ctypes.CDLL
     device_code: Any = None  # for a device that TVM does not launch on itself
 
-    def start_machine(self) -> Any:
-        """A virtual machine whose entries are the library's. Its own memory is always the host's."""
-        machine = self.module["vm_load_executable"]()
-        machine["vm_initialization"](CPU, 0, POOLED_ALLOCATOR)
-        return machine
+    def start_vm(self) -> Any:
+        """Return a new virtual machine whose entries are the library's. Its own memory is always the host's."""
+        vm = self.module["vm_load_executable"]()
+        vm["vm_initialization"](CPU, 0, POOLED_ALLOCATOR)
+        return vm
 
 
-# The dynamic loader is global, and takes a path that it has seen for the library that it loaded from there, even
-# when the file has been replaced. So each distinct library is loaded once, through a descriptor that stays open. It is
-# a copy's, because code that is mapped from a file crashes when the file is overwritten.
+# The dynamic loader is global and never forgets a library, so each distinct one is loaded once.
 _libraries: dict[str, Library] = {}
 _loading = threading.Lock()
 
 
-def load_runtime() -> None:
-    """Load TVM's runtime library, which the kernels' libraries link against."""
-    ctypes.CDLL(str(runtime_folder() / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
+def load_runtime(*, cuda: bool = False) -> None:
+    """Load TVM's runtime library, which the kernels' libraries link against, and with `cuda` its CUDA launcher."""
+    libraries.open_file(runtime_folder() / "libtvm_runtime.so", export_symbols=True)
+    if cuda:
+        libraries.open_file(runtime_folder() / "libtvm_runtime_cuda.so")
 
 
 def require_abi(plan: Plan) -> None:
@@ -75,15 +75,11 @@ def load_library(content: bytes, digest: str, loader: Loader | None = None) -> L
     with _loading:
         if digest not in _libraries:
             load_runtime()
-            with os.fdopen(descriptor := os.memfd_create("precast-kernels"), "wb", closefd=False) as copy:
-                copy.write(content)
-            path = f"/proc/self/fd/{descriptor}"
             try:
-                symbols = ctypes.CDLL(path)
+                symbols, path = libraries.open_content(content)
             except OSError as error:
-                cause = str(error).removeprefix(f"{path}: ")
                 raise PlanError(
-                    f"Cannot load the plan's kernels: {cause}. Compile it again on this machine."
+                    f"Cannot load the plan's kernels: {error}. Compile it again on this machine."
                 ) from error
             load = partial(tvm_ffi.get_global_func("ffi.Module.load_from_file.so"), path, "so")
             module, device_code = loader(load) if loader else (load(), None)
@@ -92,7 +88,7 @@ def load_library(content: bytes, digest: str, loader: Loader | None = None) -> L
 
 
 def runtime_folder() -> Path:
-    """Where TVM's runtime libraries are, found without importing its compiler."""
+    """Return the folder of TVM's runtime libraries, without importing its compiler."""
     if (bundled := Path(__file__).parents[1] / BUNDLED_LIBRARIES).is_dir():
         return bundled
     spec = importlib.util.find_spec("tvm")
@@ -101,13 +97,6 @@ def runtime_folder() -> Path:
     return Path(spec.origin).parent / "lib"
 
 
-def reserve(kind: TensorType) -> NDArray[Any]:
-    """Aligned zeros that take up memory only where they are written."""
-    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
-    memory = mmap.mmap(-1, max(kind.nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
-    return np.ndarray(kind.shape, kind.dtype, memory)
-
-
 def share(array: NDArray[Any]) -> Any:
-    """A TVM tensor over the same memory, which must be 64-byte aligned and may be read-only."""
+    """Return a TVM tensor over the same memory, which must be 64-byte aligned and may be read-only."""
     return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))

@@ -11,6 +11,7 @@ import msgspec
 
 from precast.runtime.errors import OptionError, PlanError
 from precast.runtime.plan.manifest import FileInfo, Manifest, TargetInfo
+from precast.runtime.system.memory import map_file
 from precast.runtime.system.pinning import map_pinned
 
 MANIFEST = "plan.json"
@@ -87,7 +88,7 @@ class Plan:
     def map(self, name: str) -> mmap.mmap | bytes:
         """Return a file's checked content, for a brief use. Checking it also brings it into memory."""
         size, descriptor = self._size(name), self._descriptors[name]
-        return self._checked(name, mmap.mmap(descriptor, size, prot=mmap.PROT_READ) if size else b"")
+        return self._checked(name, map_file(descriptor, size) if size else b"")
 
     def pin(self, name: str) -> mmap.mmap | bytes:
         """Return a file's checked content, which stays as it is even if the file is then overwritten."""

@@ -30,7 +30,7 @@ class TensorType(Struct, frozen=True):
 
 
 class StoredTensor(TensorType, frozen=True):
-    """A tensor in a weights file."""
+    """A tensor at a byte offset in a weights file."""
 
     offset: int
 
@@ -45,7 +45,7 @@ class StoredWeight(Struct, frozen=True):
     tensors: tuple[StoredTensor, ...]
     initializers: tuple[str, ...]  # of graph.onnx that it holds: the values, then any scales and zero points
     transposed: bool  # those initializers are [inputs, outputs]
-    share: float  # of a streamed matrix that one token needs: less than all of a mixture's experts
+    share: float  # of a streamed matrix that one token needs: less than 1 for the experts of a MoE
 
 
 class LayoutInfo(Struct, frozen=True):
@@ -58,16 +58,17 @@ class LayoutInfo(Struct, frozen=True):
 
     @property
     def page_bytes(self) -> int:
+        """The bytes of one KV page, over all layers."""
         return sum(page.nbytes for page in self.pages)
 
     @property
     def streamed_bytes(self) -> float:
-        """The weights that one token is multiplied by."""
+        """The bytes of weights that one token is multiplied by."""
         return sum(x.share * tensor.nbytes for x in self.weights if x.streamed for tensor in x.tensors)
 
 
 class TargetInfo(Struct, frozen=True):
-    """One library of kernels."""
+    """One library of kernels: what it needs of a machine, and how it is called."""
 
     name: str
     needs: Needs
@@ -87,7 +88,7 @@ class Argument(Struct, frozen=True):
 
 
 class AttentionState(Struct, frozen=True, tag_field="kind", tag="attention"):
-    """One attention layer's keys and values."""
+    """The keys and values that one attention layer caches."""
 
     dtype: str
     heads: int
@@ -96,7 +97,7 @@ class AttentionState(Struct, frozen=True, tag_field="kind", tag="attention"):
 
 
 class FileInfo(Struct, frozen=True):
-    """Enough to tell that a file has changed."""
+    """A file's size and hash, which tell whether it has changed."""
 
     size: int
     xxh3: str
@@ -127,7 +128,7 @@ class Manifest(Struct, frozen=True):
     files: dict[str, FileInfo]
 
     def encode(self) -> bytes:
-        """Return it as JSON in today's format, with a checksum of its own."""
+        """Return the manifest as JSON in today's format, with a checksum of its own."""
         fields = {**msgspec.to_builtins(self), "format": FORMAT}
         return msgspec.json.format(msgspec.json.encode({**fields, "checksum": _checksum(fields)}), indent=1) + b"\n"
 

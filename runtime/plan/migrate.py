@@ -25,5 +25,7 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         "inputs": [{"name": name, "dtype": "int32", "shape": [length]} for name, length in lengths.items()],
         "outputs": [{"name": "logits", "dtype": "float32", "shape": ["num_logits", old["vocabulary"]]}],
         "state": [{"kind": "attention", **cache} for cache in old["caches"]],
-        "targets": [{**x, "needs": {**x["needs"], "os": "linux"}, "limits": limits} for x in old["targets"]],
+        "targets": [
+            {**target, "needs": {**target["needs"], "os": "linux"}, "limits": limits} for target in old["targets"]
+        ],
     }

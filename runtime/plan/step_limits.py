@@ -4,11 +4,11 @@ from msgspec import Struct
 
 
 class StepLimits(Struct, frozen=True):
-    """The most that one step may hold."""
+    """The most tokens, sequences and rows of logits that one step may hold."""
 
     max_tokens: int
     max_sequences: int
-    max_logits: int  # rows
+    max_logits: int
 
     def __post_init__(self) -> None:
         if not 0 < self.max_sequences <= min(self.max_tokens, self.max_logits):

@@ -5,7 +5,8 @@ from typing import Any
 
 from precast.runtime.core.generation import Generation
 from precast.runtime.results import Piece, TokenLogprob
-from precast.runtime.sampling.sampler import Logits, token_logprob
+from precast.runtime.sampling.logits import Logits
+from precast.runtime.sampling.logprobs import token_logprob
 from precast.runtime.server.job import Json
 from precast.runtime.server.protocol import CompletionBody
 from precast.runtime.text.detokenizer import Detokenizer

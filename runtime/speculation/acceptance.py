@@ -1,4 +1,4 @@
-"""How often draft tokens of each kind have been accepted."""
+"""Estimate the acceptance rate of each kind of draft token."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ class DraftKind(NamedTuple):
 
 
 class AcceptanceRates:
-    """Counts that halve every `half_life` steps, so a source that was given up on is tried again.
+    """Counts accepted draft tokens. Counts halve every `half_life` steps, so an abandoned source is tried again.
 
     A request's own rates start from those of all requests, its `parent`. That start counts as `prior_weight` tokens.
     """
@@ -36,10 +36,10 @@ class AcceptanceRates:
 
         That is steadier than its hits and misses, a few of which would end the drafting.
         """
-        made = [(kind, trials) for kind, (_, trials) in self._counts.items() if kind.source == unknown.source]
+        drafted = [(kind, trials) for kind, (_, trials) in self._counts.items() if kind.source == unknown.source]
         prior = self._parent.mean_rate(unknown) if self._parent else unknown.prior
-        accepted = sum(self.rate(kind) * trials for kind, trials in made)
-        return (accepted + MEAN_PRIOR_WEIGHT * prior) / (sum(trials for _, trials in made) + MEAN_PRIOR_WEIGHT)
+        accepted = sum(self.rate(kind) * trials for kind, trials in drafted)
+        return (accepted + MEAN_PRIOR_WEIGHT * prior) / (sum(trials for _, trials in drafted) + MEAN_PRIOR_WEIGHT)
 
     def record(self, kind: DraftKind, is_accepted: bool) -> None:
         """Count a draft token, in the parent too."""
@@ -49,7 +49,7 @@ class AcceptanceRates:
             self._parent.record(kind, is_accepted)
 
     def age(self) -> None:
-        """Count one of the engine's steps."""
+        """Count one of the engine's steps, and halve the counts once a half-life has passed."""
         self._steps += 1
         if self._steps % self._half_life == 0:
             self._counts = {kind: (accepted / 2, trials / 2) for kind, (accepted, trials) in self._counts.items()}

@@ -1,4 +1,4 @@
-"""What a step of each size costs, learned from the steps that run.
+"""Learn what a step of each size costs, from the steps that run.
 
 The logarithm of a step's time is taken as a pace plus a curve over its tokens. The pace wanders, as contexts grow or
 the machine gets busy, and is the same for the model and its draft. A Kalman filter tells the two apart, and lets one
@@ -11,70 +11,85 @@ import numpy as np
 
 KNOTS = np.array([*range(1, 9), 12, 16, 24, 32, 64, 128, 256])  # the curves are straight between these, in logarithms
 KNEE = 5  # before any timing, this many tokens are thought to cost as much as reading the weights
-# Standard deviations, of logarithms:
-CURVE_DOUBT = 0.2  # of that first curve, for each doubling of the tokens
-DRAFT_DOUBT = 0.3  # of the draft's level
-TIMING_NOISE = 0.15
-PACE_DRIFT = 0.02  # in a step
-FORGETTING = 1 / 150  # how far the curves fall back to the first in a step, so that no size is shunned for ever
-SURPRISE = 2.5  # in standard deviations
+# These four are standard deviations of logarithms.
+CURVE_PRIOR_STD = 0.2  # for each doubling of the tokens
+DRAFT_PRIOR_STD = 0.3  # of the draft model's level
+MEASUREMENT_STD = 0.15
+PACE_DRIFT_STD = 0.02  # in a step
+FORGETTING = 1 / 150  # how far the curves fall back to their prior in a step, so that no size is shunned for ever
+OUTLIER_STDS = 2.5
 STEADY_STEPS = 8  # of a run of one size, only one step in this many is looked at
 
-MODEL, DRAFT = 0, 1
+MODEL, DRAFT = 0, 1  # which of the two ran a step
 
 
 class StepCosts:
-    """Costs are in no particular unit. `draft_size` is a first estimate of the draft's cost over the model's."""
+    """Estimates a step's cost, in no particular unit.
+
+    The filter's state is the pace, then the model's curve at each knot, then the draft model's. `draft_size` is the
+    prior for the draft model's cost over the model's.
+    """
 
     def __init__(self, max_tokens: int, draft_size: float) -> None:
-        sizes, knots = np.log(np.arange(max_tokens + 1).clip(1)), np.log(KNOTS)
-        self._blend = np.stack([np.interp(sizes, knots, one) for one in np.eye(len(KNOTS))], axis=1)  # [tokens, knots]
+        log_tokens = np.log(np.arange(max_tokens + 1).clip(1))
+        columns = [np.interp(log_tokens, np.log(KNOTS), one_hot) for one_hot in np.eye(len(KNOTS))]
+        self._interpolation = np.stack(columns, axis=1)  # [tokens, knots]
         curve = np.log(KNEE + KNOTS)
-        self._first = np.concatenate([[0], curve, curve + math.log(draft_size)])  # the pace, and then each curve
-        wander = CURVE_DOUBT**2 * np.log2(np.minimum.outer(KNOTS, KNOTS))
-        self._doubt = np.zeros((len(self._first),) * 2)
-        self._doubt[1:, 1:] = np.block([[wander, wander], [wander, 1.5 * wander + DRAFT_DOUBT**2]])
-        self._state, self._covariance = self._first.copy(), self._doubt.copy()
-        self._covariance[0, 0] = 1e4
-        self._last_tokens, self._unseen_steps, self._last_surprise = 0, 0, 0.0
-        self._tabulate()
+        self._prior = np.concatenate([[0], curve, curve + math.log(draft_size)])
+        walk = CURVE_PRIOR_STD**2 * np.log2(np.minimum.outer(KNOTS, KNOTS))  # a random walk's covariance
+        self._prior_covariance = np.zeros((len(self._prior),) * 2)
+        self._prior_covariance[1:, 1:] = np.block([[walk, walk], [walk, 1.5 * walk + DRAFT_PRIOR_STD**2]])
+        self._state = self._prior.copy()
+        self._covariance = self._prior_covariance.copy()
+        self._covariance[0, 0] = 1e4  # nothing is known of the pace
+        self._last_tokens = 0
+        self._skipped_steps = 0
+        self._last_outlier = 0.0  # the last residual, if it was an outlier
+        self._tables = self._tabulate()
 
     def __call__(self, tokens: int, runner: int = MODEL) -> float:
-        """The cost of so many tokens, in as few steps as they fit."""
+        """Return the cost of so many tokens, in as few steps as they fit."""
         table = self._tables[runner]
         return table[tokens] if tokens < len(table) else table[-1] * tokens / (len(table) - 1)
 
     def record(self, tokens: int, seconds: float, runner: int = MODEL) -> None:
-        """Take the time of a step."""
+        """Update the estimates with the time that a step took."""
         if runner == MODEL:
-            steady, self._last_tokens = tokens == self._last_tokens, tokens
-            self._unseen_steps += 1
-            if steady and self._unseen_steps < STEADY_STEPS and not self._last_surprise:
+            steady = tokens == self._last_tokens
+            self._last_tokens = tokens
+            self._skipped_steps += 1
+            if steady and self._skipped_steps < STEADY_STEPS and not self._last_outlier:
                 return
-            self._drift()
-        seen = np.zeros(len(self._state))
-        seen[0], seen[1:].reshape(2, -1)[runner] = 1, self._blend[min(tokens, len(self._blend) - 1)]
-        error, noise = math.log(max(seconds, 1e-9)) - float(seen @ self._state), TIMING_NOISE**2
-        surprising = error**2 > SURPRISE**2 * (seen @ self._covariance @ seen + noise)
-        if surprising and error * self._last_surprise > 0:  # twice running: the pace has jumped
-            self._covariance[0, 0] += error**2
-        elif surprising:  # probably a stall
-            noise = error**2
-        self._last_surprise = error if surprising else 0.0
-        related = self._covariance @ seen
-        gain = related / (seen @ related + noise)
-        self._state += gain * error
-        self._covariance -= np.outer(gain, related)
-        self._tabulate()
+            self._predict()
+        observation = np.zeros(len(self._state))
+        observation[0] = 1
+        observation[1:].reshape(2, -1)[runner] = self._interpolation[min(tokens, len(self._interpolation) - 1)]
+        residual = math.log(max(seconds, 1e-9)) - float(observation @ self._state)
+        noise = MEASUREMENT_STD**2
+        is_outlier = residual**2 > OUTLIER_STDS**2 * (observation @ self._covariance @ observation + noise)
+        if is_outlier and residual * self._last_outlier > 0:  # twice running: the pace has jumped
+            self._covariance[0, 0] += residual**2
+        elif is_outlier:  # probably a stall
+            noise = residual**2
+        self._last_outlier = residual if is_outlier else 0.0
+        cross_covariance = self._covariance @ observation
+        gain = cross_covariance / (observation @ cross_covariance + noise)
+        self._state += gain * residual
+        self._covariance -= np.outer(gain, cross_covariance)
+        self._tables = self._tabulate()
 
-    def _drift(self) -> None:
-        steps, self._unseen_steps = self._unseen_steps, 0
+    def _predict(self) -> None:
+        """Let the pace drift and the curves fall back to their prior, over the steps since the last update."""
+        steps = self._skipped_steps
+        self._skipped_steps = 0
         kept = np.full(len(self._state), 1 - FORGETTING * steps)
         kept[0] = 1
-        self._state = self._first + kept * (self._state - self._first)
-        self._covariance = np.outer(kept, kept) * self._covariance + (1 - kept[1] ** 2) * self._doubt
-        self._covariance[0, 0] += PACE_DRIFT**2 * steps
+        self._state = self._prior + kept * (self._state - self._prior)
+        self._covariance = np.outer(kept, kept) * self._covariance + (1 - kept[1] ** 2) * self._prior_covariance
+        self._covariance[0, 0] += PACE_DRIFT_STD**2 * steps
 
-    def _tabulate(self) -> None:
-        costs = np.exp(self._state[1:].reshape(2, -1) @ self._blend.T)
-        self._tables: list[list[float]] = np.maximum.accumulate(costs, axis=1).tolist()
+    def _tabulate(self) -> list[list[float]]:
+        """Return the costs as [runner, tokens], never falling as the tokens grow."""
+        costs = np.exp(self._state[1:].reshape(2, -1) @ self._interpolation.T)
+        tables: list[list[float]] = np.maximum.accumulate(costs, axis=1).tolist()
+        return tables

@@ -15,11 +15,12 @@ from precast.runtime.text.tokenizer import Tokenizer
 
 
 def require_same_tokens(draft: Plan, plan: Plan, tokenizer: Tokenizer) -> None:
-    """Raise unless ids mean the same to both. Control tokens and the embedding's padding may differ."""
+    """Raise unless token ids mean the same to both plans. Control tokens and the embedding's padding may differ."""
     definition = f"{TOKENIZER}/tokenizer.json"
     if draft.manifest.files[definition] == plan.manifest.files[definition]:
         return
-    own, count = Tokenizer(draft.tokenizer_files()), tokenizer.num_ordinary_tokens
+    own = Tokenizer(draft.tokenizer_files())
+    count = tokenizer.num_ordinary_tokens
     if own.num_ordinary_tokens != count:
         difference = f"{own.num_ordinary_tokens:,} tokens against {count:,}"
     else:
@@ -35,8 +36,9 @@ def require_same_tokens(draft: Plan, plan: Plan, tokenizer: Tokenizer) -> None:
 
 
 class DraftModel:
-    """It has as many pages as the model and uses the page tables of the model's scheduler, so it needs none of its own.
+    """Runs a smaller plan to draft tokens.
 
+    It has as many pages as the model and uses the page tables of the model's scheduler, so it needs none of its own.
     It computes a request's tokens only once it is asked to draft for it, so an idle draft model costs no time.
     """
 
@@ -89,7 +91,7 @@ class DraftModel:
             for page in segment.page_table[chunk.start // self._page_size :]:
                 self._keys.pop(page, None)
             self._publish(chunk.request, chunk.start)
-        found = {chunk.request: self._widen(next(rows)) for chunk in chunks if chunk.num_logits}
+        found = {chunk.request: self._match_vocab_size(next(rows)) for chunk in chunks if chunk.num_logits}
         return found, self._limits.max_tokens - budget
 
     def roll_back(self, request: Request, start: int) -> None:
@@ -98,13 +100,14 @@ class DraftModel:
         self._publish(request, start)
 
     def _publish(self, request: Request, start: int) -> None:
+        """Note which prefix each page from position `start` now holds, so that a later request can skip it."""
         full = min(request.num_draft_computed_tokens // self._page_size, len(request.page_keys))
         for number in range(start // self._page_size, full):
             page = self._scheduler.cache.page_table(request, (number + 1) * self._page_size)[-1]
             self._keys[page] = request.page_keys[number]
 
-    def _widen(self, row: Row) -> Row:
-        """Return a row at the model's width, since its embedding may be padded to another size."""
+    def _match_vocab_size(self, row: Row) -> Row:
+        """Return a row of the model's `vocab_size`, since the two embeddings may be padded differently."""
         if isinstance(row, int):
             return min(row, self._model_vocab_size - 1)
         missing = self._model_vocab_size - len(row)

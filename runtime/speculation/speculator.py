@@ -24,8 +24,10 @@ DEPTHS = (1, 3)  # how many more tokens are weighed at once, to see past a size 
 MIN_CHANCE = 0.1
 MIN_GAIN = 1.03  # over a plain step; less than this is within the error of the costs
 NGRAM_PREFERENCE = 0.7  # a lookup with this much of the draft model's chance is preferred, since it costs nothing
-REQUEST_HALF_LIFE, ENGINE_HALF_LIFE = 64, 256  # in steps
-REQUEST_PRIOR_WEIGHT, ENGINE_PRIOR_WEIGHT = 3, 12  # in draft tokens
+REQUEST_HALF_LIFE = 64  # in steps
+ENGINE_HALF_LIFE = 256
+REQUEST_PRIOR_WEIGHT = 3  # in draft tokens
+ENGINE_PRIOR_WEIGHT = 12
 ANY_DRAFT = DraftKind("draft", 0.6)  # whose confidence is not known
 DRAFT_KINDS = [DraftKind("draft", confidence) for confidence in (0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95)]
 
@@ -38,6 +40,8 @@ class _DraftToken(NamedTuple):
 
 @dataclass(eq=False)
 class _Sequence:
+    """What the speculator keeps for one request."""
+
     generation: Generation
     rates: AcceptanceRates
     lookup: NgramLookup | None
@@ -50,11 +54,12 @@ class _Sequence:
 
     @property
     def has_room(self) -> bool:
-        """A reply's last token is never computed, so it is not worth drafting."""
+        """Whether another draft token could be of use. A reply's last token is never computed, so it is not drafted."""
         return len(self.drafts) < min(MAX_DRAFT_TOKENS, self.generation.num_tokens_left - 1)
 
     @property
     def chance_so_far(self) -> float:
+        """The chance that all of its draft tokens are accepted."""
         return self.drafts[-1].chance if self.drafts else 1
 
     def append(self, token: int, kind: DraftKind) -> None:
@@ -62,7 +67,7 @@ class _Sequence:
         self.drafts.append(_DraftToken(token, kind, self.rates.rate(kind) * self.chance_so_far))
 
     def append_from(self, row: Row) -> bool:
-        """Add the draft model's choice, unless its logits are not numbers."""
+        """Add the draft model's choice and return True, unless its logits are not numbers."""
         if isinstance(row, int):
             self.append(row, ANY_DRAFT)
         elif found := self.generation.sampler.propose(row, ahead=len(self.drafts)):
@@ -73,7 +78,7 @@ class _Sequence:
         return True
 
     def score(self, tokens: list[int]) -> None:
-        """Learn from the tokens that a step chose."""
+        """Update the acceptance rates from the tokens that a step sampled, and clear the draft tokens."""
         for draft, token in zip(self.drafts, tokens, strict=False):
             self.rates.record(draft.kind, draft.token == token)
         self.drafts.clear()
@@ -134,6 +139,7 @@ class Speculator(Speculation):
                     self._draft.roll_back(chunk.request, chunk.start)
 
     def _propose(self, sequences: list[_Sequence]) -> dict[Request, list[int]]:
+        """Return the draft tokens that the next step verifies, with room reserved for them in the KV cache."""
         for sequence in sequences:
             self._look_up(sequence)
         spent = self._run_draft(self._draft, sequences) if self._draft else 0.0
@@ -149,7 +155,10 @@ class Speculator(Speculation):
         }
 
     def _look_up(self, sequence: _Sequence) -> None:
-        for token, kind in sequence.lookup.propose() if sequence.lookup else ():
+        """Add n-gram draft tokens for as long as they have a fair chance."""
+        if not sequence.lookup:
+            return
+        for token, kind in sequence.lookup.propose():
             if not sequence.has_room:
                 return
             sequence.append(token, kind)
@@ -162,12 +171,14 @@ class Speculator(Speculation):
         ranked.sort(key=lambda entry: -entry[0])
         size = len(sequences)
         expected = float(size)
-        best_count, best_rate = 0, expected / (spent + self._costs(size))
+        best_count = 0
+        best_rate = expected / (spent + self._costs(size))
         min_rate = MIN_GAIN * best_rate
         for count, (chance, _) in enumerate(ranked[: self._budget - size], 1):
             expected += chance
             if (rate := expected / (spent + self._costs(size + count))) > max(best_rate, min_rate):
-                best_count, best_rate = count, rate
+                best_count = count
+                best_rate = rate
         return [sequence for _, sequence in ranked[:best_count]], best_rate
 
     def _run_draft(self, draft: DraftModel, sequences: list[_Sequence]) -> float:
@@ -199,18 +210,22 @@ class Speculator(Speculation):
             return [], 0.0
         chosen, rate = self._choose(sequences, spent)
         size = len(sequences) + len(chosen)
-        best_count, best_saving, each = 0, 0.0, 0.0
+        best_count = 0
+        best_saving = 0.0
+        saving_per_token = 0.0
         for depth in DEPTHS:
             expected = 0.0
             for count, (chance, sequence) in enumerate(ranked[: (self._budget - size) // depth], 1):
                 expected += chance * sum(sequence.draft_rate**later for later in range(depth))
                 added = depth * self._costs(count, DRAFT) + self._costs(size + depth * count) - self._costs(size)
                 if (saving := expected / rate - MIN_GAIN * added) > best_saving:
-                    best_count, best_saving, each = count, saving, saving / (count + expected)
-        return [sequence for _, sequence in ranked[:best_count]], each
+                    best_count = count
+                    best_saving = saving
+                    saving_per_token = saving / (count + expected)
+        return [sequence for _, sequence in ranked[:best_count]], saving_per_token
 
     def _worth_catching_up(self, draft: DraftModel, sequence: _Sequence, saving: float) -> bool:
-        """A reply is taken to last as long again, so a short answer to a long prompt never pays for the draft model."""
+        """Return whether drafting will repay the draft model's backlog, if the reply lasts as long again."""
         generation = sequence.generation
         backlog = draft.backlog(sequence.request)
         ahead = min(len(sequence.request.tokens) - generation.num_prompt_tokens, generation.num_tokens_left)

@@ -1,1 +1,1 @@
-"""The one place that asks the operating system about hardware and memory."""
+"""The one place that calls the operating system for hardware, memory maps, leases and shared libraries."""

@@ -5,6 +5,8 @@ import importlib.util
 import re
 from pathlib import Path
 
+from precast.runtime.system.libraries import open_first
+
 INSTALL_CUDA = "Run `pip install '.[cuda]'` in Precast's folder"
 CUDA_DRIVER_VERSION = 13000
 COMPUTE_MAJOR, COMPUTE_MINOR = 75, 76  # CUdevice_attribute
@@ -12,44 +14,32 @@ HIP_NAMES = ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so", "/opt/roc
 
 
 def cuda_package(name: str) -> Path | None:
-    """A file or folder that NVIDIA's packages install."""
+    """Return the path of a file or folder that NVIDIA's packages install, or None if it is missing."""
     spec = importlib.util.find_spec("nvidia")
     paths = (Path(folder) / "cu13" / name for folder in (spec.submodule_search_locations or () if spec else ()))
     return next((path for path in paths if path.exists()), None)
 
 
-def open_library(*names: str | Path | None) -> ctypes.CDLL | None:
-    """The first of these that loads."""
-    for name in filter(None, names):
-        try:
-            return ctypes.CDLL(str(name))
-        except OSError:
-            continue
-    return None
-
-
 def vendor_library(gpu: str) -> ctypes.CDLL | None:
-    """The CUDA or HIP runtime."""
-    return (
-        open_library("libcudart.so.13", cuda_package("lib/libcudart.so.13"))
-        if is_cuda(gpu)
-        else open_library(*HIP_NAMES)
-    )
+    """Return the CUDA or HIP runtime for an architecture, or None if it is not installed."""
+    if is_cuda(gpu):
+        return open_first("libcudart.so.13", cuda_package("lib/libcudart.so.13"))
+    return open_first(*HIP_NAMES)
 
 
 def is_cuda(gpu: str) -> bool:
-    """Whether an architecture is NVIDIA's (`sm_90`) rather than AMD's (`gfx942`)."""
+    """Return whether an architecture is NVIDIA's (`sm_90`) rather than AMD's (`gfx942`)."""
     return gpu.startswith("sm_")
 
 
-def gpu_lack(gpu: str) -> str | None:
-    """Why code for this architecture cannot run here, or None if it can."""
-    return _cuda_lack(gpu) if is_cuda(gpu) else _rocm_lack(gpu)
+def gpu_unmet(gpu: str) -> str | None:
+    """Return why code for this architecture cannot run here, or None if it can."""
+    return _cuda_unmet(gpu) if is_cuda(gpu) else _rocm_unmet(gpu)
 
 
-def _cuda_lack(gpu: str) -> str | None:
+def _cuda_unmet(gpu: str) -> str | None:
     needs = f"needs an NVIDIA {gpu} GPU"
-    if (driver := open_library("libcuda.so.1")) is None:
+    if (driver := open_first("libcuda.so.1")) is None:
         return f"{needs}, and there is no NVIDIA driver (libcuda.so.1)"
     device, major, minor, version = (ctypes.c_int() for _ in range(4))
     if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
@@ -65,7 +55,7 @@ def _cuda_lack(gpu: str) -> str | None:
     return None if vendor_library(gpu) else f"needs the cuda extra ({INSTALL_CUDA})"
 
 
-def _rocm_lack(gpu: str) -> str | None:
+def _rocm_unmet(gpu: str) -> str | None:
     needs = f"needs an AMD {gpu} GPU"
     if (hip := vendor_library(gpu)) is None:
         return f"{needs}, and ROCm 6 or later (libamdhip64.so) is not installed"

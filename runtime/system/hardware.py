@@ -1,4 +1,4 @@
-"""What this machine has: instruction sets, CPUs and memory, as limited by its container."""
+"""Find out what this machine has: instruction sets, CPUs and memory, as limited by its container."""
 
 import os
 import platform
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from precast.runtime.system.gpus import gpu_lack
+from precast.runtime.system.gpus import gpu_unmet
 
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
@@ -23,7 +23,7 @@ class Needs(msgspec.Struct, frozen=True):
     os: str = sys.platform
 
     def unmet(self) -> str | None:
-        """What this machine lacks, in words, or None if it can run them."""
+        """Return what this machine lacks, in words, or None if it can run the kernels."""
         if self.os != sys.platform:
             return f"needs {self.os}, and this machine runs {sys.platform}"
         if self.architecture != platform.machine():
@@ -31,21 +31,21 @@ class Needs(msgspec.Struct, frozen=True):
         present = cpu_features()
         if missing := [feature for feature in self.cpu_features if feature not in present]:
             return f"needs {', '.join(missing)}, which this CPU lacks"
-        return gpu_lack(self.gpu) if self.gpu else None
+        return gpu_unmet(self.gpu) if self.gpu else None
 
 
 def cpu_features() -> set[str]:
-    """The instruction set extensions that the CPU and the kernel both support."""
+    """Return the instruction set extensions that the CPU and the kernel both support."""
     return set((_field(PROC / "cpuinfo", "flags") or _field(PROC / "cpuinfo", "Features") or "").split())
 
 
 def cpu_name() -> str:
-    """For reports."""
+    """Return the CPU's model name, or its architecture if Linux gives none."""
     return _field(PROC / "cpuinfo", "model name") or platform.machine()
 
 
 def usable_cpus() -> int:
-    """Physical cores in this process's affinity mask, or its container's CPU quota if that is smaller."""
+    """Return the physical cores in this process's affinity mask, or its container's CPU quota if that is smaller."""
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     count = len({_read(Path(topology.format(cpu))) or str(cpu) for cpu in os.sched_getaffinity(0)})
     for group in _control_groups("cpu"):
@@ -57,7 +57,7 @@ def usable_cpus() -> int:
 
 
 def available_memory() -> int:
-    """Bytes that this process could use without swapping or passing its container's limit."""
+    """Return the bytes that this process could use without swapping or passing its container's limit."""
     available = int((_field(PROC / "meminfo", "MemAvailable") or "0").split()[0]) * 1024
     for group in _control_groups("memory"):
         if (limit := _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")).isdigit():
@@ -66,7 +66,7 @@ def available_memory() -> int:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """This process's cgroup folder and those above it, in version 2 or version 1 of the hierarchy."""
+    """Yield this process's cgroup folder and those above it, in version 2 or version 1 of the hierarchy."""
     for line in _read(PROC / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -13,13 +13,15 @@ import os
 import signal
 import threading
 import weakref
+from ctypes import c_int, c_long, c_size_t, c_void_p
 
 import numpy as np
+
+from precast.runtime.system.memory import ANONYMOUS, map_file, map_huge, with_huge_pages
 
 POLL_SECONDS = 0.1
 COPY_BYTES = 64 << 20  # at a time, so that the file's own pages can be reclaimed as the copy grows
 MREMAP_MAYMOVE_FIXED = 3
-PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
 
 def map_pinned(descriptor: int, size: int) -> mmap.mmap:
@@ -30,9 +32,10 @@ def map_pinned(descriptor: int, size: int) -> mmap.mmap:
         fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except OSError:  # another user's file, one that is open for writing, or a file system without leases
         with os.fdopen(own, "rb") as file:
-            file.readinto(copy := _with_huge_pages(mmap.mmap(-1, size, flags=PRIVATE)))
+            file.readinto(copy := map_huge(size))
         return copy
-    mapped, unmapped = _with_huge_pages(mmap.mmap(own, size, prot=mmap.PROT_READ)), threading.Event()
+    mapped = with_huge_pages(map_file(own, size))
+    unmapped = threading.Event()
     holder = threading.Thread(target=_hold_lease, args=(own, weakref.ref(mapped), unmapped), name="lease", daemon=True)
     holder.start()
 
@@ -57,18 +60,13 @@ def _hold_lease(descriptor: int, mapping: "weakref.ref[mmap.mmap]", unmapped: th
 
 def _replace_with_copy(mapped: mmap.mmap) -> None:
     """Move a copy to the mapping's own addresses. Kernels may be reading them: they see the same bytes throughout."""
-    libc, pointer, length, number = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.mmap.argtypes, libc.mmap.restype = (pointer, length, number, number, number, ctypes.c_long), pointer
-    libc.mremap.argtypes = (pointer, length, length, number, pointer)
+    libc = ctypes.CDLL(None)
+    libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_long)
+    libc.mmap.restype = c_void_p
+    libc.mremap.argtypes = (c_void_p, c_size_t, c_size_t, c_int, c_void_p)
     start = np.frombuffer(mapped, np.uint8).ctypes.data
     for offset in range(0, len(mapped), COPY_BYTES):
         size = min(COPY_BYTES, len(mapped) - offset)
-        copy = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, PRIVATE, -1, 0)
+        copy = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, ANONYMOUS, -1, 0)
         ctypes.memmove(copy, start + offset, size)
         libc.mremap(copy, size, size, MREMAP_MAYMOVE_FIXED, start + offset)
-
-
-def _with_huge_pages(memory: mmap.mmap) -> mmap.mmap:
-    with contextlib.suppress(OSError):  # a kernel without huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory

@@ -6,7 +6,8 @@ from tvm import relax
 from precast.quantize.formats import FLOAT_FORMATS, FP8, GROUP, Weights, count_groups
 from precast.runtime.executor import native
 from precast.runtime.executor.cpu.threads import ThreadPool
-from precast.runtime.plan.manifest import PAGE_SIZE, TensorType
+from precast.runtime.plan.manifest import PAGE_SIZE
+from precast.runtime.system.memory import reserve
 
 FORMATS = ["int4", "int8", "fp8", *FLOAT_FORMATS]
 MAX_TOKENS = 256
@@ -58,7 +59,7 @@ def scattered_tables(lengths, random):
 
 
 def aligned(array):
-    copy = native.reserve(TensorType(array.shape, array.dtype.name))
+    copy = reserve(array.shape, array.dtype.name)
     copy[...] = array
     return copy
 

@@ -13,15 +13,20 @@ from precast.runtime.executor.cpu.threads import ThreadPool
 from precast.runtime.executor.interface import Executor, Row, StepInputs, count_pages
 from precast.runtime.executor.step import Step
 from precast.runtime.plan.folder import Plan
-from precast.runtime.plan.manifest import LayoutInfo, TargetInfo, TensorType
+from precast.runtime.plan.manifest import LayoutInfo, TargetInfo
 from precast.runtime.system import hardware
+from precast.runtime.system.memory import reserve
 
 DEFAULT_CACHE_TOKENS = 32768
 CACHE_SHARE = 0.5  # of the memory that the weights leave
 
 
 class CpuExecutor(Executor):
-    """See `Executor`. Plans that take turns should share a `pool`, or one's idle threads spin on the other's cores."""
+    """Runs one CPU target of a plan.
+
+    Plans that take turns should share a `pool`, or one's idle threads spin on the other's cores. `draft` is the layout
+    of a model that will be loaded beside it, with as many pages.
+    """
 
     def __init__(
         self,
@@ -33,7 +38,8 @@ class CpuExecutor(Executor):
         pool: ThreadPool | None = None,
         draft: LayoutInfo | None = None,
     ) -> None:
-        manifest, layout = plan.manifest, plan.manifest.layouts[target.layout]
+        manifest = plan.manifest
+        layout = manifest.layouts[target.layout]
         memory = hardware.available_memory()
         stored = plan.pin(layout.file)
         self.library = native.load_target(plan, target)
@@ -49,11 +55,11 @@ class CpuExecutor(Executor):
         )
         tensors = [tensor for weight in layout.weights for tensor in weight.tensors]
         self.weights = [np.ndarray(tensor.shape, tensor.dtype, stored, tensor.offset) for tensor in tensors]
-        self.caches = [native.reserve(TensorType((self.num_pages, *page.shape), page.dtype)) for page in layout.pages]
+        self.caches = [reserve((self.num_pages, *page.shape), page.dtype) for page in layout.pages]
         self._state = [tvm_ffi.Array(list(map(native.share, arrays))) for arrays in (self.caches, self.weights)]
-        self._step = self.library.start_machine()["step"]
+        self._step = self.library.start_vm()["step"]
         self._inputs = StepInputs(manifest, target.limits)
-        self._logits = native.reserve(TensorType((target.limits.max_logits, manifest.vocab_size), "float32"))
+        self._logits = reserve((target.limits.max_logits, manifest.vocab_size), "float32")
         self._rows = list(self._logits)
         arrays = {**self._inputs.arrays, "logits": self._logits}
         self._tensor = functools.lru_cache(64)(lambda name, length: native.share(arrays[name][:length]))
@@ -74,9 +80,10 @@ class CpuExecutor(Executor):
             if before and not name.startswith("vm.builtin"):
                 watch(str(name), [np.from_dlpack(x) for x in arguments if isinstance(x, tvm_ffi.Tensor)])
 
-        machine = self.library.start_machine()
-        machine["set_instrument"](instrument)
-        plain, self._step = self._step, machine["step"]
+        vm = self.library.start_vm()
+        vm["set_instrument"](instrument)
+        plain = self._step
+        self._step = vm["step"]
         try:
             self.run(step)
         finally:

@@ -13,9 +13,15 @@ from precast.runtime.errors import EngineError
 from precast.runtime.plan.manifest import TensorType
 from precast.runtime.system.gpus import is_cuda, vendor_library
 
-TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
-NON_BLOCKING, CAPTURE_THREAD_LOCAL = 1, 1
-OUT_OF_MEMORY = 2
+TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3  # cudaMemcpyKind
+NON_BLOCKING = 1  # a stream's flag
+CAPTURE_THREAD_LOCAL = 1  # cudaStreamCaptureMode
+OUT_OF_MEMORY = 2  # cudaError
+CAPSULE_NAME = b"dltensor"
+
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
 
 
 class _DlpackTensor(ctypes.Structure):
@@ -34,10 +40,11 @@ class _DlpackTensor(ctypes.Structure):
 
 
 class Device:
-    """Everything runs on one stream, in order. It frees what it made when it closes."""
+    """One GPU, on which everything runs in order on one stream. Closing it frees all that it has made."""
 
     def __init__(self, gpu: str) -> None:
-        self._library, self._prefix = vendor_library(gpu), "cuda" if is_cuda(gpu) else "hip"
+        self._library = vendor_library(gpu)
+        self._prefix = "cuda" if is_cuda(gpu) else "hip"
         self.handle = tvm_ffi.device("cuda" if is_cuda(gpu) else "rocm", 0)
         self._undo: list[tuple[str, c_void_p]] = []
         self._tensors: dict[tuple[int, TensorType], tuple[Any, _DlpackTensor]] = {}
@@ -53,37 +60,37 @@ class Device:
             raise EngineError(f"{self._prefix}{name} failed: {describe(status).decode()}. {remedy}.")
 
     def create(self, name: str, *arguments: Any, undo: str) -> c_void_p:
-        """Call a function whose first argument receives a handle."""
+        """Return the handle that a function writes to its first argument. `close` passes it to `undo`."""
         self.call(name, byref(handle := c_void_p()), *arguments)
         self._undo.append((undo, handle))
         return handle
 
     def free_memory(self) -> int:
-        """In bytes."""
+        """Return the bytes of device memory that are free."""
         self.call("MemGetInfo", byref(free := c_size_t()), byref(c_size_t()))
         return free.value
 
     def allocate(self, size: int) -> int:
-        """The address of uninitialized memory."""
+        """Return the address of `size` bytes of uninitialized device memory."""
         return self.create("Malloc", c_size_t(size), undo="Free").value or 0
 
+    def empty(self, kind: TensorType) -> Any:
+        """Return a TVM tensor over new, uninitialized device memory."""
+        return self.tensor(self.allocate(kind.nbytes), kind)
+
     def tensor(self, address: int, kind: TensorType) -> Any:
-        """A TVM tensor over device memory."""
+        """Return a TVM tensor over device memory."""
         if (address, kind) not in self._tensors:
-            dtype, shape = np.dtype(kind.dtype), (ctypes.c_int64 * len(kind.shape))(*kind.shape)
+            dtype = np.dtype(kind.dtype)
+            shape = (ctypes.c_int64 * len(kind.shape))(*kind.shape)
             place = (self.handle.dlpack_device_type(), 0)
             described = _DlpackTensor(address, place, len(shape), "iuf".index(dtype.kind), 8 * dtype.itemsize, 1, shape)
-            new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(
-                ("PyCapsule_New", ctypes.pythonapi)
-            )
-            self._tensors[address, kind] = (
-                tvm_ffi.from_dlpack(new_capsule(byref(described), _CAPSULE_NAME, None)),
-                described,
-            )
+            tensor = tvm_ffi.from_dlpack(_new_capsule(byref(described), CAPSULE_NAME, None))
+            self._tensors[address, kind] = tensor, described  # the tensor points into its description
         return self._tensors[address, kind][0]
 
     def copy(self, destination: int, source: int, size: int, direction: int) -> None:
-        """Queue a copy."""
+        """Queue a copy of `size` bytes between two addresses."""
         self.call("MemcpyAsync", c_void_p(destination), c_void_p(source), c_size_t(size), direction, self.stream)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
@@ -95,7 +102,7 @@ class Device:
         self.copy(array.ctypes.data, address, array.nbytes, TO_HOST)
 
     def wait(self) -> None:
-        """Until all that is queued has run."""
+        """Block until all that is queued has run."""
         self.call("StreamSynchronize", self.stream)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
@@ -110,10 +117,7 @@ class Device:
         return lambda: self.call("GraphLaunch", runnable, self.stream)
 
     def close(self) -> None:
-        """Errors are ignored: after a fault, every call repeats it."""
+        """Free everything, ignoring errors: after a fault, every call repeats it."""
         while self._undo:
             name, handle = self._undo.pop()
             getattr(self._library, self._prefix + name)(handle)
-
-
-_CAPSULE_NAME = b"dltensor"

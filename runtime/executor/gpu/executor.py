@@ -1,11 +1,12 @@
 """Run steps on a GPU. Every buffer is allocated once, so a decode step can be captured as a graph and replayed."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import tvm_ffi
+from numpy.typing import NDArray
 
 from precast.runtime.executor import native
 from precast.runtime.executor.gpu import hip
@@ -15,68 +16,53 @@ from precast.runtime.executor.step import Segment, Step
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import LayoutInfo, TargetInfo, TensorType
 from precast.runtime.system.gpus import is_cuda
+from precast.runtime.system.memory import reserve
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256)  # the batch sizes that have graphs
-BROKEN = np.full(1, np.nan, np.float32)
+NAN_ROW = np.full(1, np.nan, np.float32)
 CACHE_SHARE = 0.85  # of the memory left after the weights; the rest is for graphs, the driver and other programs
 
 
 class GpuExecutor(Executor):
-    """See `Executor`. `draft` is the layout of a model that will be loaded beside it, with as many pages."""
+    """Runs one GPU target of a plan. `draft` is the layout of a model to be loaded beside it, with as many pages."""
 
     def __init__(
         self, plan: Plan, target: TargetInfo, *, cache_tokens: int | None, draft: LayoutInfo | None = None
     ) -> None:
         assert target.needs.gpu
-        self._manifest, self._launcher = plan.manifest, None
-        stored = plan.pin(plan.manifest.layouts[target.layout].file)
-        self.device = Device(target.needs.gpu)
-        try:
-            if is_cuda(target.needs.gpu):
-                native.load_runtime()
-                ctypes.CDLL(str(native.runtime_folder() / "libtvm_runtime_cuda.so"))
-                library = native.load_target(plan, target)
-            else:
-                library = native.load_target(plan, target, hip.capture_code_object)
-                self._launcher = hip.HipLauncher(self.device, library.device_code)
-            self._machine = library.start_machine()
-            self._allocate(target, np.frombuffer(stored, np.uint8), cache_tokens, draft)
-        except BaseException:
-            self.device.close()
-            raise
-        self._buckets = [size for size in BUCKETS if size <= target.limits.max_sequences]
-        self.graphs: dict[int, Callable[[], None]] = {}
-
-    def _allocate(
-        self, target: TargetInfo, stored: np.ndarray, cache_tokens: int | None, draft: LayoutInfo | None
-    ) -> None:
-        manifest, device = self._manifest, self.device
-        layout, limits = manifest.layouts[target.layout], target.limits
-
-        def allocate(kind: TensorType) -> object:
-            return device.tensor(device.allocate(kind.nbytes), kind)
-
-        device.upload(base := device.allocate(stored.nbytes), stored)
-        device.wait()
-        tensors = (tensor for weight in layout.weights for tensor in weight.tensors)
-        weights = [device.tensor(base + tensor.offset, tensor) for tensor in tensors]
-        scratch = [allocate(TensorType((size,), "uint8")) for size in target.scratch]
+        manifest = plan.manifest
+        layout = manifest.layouts[target.layout]
+        limits = target.limits
+        stored = np.frombuffer(plan.pin(layout.file), np.uint8)
+        self._vocab_size = manifest.vocab_size
+        self._buckets = [size for size in BUCKETS if size <= limits.max_sequences]
         self._inputs = StepInputs(manifest, limits)
-        self._input_address = device.allocate(self._inputs.memory.nbytes)
-        self._logits = native.reserve(TensorType((limits.max_logits, manifest.vocab_size), "float32"))
-        self._best = native.reserve(TensorType((limits.max_logits,), "int32"))
-        self._logits_address, self._best_address = (device.allocate(x.nbytes) for x in (self._logits, self._best))
-        self.num_pages = count_pages(
-            manifest,
-            layout,
-            cache_tokens,
-            memory=device.free_memory(),
-            draft=draft,
-            default_tokens=limits.max_sequences * manifest.max_context,
-            default_share=CACHE_SHARE,
-        )
-        caches = [allocate(TensorType((self.num_pages + 1, *page.shape), page.dtype)) for page in layout.pages]
-        self._state = [tvm_ffi.Array(arrays) for arrays in (caches, weights, scratch)]
+        self._logits = reserve((limits.max_logits, manifest.vocab_size), "float32")
+        self._best = reserve((limits.max_logits,), "int32")
+        self.graphs: dict[int, Callable[[], None]] = {}
+        self.device = device = Device(target.needs.gpu)
+        try:
+            library, self._launcher = _load_kernels(plan, target, device)
+            self._vm = library.start_vm()
+            weights = _upload_weights(device, layout, stored)
+            scratch = [device.empty(TensorType((size,), "uint8")) for size in target.scratch]
+            self._input_address = device.allocate(self._inputs.memory.nbytes)
+            self._logits_address = device.allocate(self._logits.nbytes)
+            self._best_address = device.allocate(self._best.nbytes)
+            self.num_pages = count_pages(
+                manifest,
+                layout,
+                cache_tokens,
+                memory=device.free_memory(),
+                draft=draft,
+                default_tokens=limits.max_sequences * manifest.max_context,
+                default_share=CACHE_SHARE,
+            )
+            caches = [device.empty(TensorType((self.num_pages + 1, *x.shape), x.dtype)) for x in layout.pages]
+            self._state = [tvm_ffi.Array(arrays) for arrays in (caches, weights, scratch)]
+        except BaseException:
+            device.close()
+            raise
 
     def run(self, step: Step) -> Sequence[Row]:
         device = self.device
@@ -99,32 +85,51 @@ class GpuExecutor(Executor):
         return self._results(step)
 
     def _launch(self, lengths: dict[str, int]) -> None:
-        device, inputs = self.device, self._inputs
+        device = self.device
+        inputs = self._inputs
         lengths = {**lengths, "page_tables": inputs.arrays["page_tables"].size}  # a graph is replayed for any tables
         arguments = [
             device.tensor(self._input_address + inputs.byte_offsets[name], TensorType((length,), "int32"))
             for name, length in lengths.items()
         ]
         rows = lengths["logits_indices"]
-        logits = device.tensor(self._logits_address, TensorType((rows, self._manifest.vocab_size), "float32"))
+        logits = device.tensor(self._logits_address, TensorType((rows, self._vocab_size), "float32"))
         if self._launcher:
             self._launcher.attach()
         with tvm_ffi.use_raw_stream(device.handle, device.stream.value):
-            self._machine["step"](*arguments, logits, *self._state)
-            self._machine["select"](logits, device.tensor(self._best_address, TensorType((rows,), "int32")))
+            self._vm["step"](*arguments, logits, *self._state)
+            self._vm["select"](logits, device.tensor(self._best_address, TensorType((rows,), "int32")))
 
     def _results(self, step: Step) -> list[Row]:
         """Copy logits from the device only for sequences that need more than the best token."""
         needed = [segment.needs_logits for segment in step for _ in range(segment.num_logits)]
         if any(needed):
-            first, end = needed.index(True), len(needed) - needed[::-1].index(True)
+            first = needed.index(True)
+            end = len(needed) - needed[::-1].index(True)
             self.device.download(self._logits[first:end], self._logits_address + first * self._logits[0].nbytes)
         self.device.download(self._best[: max(len(needed), 1)], self._best_address)
         self.device.wait()
         rows: list[Row] = [self._logits[row] if whole else int(self._best[row]) for row, whole in enumerate(needed)]
         # `select` marks a row that is not all numbers. The sampler is left to refuse it, as it would on the CPU.
-        return [BROKEN if isinstance(row, int) and row == self._manifest.vocab_size else row for row in rows]
+        return [NAN_ROW if isinstance(row, int) and row == self._vocab_size else row for row in rows]
 
     def close(self) -> None:
-        del self._machine, self._state
+        del self._vm, self._state
         self.device.close()
+
+
+def _load_kernels(plan: Plan, target: TargetInfo, device: Device) -> tuple[native.Library, hip.HipLauncher | None]:
+    """Return the target's library, and the launcher that it needs on ROCm. On CUDA, TVM launches the kernels."""
+    if target.needs.gpu and is_cuda(target.needs.gpu):
+        native.load_runtime(cuda=True)
+        return native.load_target(plan, target), None
+    library = native.load_target(plan, target, hip.capture_code_object)
+    return library, hip.HipLauncher(device, library.device_code)
+
+
+def _upload_weights(device: Device, layout: LayoutInfo, stored: NDArray[np.uint8]) -> list[Any]:
+    """Copy a weights file to the device, and return its tensors in the order that `step` takes them."""
+    base = device.allocate(stored.nbytes)
+    device.upload(base, stored)
+    device.wait()
+    return [device.tensor(base + tensor.offset, tensor) for weight in layout.weights for tensor in weight.tensors]

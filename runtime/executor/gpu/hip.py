@@ -22,6 +22,7 @@ from precast.runtime.executor.gpu.device import Device
 AXES = tuple(f"{level}Idx.{axis}" for level in ("block", "thread") for axis in "xyz")
 ARGUMENT_CODES = {(3, 64): "P", (0, 64): "q", (0, 32): "i"}  # from DLPack's type code and bits to `struct`'s
 BUFFER_POINTER, BUFFER_SIZE, END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
+ROCM = tvm_ffi.device("rocm", 0).dlpack_device_type()
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,14 @@ class Signature:
 
 @dataclass(frozen=True)
 class CodeObject:
-    """What TVM serializes as a module of kind `hip`."""
+    """A plan's device code and its kernels' signatures, which TVM serializes as a module of kind `hip`."""
 
     image: bytes
     kernels: dict[str, Signature]
 
     @classmethod
     def parse(cls, content: bytes) -> "CodeObject":
+        """Read TVM's serialization, in which each list and string follows its 64-bit length."""
         stream = io.BytesIO(content)
 
         def count() -> int:
@@ -53,7 +55,8 @@ class CodeObject:
         text()  # the format, "hsaco"
         kernels = {}
         for _ in range(count()):
-            name, _ = text(), text()
+            name = text()
+            text()  # the name again
             codes = "".join(ARGUMENT_CODES[struct.unpack("BBxx", stream.read(4))] for _ in range(count()))
             kernels[name] = Signature(struct.Struct(codes), len(codes), tuple(text() for _ in range(count())))
             stream.read(4 * count())  # tags that only CUDA uses
@@ -82,12 +85,9 @@ def capture_code_object(load: Callable[[], Any]) -> tuple[Any, CodeObject]:
     tvm_ffi.register_global_func("ffi.Module.load_from_bytes.hip", load_module, override=True)
     set_device = tvm_ffi.get_global_func("__tvm_set_device")
     tvm_ffi.register_global_func(
-        "__tvm_set_device", lambda kind, number: kind == _ROCM or set_device(kind, number), override=True
+        "__tvm_set_device", lambda kind, number: kind == ROCM or set_device(kind, number), override=True
     )
     return load(), _current.loaded
-
-
-_ROCM = tvm_ffi.device("rocm", 0).dlpack_device_type()
 
 
 def _launch(name: str, *values: Any) -> None:
@@ -95,10 +95,11 @@ def _launch(name: str, *values: Any) -> None:
 
 
 class HipLauncher:
-    """A code object, loaded on a device."""
+    """Loads a code object on a device, and launches its kernels there."""
 
     def __init__(self, device: Device, code: CodeObject) -> None:
-        self._device, self._code = device, code
+        self._device = device
+        self._code = code
         module = device.create("ModuleLoadData", code.image, undo="ModuleUnload")
         self._functions = {name: c_void_p() for name in code.kernels}
         for name, function in self._functions.items():
@@ -109,11 +110,12 @@ class HipLauncher:
         _current.launcher = self
 
     def launch(self, name: str, values: tuple[Any, ...]) -> None:
-        """Queue one kernel."""
+        """Queue one kernel. `values` are its arguments and then its launch extents."""
         signature = self._code.kernels[name]
         arguments = (value.value if isinstance(value, c_void_p) else value for value in values[: signature.count])
         packed = signature.arguments.pack(*arguments)
-        buffer, size = ctypes.create_string_buffer(packed, len(packed)), c_size_t(len(packed))
+        buffer = ctypes.create_string_buffer(packed, len(packed))
+        size = c_size_t(len(packed))
         extra = (c_void_p * 5)(BUFFER_POINTER, ctypes.addressof(buffer), BUFFER_SIZE, ctypes.addressof(size), END)
         extents = dict(zip(signature.axes, values[signature.count :], strict=True))
         shape = (extents.get(axis, 1) for axis in AXES)

@@ -1,4 +1,4 @@
-"""The `draw` kernel, and NumPy's for plans that have none, against sorting in float64."""
+"""The sampling kernel, and NumPy's sampling for plans that have none, against sorting in float64."""
 
 import ctypes
 import gc
@@ -7,23 +7,23 @@ import numpy as np
 import pytest
 
 from precast.runtime import Engine, SamplingParams
-from precast.runtime.executor.sample import load_draw
+from precast.runtime.executor.sample import load_sample_kernel
 from precast.runtime.plan.folder import Plan
-from precast.runtime.sampling.sampler import draw_token
+from precast.runtime.sampling.categorical import sample_token
 
 LONGEST = 6001
 
 
 @pytest.fixture(params=["kernel", "numpy"])
-def draw(request, tiny_plan):
+def sample(request, tiny_plan):
     if request.param == "numpy":
-        return draw_token
+        return sample_token
     plan = Plan(tiny_plan())
-    plan.manifest = plan.manifest.__replace__(vocabulary=LONGEST)
-    return load_draw(plan, plan.choose_target())
+    plan.manifest = plan.manifest.__replace__(vocab_size=LONGEST)
+    return load_sample_kernel(plan, plan.choose_target())
 
 
-def textbook_draw(logits, temperature, top_k, top_p, min_p, uniform):
+def textbook_sample(logits, temperature, top_k, top_p, min_p, uniform):
     weights = np.exp((logits.astype(np.float64) - logits.max()) / temperature)
     descending = np.sort(weights)[::-1]
     sums = descending[descending >= descending[top_k - 1]].cumsum()
@@ -56,34 +56,34 @@ def random_rows(rng):
         (2.0, 25, 0.93, 0.05),
     ],
 )
-def test_the_token_is_the_one_that_sorting_gives(draw, settings):
+def test_the_token_is_the_one_that_sorting_gives(sample, settings):
     rng = np.random.default_rng(0)
     for row in random_rows(rng):
         uniform = rng.random()
-        assert draw(row, *settings, uniform) == textbook_draw(row, *settings, uniform)
+        assert sample(row, *settings, uniform) == textbook_sample(row, *settings, uniform)
 
 
-def test_a_masked_token_is_never_drawn_even_at_the_ends_of_the_range(draw):
+def test_a_masked_token_is_never_sampled_even_at_the_ends_of_the_range(sample):
     row = np.full(1000, -np.inf, np.float32)
     row[[300, 600]] = 1
-    assert [draw(row, 1.0, 0, 1.0, 0.0, uniform) for uniform in (0.0, np.nextafter(1, 0).item())] == [300, 600]
+    assert [sample(row, 1.0, 0, 1.0, 0.0, uniform) for uniform in (0.0, np.nextafter(1, 0).item())] == [300, 600]
 
 
-def test_a_row_whose_largest_is_not_a_number_is_marked(draw):
+def test_a_row_whose_largest_is_not_a_number_is_marked(sample):
     for bad in (np.nan, np.inf):
         for place in range(70):
             row = np.zeros(70, np.float32)
             row[place] = bad
-            assert draw(row, 1.0, 0, 0.9, 0.0, 0.5) == 70
-    assert draw(np.full(70, -np.inf, np.float32), 1.0, 0, 0.9, 0.0, 0.5) == 70
+            assert sample(row, 1.0, 0, 0.9, 0.0, 0.5) == 70
+    assert sample(np.full(70, -np.inf, np.float32), 1.0, 0, 0.9, 0.0, 0.5) == 70
 
 
 def test_a_seed_gives_the_same_reply_with_the_kernel_and_without(tiny_plan):
     params = SamplingParams(max_tokens=100, seed=2, top_k=50, top_p=0.9, repetition_penalty=1.2, ignore_eos=True)
     with Engine(tiny_plan(), prefix_cache=False) as engine:
-        assert engine._core._draw
+        assert engine._core._sample_kernel
         with_kernel = engine.generate("Once", params)
-        engine._core._draw = None
+        engine._core._sample_kernel = None
         assert engine.generate("Once", params) == with_kernel
 
 
@@ -99,7 +99,7 @@ def allocated_bytes():
     return mapped + in_heaps
 
 
-def test_steps_and_draws_give_back_their_memory(tiny_plan):
+def test_steps_and_samples_give_back_their_memory(tiny_plan):
     params = [SamplingParams(max_tokens=300, top_p=0.9, seed=seed, ignore_eos=True) for seed in range(8)]
     with Engine(tiny_plan(), prefix_cache=False) as engine:
         used = []

@@ -67,7 +67,7 @@ def test_a_later_request_finds_confirmed_draft_tokens_in_the_prefix_cache(tiny_p
 
 
 def test_sampled_replies_follow_the_models_distribution(tiny_plan, options):
-    """The second and third tokens are the first that can be guessed. Their nine pairs get a chi-squared test."""
+    """The second and third tokens are the first that can be drafted. Their nine pairs get a chi-squared test."""
     count, letters = 1000, list(FEW)
     bias = dict.fromkeys(letters, 50)
     each = [SamplingParams(max_tokens=4, temperature=1, seed=seed, logit_bias=bias) for seed in range(count)]
@@ -121,8 +121,8 @@ def test_a_bad_option_is_refused(tiny_plan, given, error, message):
 
 def test_the_commands_take_the_options_and_the_server_counts_draft_tokens(tiny_plan):
     flags = ("--speculate", "ngram", "--draft", tiny_plan("int8"))
-    plain, guessed = (precast("run", tiny_plan(), "-p", "hi", "--max-tokens", 30, *own) for own in ((), flags))
-    assert guessed.returncode == 0 and guessed.stdout == plain.stdout
+    plain, drafted = (precast("run", tiny_plan(), "-p", "hi", "--max-tokens", 30, *own) for own in ((), flags))
+    assert drafted.returncode == 0 and guessed.stdout == plain.stdout
     with Server(tiny_plan(), *flags) as server:
         chunks = list(server.complete("a" * 30, max_tokens=400, logit_bias={97: 100}, stream=True))
         assert "".join(chunk.choices[0].text for chunk in chunks) == "a" * 400
