@@ -19,7 +19,8 @@ from pathlib import Path
 import numpy as np
 
 from precast.compiler import compile_model
-from precast.compiler.source.find import find_source, read_tokenizer_files
+from precast.compiler.frontend.tokenizer import read_tokenizer_files
+from precast.compiler.source.find import find_source
 from precast.quantize.divergence import divergence, log_softmax
 from precast.runtime import Engine, PrecastError, SamplingParams
 from precast.runtime.plan.folder import Plan

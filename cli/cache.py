@@ -13,7 +13,7 @@ def command(
 ) -> None:
     from numbers import Real
 
-    from precast.compiler.incremental import cache
+    from precast.compiler.cache import entries as cache
     from precast.runtime.params import check_number
 
     freed = 0

@@ -10,18 +10,20 @@ from precast.compiler.evaluate.quality import Quality, QualityError, require_wit
 from precast.compiler.evaluate.texts import Text
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint
 from precast.compiler.frontend.model import Model, read_graph
+from precast.compiler.frontend.tokenizer import read_tokenizer_files
 from precast.compiler.graph import onnx_file
+from precast.compiler.graph.export_folder import MODEL_FILE
 from precast.compiler.incremental.freshness import missed_limits
 from precast.compiler.options import Options
 from precast.compiler.plan.build import Build
-from precast.compiler.plan.outputs import MODEL_FILE, foreign_to_export, foreign_to_plan, write_report
+from precast.compiler.plan.outputs import foreign_to_export, foreign_to_plan, write_report
 from precast.compiler.plan.restore import lower_again
 from precast.compiler.plan.staging import check_output, staged, workshop
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.auto import write_smallest
 from precast.compiler.quantization.calibration.text import GivenText, calibration_text_for
 from precast.compiler.quantization.weights import default_formats, quantized
-from precast.compiler.source.find import find_source, read_tokenizer_files
+from precast.compiler.source.find import find_source
 from precast.compiler.spec import Spec
 from precast.runtime.errors import OptionError
 from precast.runtime.plan.folder import Plan

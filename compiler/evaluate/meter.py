@@ -7,16 +7,17 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from precast.compiler.cache.entries import Entry
 from precast.compiler.evaluate.quality import Quality, Tally
 from precast.compiler.evaluate.reference import GraphLogits
 from precast.compiler.evaluate.texts import Text
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint
 from precast.compiler.frontend.model import Model
-from precast.compiler.incremental.cache import Entry
+from precast.compiler.frontend.tokenizer import read_tokenizer_files
 from precast.compiler.lower.program import read_program
 from precast.compiler.plan.restore import restore_graph
 from precast.compiler.progress import Progress
-from precast.compiler.source.find import find_source, read_tokenizer_files
+from precast.compiler.source.find import find_source
 from precast.quantize.stages import StageError
 from precast.runtime import Engine
 from precast.runtime.errors import ModelError, OptionError

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.incremental.cache import Entry
+from precast.compiler.cache.entries import Entry
 from precast.compiler.progress import Progress
 from precast.quantize.stages import StageRunner, State, first_state, split_stages
 from precast.runtime.system import hardware

@@ -4,15 +4,16 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from precast.compiler.cache.entries import digest
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint
 from precast.compiler.frontend.checkpoint.read import export_checkpoint
 from precast.compiler.frontend.gguf import read_gguf
 from precast.compiler.frontend.onnx.context import limit_context
 from precast.compiler.frontend.onnx.foreign import normalize
+from precast.compiler.frontend.tokenizer import read_tokenizer_files
 from precast.compiler.graph import onnx_file
-from precast.compiler.incremental.cache import digest
 from precast.compiler.progress import Progress
-from precast.compiler.source.find import Source, read_tokenizer_files
+from precast.compiler.source.find import Source
 from precast.targets.catalog import resolve_targets
 
 

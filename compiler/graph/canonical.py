@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from precast.compiler.plan.outputs import PRODUCER
+from precast.compiler.graph.export_folder import PRODUCER
 
 OPSET, IR_VERSION = 25, 12
 FLOAT = ir.DataType.FLOAT

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from precast.compiler.graph.export_folder import DATA_FILE, MODEL_FILE
 from precast.compiler.graph.file_tensor import FileTensor
-from precast.compiler.plan.outputs import DATA_FILE, MODEL_FILE
 from precast.compiler.progress import Progress
 from precast.compiler.source.folder import ModelFolder
 from precast.runtime.errors import ModelError

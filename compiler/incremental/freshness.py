@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from precast.compiler.incremental.versions import toolchain
+from precast.compiler.cache.toolchain import toolchain
 from precast.compiler.source import hub
 from precast.compiler.source.adapter import ADAPTER_FILES, BASE, blaming_base, named_base
 from precast.compiler.source.find import local_source, split_tag

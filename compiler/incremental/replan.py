@@ -9,7 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from precast.compiler.incremental.cache import mark_used, plan_folder
+from precast.compiler.cache.entries import mark_used, plan_folder
+from precast.compiler.frontend.tokenizer import checked_tokenizer_files
 from precast.compiler.incremental.freshness import (
     TEXT_KINDS,
     Change,
@@ -22,7 +23,7 @@ from precast.compiler.options import Options
 from precast.compiler.plan.outputs import foreign_to_plan, write_report
 from precast.compiler.plan.staging import check_output, staged
 from precast.compiler.progress import Progress
-from precast.compiler.source.find import checked_tokenizer_files, hub_model_name, local_source
+from precast.compiler.source.find import hub_model_name, local_source
 from precast.compiler.source.hub import HubError
 from precast.compiler.spec import Spec
 from precast.runtime.errors import PlanError, PrecastError

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from precast.compiler.frontend.model import Model
+from precast.compiler.frontend.tokenizer import checked_tokenizer_files
 from precast.compiler.lower.program import Program, read_program
 from precast.compiler.lower.regroup import regroup_weights
 from precast.compiler.options import KV_DTYPES
 from precast.compiler.plan.writer import PlanWriter
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.weights import Calibration, Sequences, default_formats, quantized
-from precast.compiler.source.find import checked_tokenizer_files
 from precast.quantize.formats import GROUP
 from precast.quantize.graph import find_weights
 from precast.targets import ops

@@ -4,13 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from precast.compiler.graph.export_folder import files_of_export
 from precast.runtime.errors import PlanError
 from precast.runtime.plan.folder import GRAPH, MANIFEST, REPORT, TOKENIZER, is_plan
 from precast.runtime.plan.manifest import Manifest
-from precast.runtime.text import tokenizer
-
-MODEL_FILE, DATA_FILE = "model.onnx", "model.onnx.data"
-PRODUCER = "precast"
 
 
 def foreign_to_plan(folder: Path) -> list[str]:
@@ -29,13 +26,8 @@ def foreign_to_plan(folder: Path) -> list[str]:
 
 def foreign_to_export(folder: Path) -> list[str]:
     """What a folder holds besides an export."""
-    names, model = _contents(folder), folder / MODEL_FILE
-    if not model.is_file():
-        return names
-    with model.open("rb") as file:
-        ours = PRODUCER.encode() in file.read(32)
-    own = (MODEL_FILE, DATA_FILE, *tokenizer.FILES) if ours else ()
-    return [name for name in names if name not in own]
+    own = files_of_export(folder)
+    return [name for name in _contents(folder) if name not in own]
 
 
 def _contents(folder: Path) -> list[str]:

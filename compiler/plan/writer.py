@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 import onnx_ir as ir
 
+from precast.compiler.cache.entries import Entry
+from precast.compiler.cache.toolchain import toolchain
 from precast.compiler.graph.onnx_file import serialize
-from precast.compiler.incremental.cache import Entry
-from precast.compiler.incremental.versions import toolchain
 from precast.compiler.lower.emit import STEP_INPUTS, constant_tensors, emit_module
 from precast.compiler.lower.program import Program
 from precast.compiler.progress import Progress

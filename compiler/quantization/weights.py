@@ -14,9 +14,9 @@ import numpy as np
 import onnx_ir as ir
 import xxhash
 
+from precast.compiler.cache.entries import Entry, digest
 from precast.compiler.frontend.model import Model
 from precast.compiler.graph.onnx_file import tensor_of
-from precast.compiler.incremental.cache import Entry, digest
 from precast.compiler.progress import Progress
 from precast.quantize.calibrate import Calibrator
 from precast.quantize.formats import QuantizeError, Weights

@@ -1,7 +1,6 @@
 """Find the MODEL that a user named, on disk or on the Hugging Face hub."""
 
 import glob
-import json
 import os
 import re
 from collections.abc import Callable, Collection
@@ -9,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from precast.compiler.frontend.checkpoint.lora_config import read_lora_config
 from precast.compiler.source import hub
 from precast.compiler.source.adapter import (
     ADAPTER_CONFIG,
@@ -22,6 +20,7 @@ from precast.compiler.source.adapter import (
     pickled_adapter,
 )
 from precast.compiler.source.folder import GGUF_MAGIC, GGUF_PART, ModelFolder, split_parts
+from precast.compiler.source.lora_config import read_lora_config
 from precast.compiler.source.shards import INDEX, SINGLE, find_shards, weights_entry
 from precast.runtime.errors import ModelError, OptionError
 from precast.runtime.text import tokenizer
@@ -91,7 +90,7 @@ def _find(model: str, revision: str | None, vet: Vet, progress: bool, *, needs_t
     elif entry:
         vet(ModelFolder(settings))
         if needs_tokenizer and "tokenizer.json" not in files:
-            raise _no_tokenizer(repository, files)
+            raise missing_tokenizer(repository, files)
         weights = [entry, *ADAPTER_FILES]
         if entry.endswith(".index.json"):
             index = hub.download(repository, commit, [glob.escape(entry)], progress=False)
@@ -207,7 +206,7 @@ def _no_weights(repository: str, files: Collection[str]) -> ModelError:
     return ModelError(f"{repository} has no model.safetensors and no GGUF file. Name a repository with a whole model.")
 
 
-def _no_tokenizer(where: str | Path, files: Collection[str]) -> ModelError:
+def missing_tokenizer(where: str | Path, files: Collection[str]) -> ModelError:
     fetch = "" if isinstance(where, Path) else f"Fetch it with `hf download {where} --local-dir FOLDER`. "
     if old := [name for name in OLD_TOKENIZERS if name in files]:
         return ModelError(
@@ -218,40 +217,3 @@ def _no_tokenizer(where: str | Path, files: Collection[str]) -> ModelError:
         f"{where} has no tokenizer.json. {fetch}Copy the model's there, or write it with transformers: "
         "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
     )
-
-
-def read_tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
-    """The files that `Tokenizer` reads, with what older models keep elsewhere folded in."""
-    if folder.gguf_file:
-        from precast.compiler.frontend.gguf.tokenizer import (
-            tokenizer_files,  # too slow an import for a plan that is up to date
-        )
-
-        return tokenizer_files(folder)
-    if not folder.has("tokenizer.json"):
-        raise _no_tokenizer(folder.path, [name for name in OLD_TOKENIZERS if folder.has(name)])
-    files = {name: folder.file(name).read_bytes() for name in tokenizer.FILES if folder.has(name)}
-    if "chat_template.jinja" not in files and folder.has("chat_template.json"):
-        files["chat_template.jinja"] = str(folder.read_json("chat_template.json").get("chat_template", "")).encode()
-    generation = folder.read_json("generation_config.json") if "generation_config.json" in files else {}
-    for name in ("config.json", GENAI_CONFIG):
-        if generation.get("eos_token_id") is None and folder.has(name):
-            config = folder.read_json(name)
-            settings = config.get("model") if name == GENAI_CONFIG else config
-            generation["eos_token_id"] = settings.get("eos_token_id") if isinstance(settings, dict) else None
-            files["generation_config.json"] = json.dumps(generation, indent=2).encode()
-    return files
-
-
-def checked_tokenizer_files(source: Source, vocabulary: int) -> dict[str, bytes]:
-    """A plan that could not be opened, or could not chat, should fail now and not when it is deployed."""
-    files = read_tokenizer_files(source.folder)
-    loaded = tokenizer.Tokenizer(files)
-    if loaded.has_chat_template:
-        loaded.chat_template.check_limits()
-    if loaded.num_ordinary_tokens > vocabulary:
-        raise ModelError(
-            f"tokenizer.json has {loaded.num_ordinary_tokens:,} tokens and the model only {vocabulary:,}. "
-            "Use the model's own tokenizer."
-        )
-    return files

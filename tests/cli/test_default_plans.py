@@ -9,7 +9,7 @@ import tiny
 from harness import snapshot
 
 from precast.cli.main import main
-from precast.compiler.incremental.cache import cache_folder
+from precast.compiler.cache.entries import cache_folder
 
 COMPILE = ["compile", "--no-eval"]
 

@@ -15,8 +15,9 @@ from precast.compiler.frontend.gguf.architectures import ARCHITECTURES
 from precast.compiler.frontend.gguf.header import read_header
 from precast.compiler.frontend.gguf.tokenizer import SPLITTINGS
 from precast.compiler.frontend.model import Model
+from precast.compiler.frontend.tokenizer import read_tokenizer_files
 from precast.compiler.lower.program import read_program
-from precast.compiler.source.find import local_source, read_tokenizer_files
+from precast.compiler.source.find import local_source
 from precast.runtime import ModelError
 from precast.runtime.plan.folder import Plan
 from precast.runtime.text.tokenizer import Tokenizer

@@ -7,7 +7,8 @@ from gguf import TokenType
 from gguf_files import FOLDER, read, rewrite
 from vocabularies import spoken
 
-from precast.compiler.source.find import local_source, read_tokenizer_files
+from precast.compiler.frontend.tokenizer import read_tokenizer_files
+from precast.compiler.source.find import local_source
 from precast.runtime.text.tokenizer import Tokenizer
 
 TOKENS, TYPES = (read("mistral")[1][f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))

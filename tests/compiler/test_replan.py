@@ -11,8 +11,8 @@ from harness import PRECAST, precast, snapshot
 from serving import Server
 
 from precast.compiler import compile_model
+from precast.compiler.cache import entries as cache
 from precast.compiler.frontend.checkpoint.decoder import Decoder
-from precast.compiler.incremental import cache
 from precast.compiler.incremental.freshness import check_plan, open_whole
 from precast.compiler.plan import writer
 from precast.compiler.quantization import weights

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 PROBE = """
-from precast.compiler.incremental.cache import Entry
+from precast.compiler.cache.entries import Entry
 print(Entry("kernels", "probe").read() is not None)
 Entry("kernels", "probe").write(b"code")
 """

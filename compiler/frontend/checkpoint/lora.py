@@ -21,10 +21,10 @@ from precast.compiler.frontend.checkpoint.checkpoint import (
     read_shards,
     renamed,
 )
-from precast.compiler.frontend.checkpoint.lora_config import LoraConfig, read_lora_config, unmergeable
 from precast.compiler.graph.file_tensor import FileTensor
 from precast.compiler.source.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, pickled_adapter
 from precast.compiler.source.folder import ModelFolder
+from precast.compiler.source.lora_config import LoraConfig, read_lora_config, unmergeable
 from precast.runtime.errors import ModelError
 
 KEY = re.compile(

@@ -6,6 +6,7 @@ from contextlib import suppress
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from precast.compiler.cache.entries import Entry
 from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.rope import context_limits, rope_settings
 from precast.compiler.frontend.onnx import attention
@@ -17,7 +18,6 @@ from precast.compiler.frontend.onnx.rewriter import Rewriter
 from precast.compiler.frontend.onnx.rules import PROJECTIONS, RULES
 from precast.compiler.frontend.onnx.view import Arrangement, MixedTokensError
 from precast.compiler.frontend.onnx.writer import Writer
-from precast.compiler.incremental.cache import Entry
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import GENAI_CONFIG
 from precast.compiler.source.folder import ModelFolder

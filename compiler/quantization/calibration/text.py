@@ -5,13 +5,13 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from precast.compiler.incremental.cache import Entry
+from precast.compiler.cache.entries import Entry
+from precast.compiler.frontend.tokenizer import checked_tokenizer_files
 from precast.compiler.lower.program import read_program
 from precast.compiler.plan.build import Build
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.calibration.given import tokenize_given
 from precast.compiler.quantization.calibration.sampled import sample_text
-from precast.compiler.source.find import checked_tokenizer_files
 from precast.compiler.source.text_file import spread
 from precast.quantize.graph import find_weights
 from precast.runtime.errors import OptionError

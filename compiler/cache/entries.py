@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from precast.compiler.incremental.versions import toolchain
+from precast.compiler.cache.toolchain import toolchain
 from precast.compiler.progress import Progress
 
 STAGES = ("weights", "calibration", "samples", "sensitivity", "kernels", "references")
