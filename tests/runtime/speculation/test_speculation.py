@@ -122,7 +122,7 @@ def test_a_bad_option_is_refused(tiny_plan, given, error, message):
 def test_the_commands_take_the_options_and_the_server_counts_draft_tokens(tiny_plan):
     flags = ("--speculate", "ngram", "--draft", tiny_plan("int8"))
     plain, drafted = (precast("run", tiny_plan(), "-p", "hi", "--max-tokens", 30, *own) for own in ((), flags))
-    assert drafted.returncode == 0 and guessed.stdout == plain.stdout
+    assert drafted.returncode == 0 and drafted.stdout == plain.stdout
     with Server(tiny_plan(), *flags) as server:
         chunks = list(server.complete("a" * 30, max_tokens=400, logit_bias={97: 100}, stream=True))
         assert "".join(chunk.choices[0].text for chunk in chunks) == "a" * 400
