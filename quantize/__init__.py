@@ -1,1 +1,1 @@
-"""ONNX to ONNX: weight formats and the rounding into them."""
+"""Weight formats, and the methods that quantize an ONNX graph's weights to them."""

@@ -12,12 +12,13 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from precast.quantize.formats import QuantizeError, Weights
-from precast.quantize.gptq import Feedback, round_with_feedback
-from precast.quantize.graph import Weight
-from precast.quantize.rtn import Floats, require_roundable, storable
+from precast.quantize.formats import Format, QuantizeError
+from precast.quantize.gptq import FactoredHessian, quantize_gptq
+from precast.quantize.graph import WeightSite
+from precast.quantize.rtn import Floats, require_quantizable, round_scales
 from precast.quantize.smoothing import Fold, choose_gains, find_fold
 from precast.quantize.stages import Stage, StageRunner, State, first_state, initializer_of, split_stages
+from precast.quantize.weight import Weight
 
 DAMPING = 0.08  # added to each input's own second moment, as a share of it
 REFIT_DAMPING = 0.5  # the refit has as many unknowns as the matrix, so it trusts the sample less
@@ -31,9 +32,9 @@ class Calibrator:
     def __init__(
         self,
         graph: ir.Graph,
-        formats: Mapping[Weight, str],
-        rounded: MutableMapping[Weight, Weights],
-        round_plainly: Callable[[Weight, str], Weights],
+        formats: Mapping[WeightSite, Format],
+        rounded: MutableMapping[WeightSite, Weight],
+        round_plainly: Callable[[WeightSite, Format], Weight],
         threads: int,
     ) -> None:
         self.stages = split_stages(graph)
@@ -62,7 +63,7 @@ class Calibrator:
                     (exact[i],), (drifted[i],) = runner.run([exact[i]]), runner.run([drifted[i]], replaced)
             on_stage()
 
-    def _fit(self, stage: Stage, exact: list[State], drifted: list[State]) -> dict[Weight, Floats]:
+    def _fit(self, stage: Stage, exact: list[State], drifted: list[State]) -> dict[WeightSite, Floats]:
         """Round the stage's matrices, and return what they then multiply the unbalanced input by."""
         opening = [node for node in stage.matmuls if node.inputs[0] in stage.inputs]  # the states hold their input
         roots = {node: initializer_of(x) for node in opening if (x := node.inputs[1]) is not None}
@@ -71,16 +72,16 @@ class Calibrator:
             return {}
         parts = [weight.read().astype(np.float32) for weight in members.values()]
         for weight, part in zip(members.values(), parts, strict=True):
-            require_roundable(part, weight.name)
+            require_quantizable(part, weight.name)
         moments, matrix = _refit(list(members), np.concatenate(parts).T, exact, drifted)
         gains = np.ones(len(matrix), np.float32)
         if fold := find_fold(list(members), len(matrix), self._fitted):
             gains = self._apply(fold, choose_gains(moments.diagonal(), matrix, fold))
-        feedback = Feedback.of(_damped(moments, DAMPING) / np.outer(gains, gains))
+        feedback = FactoredHessian.of(_damped(moments, DAMPING) / np.outer(gains, gains))
         balanced = np.split(matrix * gains[:, None], np.cumsum([len(part) for part in parts])[:-1], axis=1)
         effective = {}
         for weight, part in zip(members.values(), balanced, strict=True):
-            rounded = round_with_feedback(np.ascontiguousarray(part), self._formats[weight], feedback)
+            rounded = quantize_gptq(np.ascontiguousarray(part), self._formats[weight], feedback)
             self._rounded[weight], effective[weight] = rounded, rounded.dequantize() / gains
         return effective
 
@@ -89,7 +90,9 @@ class Calibrator:
         if weight := self._weights.get(fold.initializer):
             rounded = self._rounded[weight]
             assert rounded.scales is not None
-            self._rounded[weight] = replace(rounded, scales=storable(rounded.scales / gains[:, None]).astype("float16"))
+            divided = rounded.scales().astype(np.float32) / gains[:, None]
+            scales = round_scales(divided, rounded.format).astype(rounded.scales().dtype)
+            self._rounded[weight] = replace(rounded, scales=lambda: scales)
         else:
             scale = fold.initializer.const_value
             assert scale is not None

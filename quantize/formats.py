@@ -1,56 +1,104 @@
-"""The formats that a weight matrix can be held in, and what its numbers mean in each."""
+"""The formats that a weight can be held in.
 
+Quantizers, the graph, the layout and the kernels all work from a format's properties. Only this file and the options
+know a format by its name.
+"""
+
+import math
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from onnx_ir import DataType
 
 GROUP = 32
-"""Consecutive inputs that share a scale. The kernels round activations in the same groups."""
-
-FLOAT_FORMATS: dict[str, np.dtype[Any]] = {
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-}
-INTEGER_FORMATS = ("int8", "int4")
-FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
+"""The number of consecutive inputs that share a scale. The kernels quantize activations in the same groups."""
 
 
 class QuantizeError(ValueError):
     """The weights cannot be held in the format asked for."""
 
 
+class Packing(Enum):
+    """How codes lie in memory for the kernels. `targets/layout/panels.py` draws each one."""
+
+    PLAIN = auto()  # one array element for each code
+    BYTES = auto()  # four codes in a 32-bit word
+    NIBBLES = auto()  # eight codes in a 32-bit word
+
+
 @dataclass(frozen=True)
-class Weights:
-    """A matrix with one row for each output. Its value is `(codes - zeros) * scales`, group by group.
+class Format:
+    """What a weight's numbers mean: its value is `(code - zero point) * scale`, where the format has those."""
 
-    A float format has codes alone, int8 and fp8 add scales, and int4 (codes from 0 to 15) adds zeros too.
-    The last group of a row may be short.
-    """
-
-    codes: NDArray[Any]  # [outputs, inputs]
-    scales: NDArray[np.float16] | None = None  # [outputs, groups]
-    zeros: NDArray[np.uint8] | None = None  # [outputs, groups]
+    name: str
+    bits: int  # of one code
+    code_type: DataType  # in ONNX, of the codes and the zero points
+    packing: Packing | None  # None if no kernel reads the format
+    levels: tuple[int, int] = (0, 0)  # the lowest and highest code that a quantizer may choose
+    scale_type: DataType | None = None  # None if the codes are the values
+    has_zeros: bool = False
 
     @property
-    def arrays(self) -> list[NDArray[Any]]:
-        """Those that the format has, in order."""
-        return [array for array in (self.codes, self.scales, self.zeros) if array is not None]
+    def is_quantized(self) -> bool:
+        return self.scale_type is not None
 
-    def dequantize(self) -> NDArray[np.float32]:
-        """The matrix that these numbers stand for."""
-        values = self.codes.astype(np.float32)
-        inputs = values.shape[1]
-        if self.zeros is not None:
-            values -= self.zeros.repeat(GROUP, axis=1)[:, :inputs]
-        if self.scales is not None:
-            values *= self.scales.repeat(GROUP, axis=1)[:, :inputs]
-        return values
+    @property
+    def is_integer(self) -> bool:
+        """Whether the codes are integers, which a CPU multiplies by quantized activations."""
+        return self.code_type.is_integer()
+
+    @property
+    def code_dtype(self) -> np.dtype[Any]:
+        """The NumPy type of unpacked codes. An unsigned code takes a whole byte, however few its bits."""
+        return np.dtype(np.uint8) if self.is_integer and not self.code_type.is_signed() else self.code_type.numpy()
+
+    @property
+    def bits_per_weight(self) -> float:
+        """The size of a weight, with its share of its group's scale and zero point."""
+        scale_bits = self.scale_type.bitwidth if self.scale_type else 0
+        return self.bits + (scale_bits + self.bits * self.has_zeros) / GROUP
+
+
+FLOAT32 = Format("float32", 32, DataType.FLOAT, Packing.PLAIN)
+FLOAT16 = Format("float16", 16, DataType.FLOAT16, Packing.PLAIN)
+BFLOAT16 = Format("bfloat16", 16, DataType.BFLOAT16, Packing.PLAIN)
+INT8 = Format("int8", 8, DataType.INT8, Packing.BYTES, (-127, 127), DataType.FLOAT16)
+INT4 = Format("int4", 4, DataType.UINT4, Packing.NIBBLES, (0, 15), DataType.FLOAT16, has_zeros=True)
+FP8 = Format("fp8", 8, DataType.FLOAT8E4M3FN, Packing.BYTES, (-448, 448), DataType.FLOAT16)
+
+FORMATS = {format.name: format for format in (FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8)}
+"""The formats that a plan can hold. Of two with one code type, the first is what an unlabelled graph means."""
+
+UNPACKED = Format("uint8", 8, DataType.UINT8, None, (0, 255), DataType.FLOAT, has_zeros=True)
+"""Holds any integer weight from elsewhere exactly, in groups of any size. Lowering computes it into float32."""
+
+NEAR_LOSSLESS = INT8
+"""The format of the embedding and the head under any `--quant`, and of a plan that only samples calibration text."""
+
+MIXED_PRECISION = (INT4, INT8)
+"""The narrow and the wide format that `--quant auto` mixes. FP8 is the size of the wide one, and coarser."""
+
+
+def find_format(name: str) -> Format:
+    """Return the format that an option, a graph or a manifest names."""
+    if name not in FORMATS:
+        raise QuantizeError(f"There is no weight format '{name}'; this Precast has {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
+def format_of(code_type: DataType) -> Format:
+    """Return the format that codes of this ONNX type are in, where nothing names one."""
+    for format in FORMATS.values():
+        if format.code_type == code_type:
+            return format
+    raise QuantizeError(f"No weight format has codes of type {code_type.name}")
 
 
 def count_groups(inputs: int) -> int:
-    """How many groups cover a row of `inputs` weights."""
-    return -(-inputs // GROUP)
+    """Return how many groups cover a row of `inputs` weights."""
+    return math.ceil(inputs / GROUP)
+
+
+FLOAT_TYPES = tuple(format.code_type for format in FORMATS.values() if not format.is_quantized)

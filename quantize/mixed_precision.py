@@ -1,34 +1,43 @@
 """Choose the smallest mix of formats that meets a budget of KL divergence.
 
 Sensitivities put every possible widening of a weight in order of loss saved for each bit spent. They only predict, so
-how far to go down that list is settled by scoring whole models. fp8 is never chosen: it is int8's size, and coarser.
+how far to go down that list is decided by scoring whole models.
 """
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from precast.quantize.formats import GROUP
-from precast.quantize.graph import Weight
+from precast.quantize.formats import MIXED_PRECISION, Format
+from precast.quantize.graph import WeightSite
 
-Formats = dict[Weight, str]  # a weight that is left out keeps its float type
+Formats = dict[WeightSite, Format]  # a weight that is left out keeps its float type
 
-INT4_BITS, INT8_BITS = 4 + 20 / GROUP, 8 + 16 / GROUP
-INT8_LOSS = 1 / 50  # of int4's, with the rounding of activations that both bring
+NARROW, WIDE = MIXED_PRECISION
+WIDE_LOSS = 1 / 50  # as a share of the narrow format's, with the quantized activations that both bring
 CLOSE_ENOUGH = 0.96  # of the budget; the rest would buy under 1% of the size
 
 
+@dataclass(frozen=True)
+class _Widening:
+    site: WeightSite
+    format: Format | None  # None is the weight's own float type
+    loss_saved: float
+    bits_spent: float
+
+
 def choose_mix(
-    sensitivity: Mapping[Weight, float], budget: float, score: Callable[[Formats], float], trials: int
+    sensitivity: Mapping[WeightSite, float], budget: float, score: Callable[[Formats], float], trials: int
 ) -> Formats:
-    """The smallest mix scored that meets the budget, or the best one scored if even the widest misses it."""
+    """Return the smallest mix scored that meets the budget, or the best one scored if even the widest misses it."""
     steps = _widenings(sensitivity)
-    predicted = np.append(np.cumsum([saved for _, _, saved in reversed(steps)])[::-1], 0)  # after each count of steps
+    predicted = np.append(np.cumsum([x.loss_saved for x in reversed(steps)])[::-1], 0)  # after each count of steps
 
     def mix(count: int) -> Formats:
-        formats = dict.fromkeys(sensitivity, "int4") | {weight: format for weight, format, _ in steps[:count]}
-        return {weight: format for weight, format in formats.items() if format != "none"}
+        formats = dict.fromkeys(sensitivity, NARROW) | {step.site: step.format for step in steps[:count]}
+        return {site: format for site, format in formats.items() if format is not None}
 
     scores: dict[int, float] = {}
     missed, met = -1, len(steps) + 1  # the counts between these two are still open
@@ -40,26 +49,27 @@ def choose_mix(
         aim = budget * (1 + CLOSE_ENOUGH) / 2 / 4 ** max(len(scores) + 1 - trials, 0)
         count = int(np.clip(np.argmax(predicted <= _prediction_for(aim, known)), missed + 1, met - 1))
         scores[count] = score(mix(count))
-        missed, met = (missed, count) if scores[count] <= budget else (count, met)
+        if scores[count] <= budget:
+            met = count
+        else:
+            missed = count
     return mix(met if met in scores else min(scores, key=scores.__getitem__))
 
 
-def _widenings(sensitivity: Mapping[Weight, float]) -> list[tuple[Weight, str, float]]:
-    """Each with the format that it leads to and the loss that it saves, best value first."""
+def _widenings(sensitivity: Mapping[WeightSite, float]) -> list[_Widening]:
+    """Return both widenings of every weight, with the most loss saved for each bit first."""
     steps = []
-    for weight, loss in sensitivity.items():
-        tensor = weight.initializer.const_value
-        assert tensor is not None
-        for format, saved, bits in (
-            ("int8", loss * (1 - INT8_LOSS), INT8_BITS - INT4_BITS),
-            ("none", loss * INT8_LOSS, tensor.dtype.bitwidth - INT8_BITS),
-        ):
-            steps.append((saved / (bits * math.prod(tensor.shape.numpy())), (weight, format, saved)))
-    return [step for _, step in sorted(steps, key=lambda step: -step[0])]
+    for site, loss in sensitivity.items():
+        size = math.prod(site.shape)
+        to_wide = WIDE.bits_per_weight - NARROW.bits_per_weight
+        to_float = site.tensor.dtype.bitwidth - WIDE.bits_per_weight
+        steps.append(_Widening(site, WIDE, loss * (1 - WIDE_LOSS), to_wide * size))
+        steps.append(_Widening(site, None, loss * WIDE_LOSS, to_float * size))
+    return sorted(steps, key=lambda step: -step.loss_saved / step.bits_spent)
 
 
 def _prediction_for(score: float, known: list[tuple[float, float]]) -> float:
-    """The predicted loss at which to expect `score`, from up to two (predicted, scored) pairs around it."""
+    """Return the predicted loss at which to expect `score`, from up to two (predicted, scored) pairs around it."""
     if not known:
         return score
     (x0, y0), (x1, y1) = [(0.0, 0.0), *known][-2:]

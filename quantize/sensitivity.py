@@ -1,4 +1,4 @@
-"""Measure how much KL divergence each weight would add if it alone were int4.
+"""Measure how much KL divergence each weight would add if it alone were in the narrow format of a mix.
 
 Following every weight's error to the logits would take hundreds of passes. So one probe rounds a whole layer and is
 followed to the logits, and its divergence is shared among the layer's weights by how much each alone disturbs the
@@ -13,12 +13,13 @@ import numpy as np
 import onnx_ir as ir
 
 from precast.quantize.divergence import mean_divergence
-from precast.quantize.formats import Weights
-from precast.quantize.graph import Weight
+from precast.quantize.formats import MIXED_PRECISION, Format
+from precast.quantize.graph import WeightSite
 from precast.quantize.rtn import Floats
 from precast.quantize.stages import Stage, StageRunner, State, first_state, initializer_of, split_stages
+from precast.quantize.weight import Weight
 
-Probe = tuple[Weight, ...]  # what it rounds
+Probe = tuple[WeightSite, ...]  # what it rounds
 
 
 def split_layers(graph: ir.Graph) -> list[list[Stage]]:
@@ -34,12 +35,12 @@ def split_layers(graph: ir.Graph) -> list[list[Stage]]:
 
 def measure_sensitivity(
     layers: Sequence[list[Stage]],
-    weights: Sequence[Weight],
+    weights: Sequence[WeightSite],
     sequences: Sequence[Sequence[int]],
-    round_weight: Callable[[Weight, str], Weights],
+    round_weight: Callable[[WeightSite, Format], Weight],
     threads: int,
     on_layer: Callable[[], object],
-) -> dict[Weight, float]:
+) -> dict[WeightSite, float]:
     """`sequences` are token ids, all of one length."""
     graph = layers[0][0].nodes[0].graph
     assert graph is not None
@@ -47,12 +48,12 @@ def measure_sensitivity(
     exact = {value: np.concatenate([state[value] for state in singles]) for value in singles[0]}
     by_initializer = {weight.initializer: weight for weight in weights}
     probes: dict[Probe, State] = {}
-    shares: dict[Weight, float] = {}
-    losses: dict[Weight, float] = defaultdict(float)
+    shares: dict[WeightSite, float] = {}
+    losses: dict[WeightSite, float] = defaultdict(float)
     for layer in layers:
         roots = dict.fromkeys(initializer_of(x) for stage in layer for x in stage.constants)
         used = [by_initializer[root] for root in roots if root in by_initializer]
-        rounded = {weight: weight.as_stored(round_weight(weight, "int4").dequantize()) for weight in used}
+        rounded = {weight: weight.as_stored(round_weight(weight, MIXED_PRECISION[0]).dequantize()) for weight in used}
         advance = partial(_advance, [StageRunner(stage, threads) for stage in layer], rounded)
         before, exact = exact, advance(exact, ())
         if new := tuple(weight for weight in used if weight not in shares):
@@ -70,7 +71,7 @@ def measure_sensitivity(
     return {weight: losses[weight] for weight in weights}
 
 
-def _advance(runners: list[StageRunner], rounded: dict[Weight, Floats], state: State, probe: Probe) -> State:
+def _advance(runners: list[StageRunner], rounded: dict[WeightSite, Floats], state: State, probe: Probe) -> State:
     for runner in runners:
         (state,) = runner.run([state], {weight.initializer: rounded[weight] for weight in probe if weight in rounded})
     return state

@@ -1,46 +1,49 @@
-"""Keep rounded matrices on disk, so that calibrating a model never holds it in memory."""
+"""Keep quantized weights on disk, so that calibrating a model never holds it in memory."""
 
+import itertools
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from precast.quantize.formats import Weights
-from precast.quantize.graph import Weight
+from precast.quantize.formats import find_format
+from precast.quantize.graph import WeightSite
+from precast.quantize.weight import Weight
 
 
-def encode_weights(rounded: Weights) -> bytes:
-    """For a file or the build cache."""
-    return msgspec.msgpack.encode([(array.dtype.name, array.shape, array.tobytes()) for array in rounded.arrays])
+def encode_weight(weight: Weight) -> bytes:
+    """Serialize a weight, for a file or the build cache."""
+    arrays = [(array.dtype.name, array.shape, array.tobytes()) for array in weight.arrays()]
+    return msgspec.msgpack.encode((weight.format.name, arrays))
 
 
-def decode_weights(content: bytes) -> Weights:
-    """The inverse. Its arrays are read-only."""
-    return Weights(*(np.ndarray(shape, dtype, data) for dtype, shape, data in msgspec.msgpack.decode(content)))
+def decode_weight(content: bytes) -> Weight:
+    """Return the weight that `encode_weight` serialized. Its arrays are read-only."""
+    name, arrays = msgspec.msgpack.decode(content)
+    return Weight.of(find_format(name), *(np.ndarray(shape, dtype, data) for dtype, shape, data in arrays))
 
 
-class WeightStore(MutableMapping[Weight, Weights]):
+class WeightStore(MutableMapping[WeightSite, Weight]):
     """A dictionary whose values are files in `folder`."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._written = folder, 0
-        self._paths: dict[Weight, Path] = {}
+        self._new_paths = (folder / str(number) for number in itertools.count())
+        self._paths: dict[WeightSite, Path] = {}
 
-    def __setitem__(self, weight: Weight, rounded: Weights) -> None:
-        self._written += 1
-        self._paths.setdefault(weight, self._folder / str(self._written)).write_bytes(encode_weights(rounded))
+    def __setitem__(self, site: WeightSite, weight: Weight) -> None:
+        self._paths.setdefault(site, next(self._new_paths)).write_bytes(encode_weight(weight))
 
-    def __getitem__(self, weight: Weight) -> Weights:
-        return decode_weights(self._paths[weight].read_bytes())
+    def __getitem__(self, site: WeightSite) -> Weight:
+        return decode_weight(self._paths[site].read_bytes())
 
-    def __delitem__(self, weight: Weight) -> None:
-        self._paths.pop(weight).unlink()
+    def __delitem__(self, site: WeightSite) -> None:
+        self._paths.pop(site).unlink()
 
-    def __contains__(self, weight: object) -> bool:
-        return weight in self._paths
+    def __contains__(self, site: object) -> bool:
+        return site in self._paths
 
-    def __iter__(self) -> Iterator[Weight]:
+    def __iter__(self) -> Iterator[WeightSite]:
         return iter(self._paths)
 
     def __len__(self) -> int:

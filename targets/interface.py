@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import tvm
 from numpy.typing import NDArray
 
-from precast.quantize.formats import Weights
+from precast.quantize.weight import Weight
 from precast.runtime.plan.manifest import TensorType
 from precast.runtime.plan.step_limits import StepLimits
 from precast.runtime.system.hardware import Needs
-from precast.targets.ops import Cache, Matrix, Op
+from precast.targets.ops import Cache, MatrixOperand, Op
 
 Dump = Callable[[str, str], None]
 """`dump(name, text)` is given the IR as text after the pass of that name."""
@@ -23,13 +23,13 @@ class Layout(Protocol):
     name: str
     version: int
 
-    def matrix_tensors(self, matrix: Matrix) -> list[TensorType]:
+    def matrix_tensors(self, matrix: MatrixOperand) -> list[TensorType]:
         """The tensors that `pack` returns for this matrix."""
 
-    def pack(self, matrix: Matrix, weights: Weights) -> list[NDArray[Any]]:
+    def pack(self, matrix: MatrixOperand, weight: Weight) -> list[NDArray[Any]]:
         """Rearrange weights for the kernels, losing nothing."""
 
-    def unpack(self, matrix: Matrix, tensors: list[NDArray[Any]]) -> Weights:
+    def unpack(self, matrix: MatrixOperand, tensors: list[NDArray[Any]]) -> Weight:
         """The inverse of `pack`."""
 
     def page(self, cache: Cache) -> TensorType:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from precast.quantize.formats import Format
+
 Tree = TypeVar("Tree")
 
 
@@ -36,10 +38,10 @@ class Array(Operand):
 
 
 @dataclass(frozen=True)
-class Matrix(Operand):
-    """A weight matrix, stored in the target's layout."""
+class MatrixOperand(Operand):
+    """The format and shape of a weight, which the kernel is handed in the target's layout."""
 
-    format: str
+    format: Format
     outputs: int
     inputs: int
 
@@ -75,8 +77,8 @@ class Apply:
     arguments: tuple[Formula, ...]
 
 
-Formula = Apply | Rows | Array | Matrix | float
-"""An element-wise expression. An `Array` is repeated for each token; a `Matrix` stands for its product."""
+Formula = Apply | Rows | Array | MatrixOperand | float
+"""An element-wise expression. An `Array` is repeated for each token; a `MatrixOperand` stands for its product."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class Op:
 class Embed(Op):
     """Look up each token's row of a matrix, by its id or by its position."""
 
-    table: Matrix
+    table: MatrixOperand
     tokens: Indices = TOKENS
 
 
@@ -193,7 +195,7 @@ class Experts(Op):
     routing: Rows  # from a `Route`
     chosen: int
     hidden: Formula  # of products of the input. Each expert has `down.inputs` of its features, which is whole groups
-    down: Matrix  # each expert's outputs in turn, padded to whole panels
+    down: MatrixOperand  # each expert's outputs in turn, padded to whole panels
     formula: Formula
 
 

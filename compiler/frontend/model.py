@@ -8,10 +8,10 @@ from precast.compiler.cache.entries import digest
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint
 from precast.compiler.frontend.checkpoint.read import export_checkpoint
 from precast.compiler.frontend.gguf import read_gguf
-from precast.compiler.frontend.onnx.context import limit_context
 from precast.compiler.frontend.onnx.foreign import normalize
 from precast.compiler.frontend.tokenizer import read_tokenizer_files
 from precast.compiler.graph import onnx_file
+from precast.compiler.graph.context import limit_context
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import Source
 from precast.targets.catalog import resolve_targets

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from precast.compiler.lower.constants import constant_shape
+from precast.compiler.graph.fold import constant_shape
 from precast.compiler.lower.context import Node
 from precast.targets import ops
 

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast.compiler.lower.constants import Origin
-from precast.quantize.formats import Weights
+from precast.quantize.weight import Weight
 from precast.targets.layout.panels import PANEL, round_up
-from precast.targets.ops import Matrix
+from precast.targets.ops import MatrixOperand
 
 
-def split_matrix(matrix: Matrix, experts: int) -> Matrix:
+def split_matrix(matrix: MatrixOperand, experts: int) -> MatrixOperand:
     """The operand, which keeps its name."""
     return replace(matrix, outputs=experts * round_up(matrix.outputs, PANEL), inputs=matrix.inputs // experts)
 
@@ -28,10 +28,16 @@ def split_origin(origin: Origin, experts: int) -> Origin:
         padded = np.pad(array, [(0, -len(array) % PANEL), (0, 0)])
         return np.concatenate(np.split(padded, experts, axis=1))
 
-    return replace(origin, read=lambda: Weights(*map(split, origin.read().arrays)))
+    def read() -> Weight:
+        whole = origin.read()
+        return Weight.of(whole.format, *map(split, whole.arrays()))
+
+    return replace(origin, read=read)
 
 
-def rejoin(weights: Weights, outputs: int, inputs: int) -> Weights:
-    """The inverse, given the matrix's shape in the graph."""
-    experts = inputs // weights.codes.shape[1]
-    return Weights(*(np.concatenate(np.split(array, experts), axis=1)[:outputs] for array in weights.arrays))
+def rejoin(weight: Weight, outputs: int, inputs: int) -> Weight:
+    """Undo the split, given the matrix's shape in the graph."""
+    experts = inputs // weight.shape[1]
+    return weight.map(
+        lambda array: np.concatenate(np.split(array, experts), axis=1)[:outputs], (outputs, inputs)
+    ).load()

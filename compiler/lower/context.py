@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from precast.compiler.frontend.onnx.fold import describe_node, evaluate, is_constant
-from precast.compiler.lower.constants import Constants, constant_shape
+from precast.compiler.graph.fold import constant_shape, describe_node, evaluate, is_constant
+from precast.compiler.lower.constants import Constants
 from precast.runtime.errors import ModelError
 from precast.targets import ops
 
@@ -103,7 +103,7 @@ class Node:
         """An optional constant input, such as a shape or axes."""
         return None if self.input(number) is None else [int(x) for x in evaluate(self.constant(number)).ravel()]
 
-    def matrix(self, number: int, *, transposed: bool) -> ops.Matrix:
+    def matrix(self, number: int, *, transposed: bool) -> ops.MatrixOperand:
         """A constant input with two axes."""
         self.require(len(constant_shape(self.constant(number))) == 2, f"input {number} should have two axes")
         return self.context.constants.matrix(self.constant(number), transposed=transposed)

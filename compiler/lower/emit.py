@@ -20,10 +20,12 @@ STEP_INPUTS = tuple(Argument(x.name, "int32", (length,)) for x, length in _LENGT
 """As the manifest declares them."""
 
 
-def constant_tensors(constant: ops.Array | ops.Matrix, layout: Layout) -> list[TensorType]:
+def constant_tensors(constant: ops.Array | ops.MatrixOperand, layout: Layout) -> list[TensorType]:
     """The tensors that a constant is stored as."""
     return (
-        layout.matrix_tensors(constant) if isinstance(constant, ops.Matrix) else [TensorType(constant.shape, "float32")]
+        layout.matrix_tensors(constant)
+        if isinstance(constant, ops.MatrixOperand)
+        else [TensorType(constant.shape, "float32")]
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from precast.compiler.lower.constants import constant_shape
+from precast.compiler.graph.fold import constant_shape
 from precast.compiler.lower.context import Node
 from precast.targets import ops
 

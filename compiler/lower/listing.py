@@ -17,8 +17,8 @@ def _format_output(output: ops.Rows) -> str:
 
 def _format(tree: object) -> str:
     match tree:
-        case ops.Matrix():
-            return f"{tree.name}:{tree.format}[{tree.outputs}, {tree.inputs}]"
+        case ops.MatrixOperand():
+            return f"{tree.name}:{tree.format.name}[{tree.outputs}, {tree.inputs}]"
         case ops.Array():
             return f"{tree.name}{list(tree.shape)}"
         case ops.Cache():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from precast.compiler.frontend.onnx.fold import is_constant
+from precast.compiler.graph.fold import is_constant
 from precast.compiler.lower import angles, fuse
 from precast.compiler.lower.by_expert import split_origin
 from precast.compiler.lower.constants import Origin
@@ -36,7 +36,7 @@ class Program:
     """A model as kernel calls, the same for every target. The last is to a kernel, and gives the logits."""
 
     calls: list[ops.Op]
-    constants: dict[ops.Array | ops.Matrix, Origin]  # in the order that `step` takes them
+    constants: dict[ops.Array | ops.MatrixOperand, Origin]  # in the order that `step` takes them
     vocabulary: int
 
     @property
@@ -93,11 +93,11 @@ def _check_decoder(graph: ir.Graph, calls: list[ops.Op], vocab_size: int) -> Non
         )
 
 
-def _find_origins(calls: list[ops.Op], context: Context) -> dict[ops.Array | ops.Matrix, Origin]:
+def _find_origins(calls: list[ops.Op], context: Context) -> dict[ops.Array | ops.MatrixOperand, Origin]:
     """Return how to read each constant that `calls` use. An MoE's down matrix is read expert by expert."""
     origins = dict(context.constants.origins)
     by_name = {constant.name: origin for constant, origin in origins.items()}
     for op in calls:
         if isinstance(op, ops.Experts):
             origins[op.down] = split_origin(by_name[op.down.name], op.routing.width)
-    return {x: origins[x] for x in ops.operands(tuple(calls)) if isinstance(x, ops.Array | ops.Matrix)}
+    return {x: origins[x] for x in ops.operands(tuple(calls)) if isinstance(x, ops.Array | ops.MatrixOperand)}

@@ -5,7 +5,7 @@ Together they are one operation, which the last of them emits.
 
 import onnx_ir as ir
 
-from precast.compiler.frontend.onnx.fold import evaluate, is_constant
+from precast.compiler.graph.fold import evaluate, is_constant
 from precast.compiler.lower import generic
 from precast.compiler.lower.context import Node
 from precast.targets import ops

@@ -6,9 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from precast.compiler.frontend.onnx.fold import evaluate
+from precast.compiler.graph.fold import constant_shape, evaluate
 from precast.compiler.lower import generic, routing
-from precast.compiler.lower.constants import constant_shape
 from precast.compiler.lower.context import Activation, Node
 from precast.targets import ops
 from precast.targets.ops import Apply, Formula

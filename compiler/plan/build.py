@@ -13,7 +13,7 @@ from precast.compiler.options import KV_DTYPES
 from precast.compiler.plan.writer import PlanWriter
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.weights import Calibration, Sequences, default_formats, quantized
-from precast.quantize.formats import GROUP
+from precast.quantize.formats import GROUP, Format
 from precast.quantize.graph import find_weights
 from precast.targets import ops
 from precast.targets.interface import Target
@@ -29,7 +29,7 @@ class Build:
     display: Progress
     calibration: Sequences = ()
 
-    def write(self, folder: Path, formats: str | Mapping[str, str]) -> None:
+    def write(self, folder: Path, formats: str | Mapping[str, Format]) -> None:
         """All but the report. `formats` is a `--quant`, or a format for each initializer to quantize."""
         (graph, context), source = self.model.read(self.display), self.model.source
         regroup_weights(graph)
@@ -49,7 +49,7 @@ class Build:
 
 
 def _note_formats(program: Program, display: Progress) -> None:
-    matrices = {x: origin for x, origin in program.constants.items() if isinstance(x, ops.Matrix)}
+    matrices = {x: origin for x, origin in program.constants.items() if isinstance(x, ops.MatrixOperand)}
     if odd := sorted({size for x in matrices for size in (x.outputs, x.inputs) if size % GROUP}):
         display.note(f"Matrix sizes {', '.join(map(str, odd))} are padded with zeros to a multiple of {GROUP}.")
     if computed := sum(not origin.initializers for origin in matrices.values()):

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.frontend.onnx.context import limit_context
-from precast.compiler.graph.onnx_file import lazy_tensor, tensor_of
+from precast.compiler.graph.context import limit_context
+from precast.compiler.graph.onnx_file import tensor_of
+from precast.compiler.graph.weights import part_tensor
 from precast.compiler.lower.by_expert import rejoin
 from precast.compiler.lower.program import read_program
 from precast.compiler.options import KV_DTYPES
@@ -20,11 +20,12 @@ from precast.compiler.plan.outputs import foreign_to_plan, write_report
 from precast.compiler.plan.staging import staged
 from precast.compiler.plan.writer import PlanWriter
 from precast.compiler.progress import Progress
-from precast.quantize.formats import Weights
+from precast.quantize.formats import FORMATS
+from precast.quantize.weight import Weight
 from precast.runtime.errors import OptionError, PlanError
 from precast.runtime.plan.folder import GRAPH, Plan
-from precast.runtime.plan.manifest import StoredWeight
-from precast.targets.ops import Matrix
+from precast.runtime.plan.manifest import WeightRecord
+from precast.targets.ops import MatrixOperand
 from precast.targets.registry import LAYOUTS, find_targets
 
 
@@ -69,27 +70,28 @@ def restore_graph(plan: Plan) -> ir.Model:
     if not known:
         raise PlanError(f"{plan.path} has its weights in a layout that this Precast does not know. Upgrade Precast.")
     layout, info = known[0]
+    if unknown := sorted({weight.format for weight in info.weights} - set(FORMATS)):
+        raise PlanError(f"{plan.path} has {unknown[0]} weights, which this Precast does not know. Upgrade Precast.")
     content = plan.map(info.file)
     model = ir.from_proto(onnx.load_model_from_string(bytes(plan.map(GRAPH))))
 
     @functools.lru_cache(maxsize=1)
-    def unpack(weight: StoredWeight) -> Weights:
+    def unpack(weight: WeightRecord) -> Weight:
         tensors = [np.ndarray(tensor.shape, tensor.dtype, content, tensor.offset) for tensor in weight.tensors]
         if not weight.packed:
-            return Weights(tensors[0])
-        weights = layout.unpack(Matrix("", weight.format, *weight.shape), tensors)
+            return Weight.of(FORMATS[weight.format], tensors[0])
+        weights = layout.unpack(MatrixOperand("", FORMATS[weight.format], *weight.shape), tensors)
         shape = tensor_of(model.graph.initializers[weight.initializers[0]]).shape.numpy()
         shape = shape[::-1] if weight.transposed else shape
         return weights if shape == weight.shape else rejoin(weights, *shape)
 
-    def read(weight: StoredWeight, part: str, dtype: ir.DataType) -> NDArray[Any]:
-        array: NDArray[Any] = getattr(unpack(weight), part)
-        array = array.view(ml_dtypes.uint4) if dtype == ir.DataType.UINT4 else array
-        return array.T if weight.transposed else array
+    def read(weight: WeightRecord, part: str) -> NDArray[Any]:
+        return unpack(weight).parts[part]()
 
     for weight in info.weights:
         for name, part in zip(weight.initializers, ("codes", "scales", "zeros"), strict=False):
             value = model.graph.initializers[name]
             dtype, shape = tensor_of(value).dtype, tuple(tensor_of(value).shape.numpy())
-            value.const_value = lazy_tensor(name, dtype, shape, functools.partial(read, weight, part, dtype))
+            read_part = functools.partial(read, weight, part)
+            value.const_value = part_tensor(name, dtype, shape, read_part, transposed=weight.transposed)
     return model

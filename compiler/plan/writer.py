@@ -15,7 +15,8 @@ from precast.compiler.lower.emit import STEP_INPUTS, constant_tensors, emit_modu
 from precast.compiler.lower.program import Program
 from precast.compiler.progress import Progress
 from precast.compiler.source.folder import describe_file
-from precast.quantize.formats import Weights
+from precast.quantize.formats import FLOAT32
+from precast.quantize.weight import Weight
 from precast.runtime.errors import ModelError
 from precast.runtime.executor.native import TVM_ABI
 from precast.runtime.plan import manifest
@@ -27,8 +28,8 @@ from precast.runtime.plan.manifest import (
     LayoutInfo,
     Manifest,
     StoredTensor,
-    StoredWeight,
     TargetInfo,
+    WeightRecord,
 )
 from precast.targets import ops
 from precast.targets.codegen.epilogue import matrices
@@ -50,16 +51,20 @@ def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
         for kind in constant_tensors(constant, layout):
             tensors.append(StoredTensor(kind.shape, kind.dtype, end + -end % manifest.ALIGNMENT))
             end = tensors[-1].offset + kind.nbytes
+        format = constant.format if isinstance(constant, ops.MatrixOperand) else FLOAT32
         weights.append(
-            StoredWeight(
-                format=constant.format if isinstance(constant, ops.Matrix) else "float32",
-                shape=(constant.outputs, constant.inputs) if isinstance(constant, ops.Matrix) else constant.shape,
-                packed=isinstance(constant, ops.Matrix),
+            WeightRecord(
+                format=format.name,
+                shape=(constant.outputs, constant.inputs)
+                if isinstance(constant, ops.MatrixOperand)
+                else constant.shape,
+                packed=isinstance(constant, ops.MatrixOperand),
                 streamed=constant in shares,
                 tensors=tuple(tensors),
                 initializers=tuple(str(value.name) for value in origin.initializers),
                 transposed=origin.transposed,
                 share=shares.get(constant, 1.0),
+                dot_bits=format.bits if format.is_integer else None,
             )
         )
     pages = tuple(layout.page(op.cache) for op in program.attentions)
@@ -92,7 +97,7 @@ class PlanWriter:
         with (self._folder / info.file).open("wb", WRITE_BYTES) as file:
             for (constant, origin), stored in self._progress.track("Writing weights", constants):
                 _require_numbers(weights := origin.read(), stored.initializers)
-                arrays = layout.pack(constant, weights) if isinstance(constant, ops.Matrix) else [weights.codes]
+                arrays = layout.pack(constant, weights) if isinstance(constant, ops.MatrixOperand) else weights.arrays()
                 for array, tensor in zip(arrays, stored.tensors, strict=True):
                     file.write(bytes(tensor.offset - file.tell()))
                     file.write(array.data)
@@ -151,8 +156,8 @@ class PlanWriter:
         (self._folder / MANIFEST).write_bytes(described.encode())
 
 
-def _require_numbers(weights: Weights, initializers: tuple[str, ...]) -> None:
-    floats = [array for array in (weights.codes, weights.scales) if array is not None and array.dtype.kind not in "iu"]
+def _require_numbers(weight: Weight, initializers: tuple[str, ...]) -> None:
+    floats = [array for array in weight.arrays() if array.dtype.kind not in "iu"]
     if not all(np.isfinite(array).all() for array in floats):
         name = initializers[0] if initializers else "A constant of the graph"
         raise ModelError(f"{name} holds NaN or infinite values. Use an undamaged copy of the model.")

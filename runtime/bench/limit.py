@@ -30,9 +30,9 @@ def measure_bandwidth(library: Library, threads: int) -> float:
     return _rate(read, np.array_split(memory, threads))
 
 
-def measure_arithmetic(library: Library, target: str, format: str, threads: int) -> float | None:
-    """Products a second of `int4`, `int8` or `float` weights, if the target has instructions of its own."""
-    if probe := getattr(library.symbols, f"precast_multiply_{target.removeprefix('cpu-')}_{format}", None):
+def measure_arithmetic(library: Library, target: str, kind: str, threads: int) -> float | None:
+    """Return the products a second of one kind of arithmetic, or None if the target has no instructions for it."""
+    if probe := getattr(library.symbols, f"precast_multiply_{target.removeprefix('cpu-')}_{kind}", None):
         probe.restype = ctypes.c_int64
         return _rate(probe, [ctypes.c_int64(PROBE_ROUNDS)] * threads)
     return None

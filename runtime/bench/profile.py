@@ -33,7 +33,9 @@ def profile_plan(
         for cache in executor.caches:
             cache.fill(0)  # pages that were never written are all one page to the processor
         bandwidth = limit.measure_bandwidth(executor.library, core.threads)
-        limits = {kind: limit.measure_arithmetic(executor.library, target.name, kind, core.threads) for kind in KINDS}
+        limits = {
+            kind: limit.measure_arithmetic(executor.library, target.name, kind, core.threads) for kind in KINDS.values()
+        }
         counter = WorkCounter(executor, manifest, manifest.layouts[target.layout])
         prompt = (1, min(prompt_tokens, target.limits.max_tokens), prompt_tokens)
         steps = []

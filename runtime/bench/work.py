@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from precast.runtime.executor.cpu.executor import CpuExecutor
 from precast.runtime.executor.step import Step
-from precast.runtime.plan.manifest import AttentionState, LayoutInfo, Manifest, StoredWeight
+from precast.runtime.plan.manifest import AttentionState, LayoutInfo, Manifest, WeightRecord
 
-KINDS = ("int4", "int8", "float")  # of arithmetic
+KINDS = {bits: f"int{bits}" if bits else "float" for bits in (4, 8, None)}  # of arithmetic, by `dot_bits`
 
 
 @dataclass
@@ -51,11 +51,11 @@ class WorkCounter:
         return Work()
 
 
-def _matrix_work(matrices: Sequence[StoredWeight], share_read: float, rows: float) -> Work:
+def _matrix_work(matrices: Sequence[WeightRecord], share_read: float, rows: float) -> Work:
     work = Work(", ".join(f"{x.format} {x.shape[0]}x{x.shape[1]}" for x in matrices))
     for matrix in matrices:
         work.bytes += float(share_read) * sum(tensor.nbytes for tensor in matrix.tensors)
-        work.products[matrix.format if matrix.format in KINDS else "float"] += round(rows * math.prod(matrix.shape))
+        work.products[KINDS[matrix.dot_bits]] += round(rows * math.prod(matrix.shape))
     return work
 
 

@@ -35,8 +35,8 @@ class StoredTensor(TensorType, frozen=True):
     offset: int
 
 
-class StoredWeight(Struct, frozen=True):
-    """One constant of the graph, as the kernels take it."""
+class WeightRecord(Struct, frozen=True):
+    """Where one constant of the graph lies in a weights file, and how the kernels use it."""
 
     format: str
     shape: tuple[int, ...]  # [outputs, inputs] for a matrix
@@ -46,6 +46,7 @@ class StoredWeight(Struct, frozen=True):
     initializers: tuple[str, ...]  # of graph.onnx that it holds: the values, then any scales and zero points
     transposed: bool  # those initializers are [inputs, outputs]
     share: float  # of a streamed matrix that one token needs: less than 1 for the experts of a MoE
+    dot_bits: int | None  # the width at which a CPU multiplies its codes as integers; None if it multiplies floats
 
 
 class LayoutInfo(Struct, frozen=True):
@@ -53,7 +54,7 @@ class LayoutInfo(Struct, frozen=True):
 
     version: int
     file: str
-    weights: tuple[StoredWeight, ...]
+    weights: tuple[WeightRecord, ...]
     pages: tuple[TensorType, ...]
 
     @property

@@ -25,7 +25,13 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         "inputs": [{"name": name, "dtype": "int32", "shape": [length]} for name, length in lengths.items()],
         "outputs": [{"name": "logits", "dtype": "float32", "shape": ["num_logits", old["vocabulary"]]}],
         "state": [{"kind": "attention", **cache} for cache in old["caches"]],
+        "layouts": {name: _layout_from_format_1(layout) for name, layout in old["layouts"].items()},
         "targets": [
             {**target, "needs": {**target["needs"], "os": "linux"}, "limits": limits} for target in old["targets"]
         ],
     }
+
+
+def _layout_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+    dot_bits = {"int4": 4, "int8": 8}
+    return {**old, "weights": [{**x, "dot_bits": dot_bits.get(x["format"])} for x in old["weights"]]}

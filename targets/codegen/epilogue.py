@@ -20,14 +20,14 @@ ARITHMETIC: dict[str, Function] = {
 }
 
 
-def matrices(tree: object) -> list[ops.Matrix]:
+def matrices(tree: object) -> list[ops.MatrixOperand]:
     """The matrices whose products a formula, or a whole operation, uses."""
-    return [operand for operand in ops.operands(tree) if isinstance(operand, ops.Matrix)]
+    return [operand for operand in ops.operands(tree) if isinstance(operand, ops.MatrixOperand)]
 
 
 def evaluate(
     formula: ops.Formula,
-    products: Mapping[ops.Matrix, Expr],
+    products: Mapping[ops.MatrixOperand, Expr],
     read: Function,
     token: Expr,
     sigmoid: Function,

@@ -36,7 +36,7 @@ class Arguments:
         (buffer,) = self._buffers[operand]
         return buffer
 
-    def packed(self, matrix: ops.Matrix) -> list[Buffer]:
+    def packed(self, matrix: ops.MatrixOperand) -> list[Buffer]:
         """The tensors that the layout packs `matrix` into."""
         return self._buffers[matrix]
 
@@ -48,7 +48,7 @@ class Arguments:
                 return [_parameter(name, (own_length if shrinks else self.tokens, width), "float32")]
             case ops.Array(shape=shape):
                 return [_parameter(name, shape, "float32")]
-            case ops.Matrix():
+            case ops.MatrixOperand():
                 tensors = self._layout.matrix_tensors(operand)
                 return [_parameter(f"{name}_{i}", tensor.shape, tensor.dtype) for i, tensor in enumerate(tensors)]
             case ops.Cache():

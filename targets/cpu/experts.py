@@ -108,8 +108,8 @@ class _Slots:
         return let(load(self._slots, slot, part))
 
     def multiply(
-        self, used: Sequence[ops.Matrix], rows: Buffer, *, by_token: bool
-    ) -> Iterator[tuple[dict[ops.Matrix, Expr], Expr, Expr]]:
+        self, used: Sequence[ops.MatrixOperand], rows: Buffer, *, by_token: bool
+    ) -> Iterator[tuple[dict[ops.MatrixOperand, Expr], Expr, Expr]]:
         """A parallel loop over vectors of products. Its body is also given the slot, and the column in its expert.
 
         A task is a block and a panel from each half of its expert, for the reason in `split.py`.

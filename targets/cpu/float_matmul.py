@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
-from precast.quantize.formats import GROUP, count_groups
+from precast.quantize.formats import GROUP, Packing, count_groups
 from precast.targets.codegen.tir import Buffer, Expr, Variable, let, load, loop, splat, store
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.split import Part
 from precast.targets.cpu.vector import fma
-from precast.targets.layout.loads import Panel, fp8_value
+from precast.targets.layout.loads import Panel, e4m3_value
 from precast.targets.layout.panels import PANEL
-from precast.targets.ops import Matrix
+from precast.targets.ops import MatrixOperand
 
 
 def multiply(
-    matrix: Matrix, tensors: list[Buffer], part: Part, rows: Buffer, products: Buffer, isa: InstructionSet
+    matrix: MatrixOperand, tensors: list[Buffer], part: Part, rows: Buffer, products: Buffer, isa: InstructionSet
 ) -> None:
     """Fill `products[token, feature]` for a part that is made of whole panels."""
-    tile = isa.tiles["float"]
+    tile = isa.tiles[Packing.PLAIN]
     tiles, width = let(part.tokens // tile.tokens), tile.vectors * isa.lanes
     with loop(part.strips // 2) as number:
         panel = Panel(matrix, tensors, let(part.panel(2 * number)), isa.lanes)
@@ -45,13 +45,13 @@ def _multiply_tile(panel: Panel, rows: Buffer, tokens: list[Expr], columns: Sequ
             for weight, total in zip(weights, row_totals, strict=True):
                 total.set(fma(weight, activation, total.get()))
 
-    if panel.matrix.format == "fp8":
+    if panel.matrix.format.is_quantized:
         with loop(count_groups(panel.matrix.inputs)) as group:
             scales = [let(panel.scales(group, column)) for column in columns]
             with loop(GROUP // 4) as quad:
                 words = [let(panel.word(group, quad, column)) for column in columns]
                 for byte in range(4):
-                    weights = [let(fp8_value(word, byte) * scale) for word, scale in zip(words, scales, strict=True)]
+                    weights = [let(e4m3_value(word, byte) * scale) for word, scale in zip(words, scales, strict=True)]
                     add(group * GROUP + quad * 4 + byte, weights)
     else:
         with loop(panel.matrix.inputs) as input:

@@ -1,4 +1,4 @@
-"""int8 and int4 weights times int8 activations.
+"""Integer weights times int8 activations.
 
 Each group's dot product is an exact integer, and the groups are added in order by `_add_group`. So a token's result
 is the same to the bit whether it is multiplied alone or in a tile, and whichever dot product is used.
@@ -32,8 +32,8 @@ from precast.targets.cpu.quantized_activations import MINUS_SUM, QUADS, SCALE, S
 from precast.targets.cpu.split import MAX_STRIPS, STRIP, Part
 from precast.targets.cpu.vector import CACHE_LINE, fma, pinned, prefetch
 from precast.targets.layout.loads import Panel
-from precast.targets.layout.panels import PANEL, WORDS_PER_GROUP
-from precast.targets.ops import Matrix
+from precast.targets.layout.panels import PANEL, WORDS_PER_GROUP, packing_of
+from precast.targets.ops import MatrixOperand
 
 SPARE_ROWS = QUADS + 2  # of the products: see `_keep`
 DIRECT_TOKENS = 4  # up to here, unpacking the weights again costs less than keeping them
@@ -66,7 +66,7 @@ class _Vector:
 
 
 def multiply(
-    matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
+    matrix: MatrixOperand, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
 ) -> None:
     """Fill `products[token, feature]` for one part."""
     with loop(part.tokens) as token, loop(part.strips) as strip:
@@ -75,7 +75,7 @@ def multiply(
     with when(direct):
         _multiply_directly(matrix, tensors, part, rows, products, isa)
     with when(tirx.Not(direct)):
-        if isa.tiles[matrix.format].vectors * isa.lanes < PANEL:
+        if isa.tiles[packing_of(matrix.format)].vectors * isa.lanes < PANEL:
             _multiply_strips(matrix, tensors, part, rows, products, isa)
             return
         for strips, applies in ((1, part.strips == 1), (2, part.strips > 1)):
@@ -84,10 +84,10 @@ def multiply(
 
 
 def _multiply_directly(
-    matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
+    matrix: MatrixOperand, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
 ) -> None:
     """A few tokens, in as few instructions as can be: the fewer, the more loads a core has under way."""
-    dot, lanes, streams = isa.dots[matrix.format], isa.lanes, _Streams(matrix, part, isa.lines_ahead)
+    dot, lanes, streams = isa.dots[packing_of(matrix.format)], isa.lanes, _Streams(matrix, part, isa.lines_ahead)
 
     def add(group: Expr, number: Expr, tokens: list[Expr]) -> None:
         panel = Panel(matrix, tensors, let(part.panel(2 * number)), lanes)
@@ -108,11 +108,11 @@ def _multiply_directly(
 
 
 def _multiply_strips(
-    matrix: Matrix, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
+    matrix: MatrixOperand, tensors: list[Buffer], part: Part, rows: RoundedRows, products: Buffer, isa: InstructionSet
 ) -> None:
     """Tiles of tokens, and the tokens left over while their weights are still in registers."""
-    dot, lanes, streams = isa.dots[matrix.format], isa.lanes, _Streams(matrix, part, isa.lines_ahead)
-    tile, vectors = isa.tiles[matrix.format].tokens, STRIP // lanes
+    dot, lanes, streams = isa.dots[packing_of(matrix.format)], isa.lanes, _Streams(matrix, part, isa.lines_ahead)
+    tile, vectors = isa.tiles[packing_of(matrix.format)].tokens, STRIP // lanes
     tiles = opaque(part.tokens // tile)
     with loop(count_groups(matrix.inputs)) as group, loop(part.strips) as strip:
         panel, kept = Panel(matrix, tensors, let(part.panel(strip)), lanes), []
@@ -129,7 +129,7 @@ def _multiply_strips(
 
 
 def _multiply_from_registers(
-    matrix: Matrix,
+    matrix: MatrixOperand,
     tensors: list[Buffer],
     part: Part,
     rows: RoundedRows,
@@ -139,9 +139,9 @@ def _multiply_from_registers(
 ) -> None:
     """Where a vector is a strip, a group of so many `strips` stays in registers while all the tokens pass by."""
     dot, streams, tile = (
-        isa.dots[matrix.format],
+        isa.dots[packing_of(matrix.format)],
         _Streams(matrix, part, isa.lines_ahead),
-        isa.tiles[matrix.format].tokens,
+        isa.tiles[packing_of(matrix.format)].tokens,
     )
     tiles = opaque(part.tokens // tile)
     with loop(count_groups(matrix.inputs)) as group, loop(part.strips // strips) as number:
@@ -159,7 +159,7 @@ def _multiply_from_registers(
 
 def _unpack(panel: Panel, group: Expr, column: Expr, product_column: Expr, dot: Dot) -> _Vector:
     codes, scales = [panel.codes(group, quad, column) for quad in range(QUADS)], panel.scales(group, column)
-    if panel.matrix.format == "int4":
+    if panel.matrix.format.has_zeros:
         return _Vector(codes, scales, panel.zeros(group, column), product_column)
     if dot.unsigned:
         codes = [word ^ splat(0x80808080 - 2**32, panel.lanes, "int32") for word in codes]
@@ -216,8 +216,8 @@ def _add_group(
 class _Streams:
     """Asks for a part's weights ahead of their use, a few lines at a time, and from two panels by turns."""
 
-    def __init__(self, matrix: Matrix, part: Part, lines_ahead: int) -> None:
-        self._lines = WORDS_PER_GROUP[matrix.format]  # of one group of one strip
+    def __init__(self, matrix: MatrixOperand, part: Part, lines_ahead: int) -> None:
+        self._lines = WORDS_PER_GROUP[packing_of(matrix.format)]  # of one group of one strip
         panel_lines, paired = 2 * self._lines * count_groups(matrix.inputs), part.strips == MAX_STRIPS
         self._start = opaque(part.first_strip // 2 * panel_lines + part.first_strip % 2 + lines_ahead)
         self._per_strip, self._to_other, self._to_next = (
@@ -235,5 +235,5 @@ class _Streams:
 
 def _prefetch_scales(panel: Panel, group: Expr) -> None:
     prefetch(panel.tensors[1], panel.number, group + GROUPS_AHEAD, 0)
-    if panel.matrix.format == "int4":
+    if panel.matrix.format.has_zeros:
         prefetch(panel.tensors[2], panel.number, group // 2 + GROUPS_AHEAD, 0)

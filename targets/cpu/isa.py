@@ -5,6 +5,7 @@ from typing import Protocol
 
 from tvm import tirx
 
+from precast.quantize.formats import Packing
 from precast.runtime.system.hardware import Needs
 from precast.targets.catalog import NEEDS
 from precast.targets.codegen.tir import Expr, bitcast, cast, lanes_of, let, splat
@@ -129,8 +130,8 @@ class InstructionSet:
     llvm_features: tuple[str, ...]
     lanes: int  # float32 or int32 values in a vector
     accumulators: int  # registers that can be spared for running sums
-    dots: dict[str, Dot]  # by weight format
-    tiles: dict[str, Tile]  # by weight format, or "float"
+    dots: dict[Packing, Dot]  # for integer weights
+    tiles: dict[Packing, Tile]  # for integer weights; every float matmul takes `PLAIN`'s
     lines_ahead: int = 16  # how far ahead in each stream of weights a matmul asks for them
 
 
@@ -141,8 +142,8 @@ AVX512_VNNI = InstructionSet(
     llvm_features=("+avx512vnni", "-prefer-256-bit"),
     lanes=16,
     accumulators=24,
-    dots={"int8": VnniDot(), "int4": VnniDot()},
-    tiles={"int8": Tile(4, 2), "int4": Tile(4, 2), "float": Tile(8, 2)},
+    dots={Packing.BYTES: VnniDot(), Packing.NIBBLES: VnniDot()},
+    tiles={Packing.BYTES: Tile(4, 2), Packing.NIBBLES: Tile(4, 2), Packing.PLAIN: Tile(8, 2)},
     lines_ahead=48,
 )
 AVX512 = InstructionSet(
@@ -152,8 +153,8 @@ AVX512 = InstructionSet(
     llvm_features=("-prefer-256-bit",),
     lanes=16,
     accumulators=24,
-    dots={"int8": X86ByteDot(), "int4": X86NibbleDot()},
-    tiles={"int8": Tile(8, 1), "int4": Tile(4, 2), "float": Tile(8, 2)},
+    dots={Packing.BYTES: X86ByteDot(), Packing.NIBBLES: X86NibbleDot()},
+    tiles={Packing.BYTES: Tile(8, 1), Packing.NIBBLES: Tile(4, 2), Packing.PLAIN: Tile(8, 2)},
     lines_ahead=48,
 )
 AVX2 = InstructionSet(
@@ -163,8 +164,8 @@ AVX2 = InstructionSet(
     llvm_features=(),
     lanes=8,
     accumulators=12,
-    dots={"int8": X86ByteDot(), "int4": X86NibbleDot()},
-    tiles={"int8": Tile(4, 2), "int4": Tile(4, 2), "float": Tile(4, 2)},
+    dots={Packing.BYTES: X86ByteDot(), Packing.NIBBLES: X86NibbleDot()},
+    tiles={Packing.BYTES: Tile(4, 2), Packing.NIBBLES: Tile(4, 2), Packing.PLAIN: Tile(4, 2)},
 )
 ARM64 = InstructionSet(
     name="cpu-arm64",
@@ -173,8 +174,8 @@ ARM64 = InstructionSet(
     llvm_features=("+neon", "+dotprod"),
     lanes=4,
     accumulators=24,
-    dots={"int8": ArmDot(), "int4": ArmDot()},
-    tiles={"int8": Tile(4, 4), "int4": Tile(4, 4), "float": Tile(4, 4)},
+    dots={Packing.BYTES: ArmDot(), Packing.NIBBLES: ArmDot()},
+    tiles={Packing.BYTES: Tile(4, 4), Packing.NIBBLES: Tile(4, 4), Packing.PLAIN: Tile(4, 4)},
 )
 PORTABLE = InstructionSet(
     name="cpu-portable",
@@ -183,7 +184,7 @@ PORTABLE = InstructionSet(
     llvm_features=(),
     lanes=4,
     accumulators=8,
-    dots={"int8": PortableDot(), "int4": PortableDot()},
-    tiles={"int8": Tile(2, 2), "int4": Tile(2, 2), "float": Tile(4, 2)},
+    dots={Packing.BYTES: PortableDot(), Packing.NIBBLES: PortableDot()},
+    tiles={Packing.BYTES: Tile(2, 2), Packing.NIBBLES: Tile(2, 2), Packing.PLAIN: Tile(4, 2)},
 )
 INSTRUCTION_SETS = (AVX512_VNNI, AVX512, AVX2, ARM64, PORTABLE)  # fastest first

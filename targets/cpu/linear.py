@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from precast.quantize.formats import GROUP, INTEGER_FORMATS, count_groups
+from precast.quantize.formats import GROUP, count_groups
 from precast.targets import ops
 from precast.targets.codegen.epilogue import matrices
 from precast.targets.codegen.tir import Arguments, Buffer, Expr, allocate, let, load, loop, splat, store, when
@@ -28,9 +28,9 @@ def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int
 class PreparedInput:
     """`count` rows of input, in the forms that these matrices multiply."""
 
-    def __init__(self, matrices: Sequence[ops.Matrix], count: Expr, max_count: int, isa: InstructionSet) -> None:
+    def __init__(self, matrices: Sequence[ops.MatrixOperand], count: Expr, max_count: int, isa: InstructionSet) -> None:
         self._width, self._count, self._isa = matrices[0].inputs, count, isa
-        is_integer = {matrix.format in INTEGER_FORMATS for matrix in matrices}
+        is_integer = {matrix.format.is_integer for matrix in matrices}
         self.whole_panels = False in is_integer  # a float matmul cannot take a lone strip
         self._rounded = RoundedRows(count, max_count, self._width) if True in is_integer else None
         padded = count_groups(self._width) * GROUP
@@ -57,10 +57,10 @@ class PreparedInput:
                 if self._rounded:
                     self._rounded.write(row, group, vectors)
 
-    def multiply(self, matrix: ops.Matrix, tensors: list[Buffer], part: Part) -> Buffer:
+    def multiply(self, matrix: ops.MatrixOperand, tensors: list[Buffer], part: Part) -> Buffer:
         """The products as [token, feature], both counted within the part."""
         products = allocate_lines((BLOCK_TOKENS + integer_matmul.SPARE_ROWS, MAX_STRIPS * STRIP))
-        if self._rounded and matrix.format in INTEGER_FORMATS:
+        if self._rounded and matrix.format.is_integer:
             integer_matmul.multiply(matrix, tensors, part, self._rounded, products, self._isa)
         else:
             float_matmul.multiply(matrix, tensors, part, self._floats, products, self._isa)

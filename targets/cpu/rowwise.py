@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from tvm import tirx
 
-from precast.quantize.formats import FLOAT_FORMATS, GROUP, count_groups
+from precast.quantize.formats import GROUP, count_groups
 from precast.targets import ops
 from precast.targets.codegen.epilogue import evaluate
 from precast.targets.codegen.rope import rotary_row, sinusoid_value
@@ -25,13 +25,13 @@ from precast.targets.codegen.tir import (
 )
 from precast.targets.cpu import vector
 from precast.targets.cpu.vector import across_lanes, fma, load_padded, parallel, store_clipped
-from precast.targets.layout.loads import Panel, fp8_value
+from precast.targets.layout.loads import Panel, e4m3_value
 from precast.targets.layout.panels import PANEL
 
 
 def formula_value(
     formula: ops.Formula,
-    products: Mapping[ops.Matrix, Expr],
+    products: Mapping[ops.MatrixOperand, Expr],
     args: Arguments,
     token: Expr,
     column: Expr,
@@ -49,7 +49,7 @@ def formula_value(
 def write_formula(
     output: ops.Rows,
     formula: ops.Formula,
-    products: Mapping[ops.Matrix, Expr],
+    products: Mapping[ops.MatrixOperand, Expr],
     args: Arguments,
     token: Expr,
     column: Expr,
@@ -161,15 +161,15 @@ def embed(op: ops.Embed, args: Arguments) -> None:
     with parallel(args.tokens) as token:
         row = let(index(load(args[op.tokens], token)))
         panel, column = Panel(table, args.packed(table), row // PANEL, lanes=1), row % PANEL
-        if table.format in FLOAT_FORMATS:
+        if not table.format.is_quantized:
             with loop(table.inputs) as feature:
                 store(output, token, feature, value=panel.floats(feature, column))
             return
         with loop(count_groups(table.inputs)) as group:
             scale = let(panel.scales(group, column))
-            zero = let(panel.zeros(group, column)) if table.format == "int4" else splat(0.0, 1)
+            zero = let(panel.zeros(group, column)) if table.format.has_zeros else splat(0.0, 1)
             for quad in range(GROUP // 4):
                 with loop(4) as byte, when((feature := group * GROUP + quad * 4 + byte) < table.inputs):
                     word, place = panel.codes(group, quad, column), cast("int32", byte)
-                    code = fp8_value(word, place) if table.format == "fp8" else cast("int8", word >> place * 8)
+                    code = cast("int8", word >> place * 8) if table.format.is_integer else e4m3_value(word, place)
                     store(output, token, feature, value=(cast("float32", code) - zero) * scale)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from precast.quantize.formats import FLOAT_FORMATS, GROUP
+from precast.quantize.formats import GROUP, Packing
 from precast.targets.codegen.tir import Expr, bitcast, index, let, splat
-from precast.targets.layout.loads import Panel, fp8_value
-from precast.targets.layout.panels import WORDS_PER_GROUP
+from precast.targets.layout.loads import Panel, e4m3_value
+from precast.targets.layout.panels import WORDS_PER_GROUP, packing_of
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,15 @@ class Group:
 def load_group(panel: Panel, group: Expr, column: Expr) -> Group:
     """Load a group now, and leave the arithmetic to `code`. Past a float matrix's end, its last input repeats."""
     format = panel.matrix.format
-    if format in FLOAT_FORMATS:
+    packing = packing_of(format)
+    if packing is Packing.PLAIN:
         inputs = (tirx.min(group * GROUP + i, index(panel.matrix.inputs - 1)) for i in range(GROUP))
         return Group([let(panel.floats(input, column)) for input in inputs].__getitem__, splat(1.0, 1))
-    words = [let(panel.word(group, i, column)) for i in range(WORDS_PER_GROUP[format])]
+    words = [let(panel.word(group, i, column)) for i in range(WORDS_PER_GROUP[packing])]
     scale = let(panel.scales(group, column))
-    if format == "fp8":
-        return Group(lambda i: fp8_value(words[i // 4], i % 4), scale)
-    if format == "int8":
+    if not format.is_integer:
+        return Group(lambda i: e4m3_value(words[i // 4], i % 4), scale)
+    if packing is Packing.BYTES:
         sign_bits = splat(0x80808080 - 2**32, 1, "int32")
         return Group(lambda i: _field(words[i // 4] ^ sign_bits, 8 * (i % 4), 8, splat(128.0, 1)), scale)
     zero = let(panel.zeros(group, column))

@@ -153,7 +153,7 @@ class _Mixture:
                     total.set(total.get() + result * load(self.routing, token, expert))
                 write_formula(output, op.formula, {op.down: total.get()}, self.args, token, column)
 
-    def _finish(self, products: Mapping[ops.Matrix, Expr], slot: Expr, column: Expr, *, last: bool) -> None:
+    def _finish(self, products: Mapping[ops.MatrixOperand, Expr], slot: Expr, column: Expr, *, last: bool) -> None:
         """`column` counts within the expert."""
         op = self.op
         with when(column < (op.outputs[0].width if last else op.down.inputs)):

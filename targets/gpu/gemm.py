@@ -106,7 +106,9 @@ class Tile:
         self.weights = allocate((TILE, STRIDE), "float16", "shared")  # [output, input]
         self.products = allocate((TILE, TILE), "float32", "shared")  # [token, output]
 
-    def multiply(self, used: Sequence[ops.Matrix], panel: Expr) -> Iterator[tuple[dict[ops.Matrix, Expr], Expr, Expr]]:
+    def multiply(
+        self, used: Sequence[ops.MatrixOperand], panel: Expr
+    ) -> Iterator[tuple[dict[ops.MatrixOperand, Expr], Expr, Expr]]:
         """By a tile of each matrix from that panel on. The loop's body is given the products, their row and their
         column in the tile. A thread finishes one column for every other row.
         """
@@ -123,7 +125,7 @@ class Tile:
                 factor = load(self.scaled.factors, token)
                 yield {matrix: load(own, i) * factor for matrix, own in kept.items()}, token, column
 
-    def _multiply(self, matrix: ops.Matrix, panel: Expr) -> None:
+    def _multiply(self, matrix: ops.MatrixOperand, panel: Expr) -> None:
         vendor = self.thread.vendor
         sums = (_Fragments if vendor.tensor_cores else _Registers)(self.thread)
         with loop(round_up(matrix.inputs, TILE) // TILE) as step:
@@ -134,7 +136,7 @@ class Tile:
         sums.write(self.products)
         vendor.barrier()
 
-    def _stage(self, matrix: ops.Matrix, first_panel: Expr, step: Expr) -> None:
+    def _stage(self, matrix: ops.MatrixOperand, first_panel: Expr, step: Expr) -> None:
         """Past the last token, panel or group, that one repeats: its products are dropped or meet zeros."""
         thread, args = self.thread, self.args
         row, half = thread.number % TILE, thread.number // TILE

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from precast.quantize.formats import GROUP, count_groups
+from precast.quantize.formats import GROUP, Packing, count_groups
 from precast.targets import ops
 from precast.targets.codegen.epilogue import branches, matrices
 from precast.targets.codegen.tir import (
@@ -30,11 +30,11 @@ from precast.targets.gpu.dequantize import load_group
 from precast.targets.gpu.device import TEAM, Thread, Vendor, launch, load_four
 from precast.targets.gpu.rowwise import across_block, inverse_rms, write_formula
 from precast.targets.layout.loads import Panel
-from precast.targets.layout.panels import PANEL, count_panels, round_up
+from precast.targets.layout.panels import PANEL, count_panels, packing_of, round_up
 
 FEW_TOKENS = 8  # up to here, rereading weights from the GPU's cache should cost less than a mostly empty tile
 STAGED_FLOATS = 8192
-GROUPS_IN_FLIGHT = {"int4": 4, "int8": 2, "fp8": 2}  # 64 bytes a thread are asked for before any is used
+GROUPS_IN_FLIGHT = {Packing.PLAIN: 1, Packing.BYTES: 2, Packing.NIBBLES: 4}  # at least 64 bytes a thread
 
 
 def multiply_few(op: ops.Linear, args: Arguments, vendor: Vendor, tokens: int) -> None:
@@ -68,7 +68,9 @@ class Block:
         self.staged = allocate((self.tokens, self.chunk_groups * GROUP), "float32", "shared")
         self.partial = allocate((self.tokens, self.teams, PANEL), "float32", "shared")
 
-    def multiply(self, used: Sequence[ops.Matrix], number: Expr) -> Iterator[tuple[dict[ops.Matrix, Expr], Expr, Expr]]:
+    def multiply(
+        self, used: Sequence[ops.MatrixOperand], number: Expr
+    ) -> Iterator[tuple[dict[ops.MatrixOperand, Expr], Expr, Expr]]:
         """By one panel of each matrix. The loop's body is given the products, their row and their column in it."""
         thread, rows, norm = self.thread, range(self.tokens), self.norm
         sums = {matrix: [Variable(splat(0.0, 1)) for _ in rows] for matrix in used}
@@ -105,9 +107,8 @@ class Block:
 
     def _accumulate(self, panel: Panel, first_group: Expr, sums: list[Variable]) -> None:
         thread, turns = self.thread, self.chunk_groups // self.teams
-        wanted = (
-            GROUPS_IN_FLIGHT.get(panel.matrix.format, 1) if self.tokens == 1 else 1
-        )  # more tokens need the registers
+        # More tokens than one need the registers.
+        wanted = GROUPS_IN_FLIGHT[packing_of(panel.matrix.format)] if self.tokens == 1 else 1
         together = max(count for count in range(1, wanted + 1) if turns % count == 0)
         left = tirx.min(index(turns // together), tirx.ceildiv(self.groups - first_group, self.teams * together))
         with loop(left) as turn:

@@ -31,7 +31,7 @@ THREADS = 256
 
 
 def formula_value(
-    formula: ops.Formula, products: Mapping[ops.Matrix, Expr], args: Arguments, token: Expr, column: Expr
+    formula: ops.Formula, products: Mapping[ops.MatrixOperand, Expr], args: Arguments, token: Expr, column: Expr
 ) -> Expr:
     """Evaluate `formula` for one feature of one token."""
     return evaluate(formula, products, lambda x, *row: load(args[x], *row, column), token, sigmoid, tanh, lanes=1)
@@ -40,7 +40,7 @@ def formula_value(
 def write_formula(
     output: ops.Rows,
     formula: ops.Formula,
-    products: Mapping[ops.Matrix, Expr],
+    products: Mapping[ops.MatrixOperand, Expr],
     args: Arguments,
     token: Expr,
     column: Expr,

@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 
+from onnx_ir import DataType
+
+from precast.quantize.formats import Packing
 from precast.targets.codegen.tir import Buffer, Expr, bitcast, cast, lanes_of, load, splat
-from precast.targets.ops import Matrix
+from precast.targets.ops import MatrixOperand
 
 
 @dataclass(frozen=True)
 class Panel:
     """One panel of a packed matrix. A `column` counts outputs from the panel's first."""
 
-    matrix: Matrix
+    matrix: MatrixOperand
     tensors: list[Buffer]
     number: Expr
     lanes: int
@@ -18,7 +21,7 @@ class Panel:
     def floats(self, input: Expr, column: Expr) -> Expr:
         """The weights of one input, for a float format."""
         stored = load(self.tensors[0], self.number, input, column, lanes=self.lanes)
-        if self.matrix.format == "bfloat16":
+        if self.matrix.format.code_type == DataType.BFLOAT16:
             return bitcast("float32", cast("uint32", stored) << splat(16, self.lanes, "uint32"))
         return cast("float32", stored)
 
@@ -28,7 +31,7 @@ class Panel:
 
     def codes(self, group: Expr, quad: int, column: Expr) -> Expr:
         """The codes of a group's inputs `4 * quad` to `4 * quad + 3`, a byte each."""
-        if self.matrix.format != "int4":
+        if self.matrix.format.packing is Packing.BYTES:
             return self.word(group, quad, column)
         word = self.word(group, quad // 2, column)
         return (word >> self._ints(4) if quad % 2 else word) & self._ints(0x0F0F0F0F)
@@ -38,7 +41,7 @@ class Panel:
         return cast("float32", load(self.tensors[1], self.number, group, column, lanes=self.lanes))
 
     def zeros(self, group: Expr, column: Expr) -> Expr:
-        """A group's zero points, for int4."""
+        """Load a group's zero points, for a format that has them."""
         pair = cast("int32", load(self.tensors[2], self.number, group // 2, column, lanes=self.lanes))
         return cast("float32", (pair >> self._ints(cast("int32", group % 2 * 4))) & self._ints(15))
 
@@ -46,7 +49,7 @@ class Panel:
         return splat(value, self.lanes, "int32")
 
 
-def fp8_value(word: Expr, byte: Expr) -> Expr:
+def e4m3_value(word: Expr, byte: Expr) -> Expr:
     """One of a word's four e4m3 codes: its bits moved into a float32, which the difference in bias then scales."""
     lanes = lanes_of(word)
     on_top = word << splat(24 - 8 * byte, lanes, "int32")

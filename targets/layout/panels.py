@@ -3,13 +3,14 @@
 Outputs lie along the lanes of a CPU's vector or a GPU's warp, so a product needs no sum across lanes and is added up
 in one order whatever the vector width. Dot-product instructions take four bytes to a lane, hence the words below.
 
-    float   codes  [panels, inputs, 32]
-    int8    codes  [panels, groups, 8, 32] int32   a word is four consecutive inputs
-            scales [panels, groups, 32] float16
-    fp8     as int8
-    int4    codes  [panels, groups, 4, 32] int32   four inputs in the low nibbles, the next four in the high
-            scales [panels, groups, 32] float16
-            zeros  [panels, groups / 2, 32] uint8  an even group in the low nibble, the next in the high
+    PLAIN    codes  [panels, inputs, 32]
+    BYTES    codes  [panels, groups, 8, 32] int32   a word is four consecutive inputs
+    NIBBLES  codes  [panels, groups, 4, 32] int32   four inputs in the low nibbles, the next four in the high
+
+A quantized format adds its scales, and its zero points if it has them:
+
+             scales [panels, groups, 32] float16
+             zeros  [panels, groups / 2, 32] uint8  an even group in the low nibble, the next in the high
 
 Short panels and groups are filled with zeros.
 """
@@ -18,15 +19,35 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx_ir import DataType
 
-from precast.quantize.formats import FLOAT_FORMATS, FP8, GROUP, Weights, count_groups
+from precast.quantize.formats import GROUP, Format, Packing, count_groups
+from precast.quantize.weight import Weight
 from precast.runtime.plan.manifest import PAGE_SIZE, TensorType
-from precast.targets.ops import Cache, Matrix
+from precast.targets.ops import Cache, MatrixOperand
 
 PANEL = 32
-WORDS_PER_GROUP = {"int8": GROUP // 4, "fp8": GROUP // 4, "int4": GROUP // 8}
+WORDS_PER_GROUP = {Packing.BYTES: GROUP // 4, Packing.NIBBLES: GROUP // 8}
 WIDEST_VECTOR = 16
 KEYS, VALUES = 0, 1
+
+DECODED = {
+    (Packing.PLAIN, DataType.FLOAT, None, False),
+    (Packing.PLAIN, DataType.FLOAT16, None, False),
+    (Packing.PLAIN, DataType.BFLOAT16, None, False),
+    (Packing.BYTES, DataType.INT8, DataType.FLOAT16, False),
+    (Packing.BYTES, DataType.FLOAT8E4M3FN, DataType.FLOAT16, False),
+    (Packing.NIBBLES, DataType.UINT4, DataType.FLOAT16, True),
+}
+"""Each packing, code type, scale type and presence of zero points that the kernels' loads decode."""
+
+
+def packing_of(format: Format) -> Packing:
+    """Return a format's packing. Refuse a format that the loads would misread as another."""
+    properties = (format.packing, format.code_type, format.scale_type, format.has_zeros)
+    if format.packing is None or properties not in DECODED:
+        raise NotImplementedError(f"No kernel decodes the weight format {format.name}.")
+    return format.packing
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -60,39 +81,44 @@ class PanelLayout:
     name = "panels"
     version = 1
 
-    def matrix_tensors(self, matrix: Matrix) -> list[TensorType]:
-        panels, groups = count_panels(matrix.outputs), count_groups(matrix.inputs)
-        if matrix.format in FLOAT_FORMATS:
+    def matrix_tensors(self, matrix: MatrixOperand) -> list[TensorType]:
+        format = matrix.format
+        packing = packing_of(format)
+        panels = count_panels(matrix.outputs)
+        groups = count_groups(matrix.inputs)
+        if packing is Packing.PLAIN:
             # bfloat16 travels as its bits, so that the runtime needs no type that NumPy lacks.
-            dtype = "uint16" if matrix.format == "bfloat16" else matrix.format
+            dtype = "uint16" if format.code_type == DataType.BFLOAT16 else format.code_dtype.name
             return [TensorType((panels, matrix.inputs, PANEL), dtype)]
+        codes = TensorType((panels, groups, WORDS_PER_GROUP[packing], PANEL), "int32")
         scales = TensorType((panels, groups, PANEL), "float16")
-        tensors = [TensorType((panels, groups, WORDS_PER_GROUP[matrix.format], PANEL), "int32"), scales]
-        if matrix.format == "int4":
-            tensors.append(TensorType((panels, round_up(groups, 2) // 2, PANEL), "uint8"))
-        return tensors
+        zeros = TensorType((panels, round_up(groups, 2) // 2, PANEL), "uint8")
+        return [codes, scales, zeros] if format.has_zeros else [codes, scales]
 
-    def pack(self, matrix: Matrix, weights: Weights) -> list[NDArray[Any]]:
-        by_output = [weights.codes]
-        if weights.scales is not None:
-            by_output = [_pad(weights.codes, 1, GROUP), weights.scales]
-        if weights.zeros is not None:
+    def pack(self, matrix: MatrixOperand, weight: Weight) -> list[NDArray[Any]]:
+        assert weight.format == matrix.format
+        packing = packing_of(matrix.format)
+        by_output = weight.arrays()
+        if packing is not Packing.PLAIN:
+            by_output[0] = _pad(by_output[0], 1, GROUP)
+        if packing is Packing.NIBBLES:
             by_output[0] = _join_nibbles(by_output[0], run=4)
-            by_output.append(_join_nibbles(_pad(weights.zeros, 1, 2), run=1))
+        if matrix.format.has_zeros:
+            by_output[2] = _join_nibbles(_pad(by_output[2], 1, 2), run=1)
         return [
             _to_panels(np.ascontiguousarray(array).view(tensor.dtype)).reshape(tensor.shape)
             for array, tensor in zip(by_output, self.matrix_tensors(matrix), strict=True)
         ]
 
-    def unpack(self, matrix: Matrix, tensors: list[NDArray[Any]]) -> Weights:
-        codes, *rest = (_from_panels(tensor)[: matrix.outputs] for tensor in tensors)
-        if matrix.format in FLOAT_FORMATS:
-            return Weights(codes.view(FLOAT_FORMATS[matrix.format]))
-        if matrix.format != "int4":
-            return Weights(codes.view(FP8 if matrix.format == "fp8" else np.int8)[:, : matrix.inputs], rest[0])
-        scales, zeros = rest
-        codes = _split_nibbles(codes.view(np.uint8), run=4)
-        return Weights(codes[:, : matrix.inputs], scales, _split_nibbles(zeros, run=1)[:, : scales.shape[1]])
+    def unpack(self, matrix: MatrixOperand, tensors: list[NDArray[Any]]) -> Weight:
+        format = matrix.format
+        codes, *by_group = (_from_panels(tensor)[: matrix.outputs] for tensor in tensors)
+        codes = codes.view(format.code_dtype)
+        if packing_of(format) is Packing.NIBBLES:
+            codes = _split_nibbles(codes, run=4)
+        if format.has_zeros:
+            by_group[1] = _split_nibbles(by_group[1], run=1)[:, : count_groups(matrix.inputs)]
+        return Weight.of(format, codes[:, : matrix.inputs], *by_group)
 
     def page(self, cache: Cache) -> TensorType:
         """[head, keys or values, ...]: keys as [feature, slot] and values as [slot, feature].

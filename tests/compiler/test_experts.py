@@ -42,9 +42,9 @@ def test_experts_are_found_by_their_wiring_and_only_the_router_stays_float(graph
     edit = Editor(graph.parent, tmp_path / "onnx")
     edit.forget_names()
     program = calls(edit.save())
-    layer = "Linear Attend Linear Normalize Linear Route Experts"
-    assert " ".join(type(op).__name__ for op in program[2:9]) == layer
-    formats = [[x.format for x in ops.inputs(op) if isinstance(x, ops.Matrix)] for op in program[6:9]]
+    layer = "Linear Sinusoid Sinusoid Attend Linear Normalize Linear Route Experts"
+    assert " ".join(type(op).__name__ for op in program[2:11]) == layer
+    formats = [[x.format.name for x in ops.inputs(op) if isinstance(x, ops.MatrixOperand)] for op in program[8:11]]
     assert formats == [["float32"], [], ["int4"] * 3]
 
 

@@ -67,13 +67,17 @@ def test_llama_3_needs_its_rope_tensor(tmp_path):
 def test_types_that_our_formats_hold_keep_their_values_whatever_quant_is(tmp_path):
     graph = ir.load(export_model(FOLDER / "mixed.gguf", tmp_path / "out", quant="fp8"))
     constants = read_program(graph, 256).constants
-    kept = [(x.format, constants[x].read()) for x in constants if isinstance(x, ops.Matrix) and x.format != "fp8"]
+    kept = [
+        (x.format.name, constants[x].read())
+        for x in constants
+        if isinstance(x, ops.MatrixOperand) and x.format.name != "fp8"
+    ]
     stored = {tensor.name: tensor for tensor in read("mixed")[0].tensors}
     wanted = {"token_embd": "Q4_0", "blk.0.attn_q": "Q4_0", "blk.0.attn_output": "Q5_0", "blk.0.ffn_down": "IQ4_NL"}
     for (name, kind), (format, weights) in zip(wanted.items(), kept, strict=True):
         tensor = stored[f"{name}.weight"]
         assert (tensor.tensor_type.name, format) == (kind, "int4" if kind == "Q4_0" else "int8")
-        assert (weights.scales < 0).any()
+        assert (weights.scales() < 0).any()
         values = gguf.dequantize(tensor.data, tensor.tensor_type)
         assert sorted(weights.dequantize().tolist()) == sorted(values.tolist())  # the rows of q change places
 

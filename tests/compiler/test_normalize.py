@@ -38,7 +38,7 @@ def read(path, max_context=None, display=None):
 
 
 def formats(program):
-    return [x.format for x in program.constants if isinstance(x, ops.Matrix)]
+    return [x.format.name for x in program.constants if isinstance(x, ops.MatrixOperand)]
 
 
 def nodes(graph, op_type):

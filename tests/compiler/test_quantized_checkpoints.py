@@ -71,7 +71,7 @@ def test_every_matrix_keeps_its_values_and_its_width(fixture, tmp_path):
     for node in model.graph:
         if node.name in expected:
             assert np.abs(product(node) - expected.pop(node.name)).max() < (2e-3 if rounded else 1e-6)
-    matrices = [x.format for x in read_program(model, context).constants if isinstance(x, ops.Matrix)]
+    matrices = [x.format.name for x in read_program(model, context).constants if isinstance(x, ops.MatrixOperand)]
     assert not expected and matrices[1:-1] == [FORMATS[fixture]] * 7
 
 

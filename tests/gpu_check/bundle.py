@@ -24,12 +24,14 @@ from oracles import onnx_logits  # noqa: E402
 from precast.compiler import compile_model, export_model  # noqa: E402
 from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint  # noqa: E402
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint  # noqa: E402
+from precast.compiler.graph.weights import replace_weight  # noqa: E402
 from precast.compiler.lower.program import read_program  # noqa: E402
 from precast.compiler.plan import writer  # noqa: E402
 from precast.compiler.plan.package import copy_runtime  # noqa: E402
 from precast.compiler.progress import Progress  # noqa: E402
+from precast.compiler.quantization.weights import default_formats  # noqa: E402
 from precast.compiler.source.folder import ModelFolder  # noqa: E402
-from precast.quantize.graph import GraphQuantizer, default_format, find_weights  # noqa: E402
+from precast.quantize.weight import Weight  # noqa: E402
 from precast.runtime.system.gpus import cuda_package  # noqa: E402
 from precast.targets.registry import find_targets  # noqa: E402
 
@@ -72,9 +74,8 @@ def write_weightless_plan(folder, shapes, quant, targets, scratch):
     source = ModelFolder(scratch / "large")
     decoder, _ = describe_checkpoint(source)
     model = decoder.export(Checkpoint.open(source))
-    quantizer = GraphQuantizer(model.graph)
-    for weight in find_weights(model.graph):
-        quantizer.replace(weight, default_format(weight, quant), None)
+    for site, format in default_formats(model, quant).items():
+        replace_weight(model.graph, site, Weight.deferred(format, site.shape, None))
     folder.mkdir(parents=True)
     writer = WeightlessWriter(folder, read_program(model, decoder.context.default), Progress(False))
     writer.write_tokenizer(tiny.tokenizer_files())

@@ -10,10 +10,11 @@ from precast.compiler.frontend.model import Model
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.weights import Calibration, default_formats, measure_weights, quantized
 from precast.compiler.source.find import find_source
-from precast.quantize.gptq import Feedback, round_with_feedback
-from precast.quantize.graph import Weight
+from precast.quantize.formats import FP8, INT4, INT8
+from precast.quantize.gptq import FactoredHessian, quantize_gptq
+from precast.quantize.graph import WeightSite
 from precast.quantize.mixed_precision import choose_mix
-from precast.quantize.rtn import round_matrix
+from precast.quantize.rtn import quantize_rtn
 from precast.quantize.stages import StageRunner, first_state, split_stages
 
 QUIET = Progress(visible=False)
@@ -31,20 +32,20 @@ def logits(model, tokens=tiny.TOKENS):
     return next(iter(states[0].values()))[0]
 
 
-@pytest.mark.parametrize("format", ["int4", "int8", "fp8"])
-def test_feedback_cuts_the_error_on_correlated_inputs(format):
+@pytest.mark.parametrize("format", [INT4, INT8, FP8], ids=lambda format: format.name)
+def test_gptq_cuts_the_error_on_correlated_inputs(format):
     random = np.random.RandomState(0)
     inputs = random.normal(size=(999, 20)) @ random.normal(size=(20, 100)) + random.normal(size=(999, 100))
     matrix = random.normal(size=(600, 100)).astype(np.float32)
     with ThreadPoolExecutor(1) as workers:
-        plain = round_matrix(matrix, format, workers)
-    fed = round_with_feedback(matrix.T.copy(), format, Feedback.of((inputs.T @ inputs).astype(np.float32)))
+        plain = quantize_rtn(matrix, format, workers)
+    fed = quantize_gptq(matrix.T.copy(), format, FactoredHessian.of((inputs.T @ inputs).astype(np.float32)))
     errors = [np.square(inputs @ (x.dequantize() - matrix).T).sum() for x in (plain, fed)]
-    assert errors[1] < 0.4 * errors[0] and fed.codes.dtype == plain.codes.dtype
+    assert errors[1] < 0.4 * errors[0] and fed.codes().dtype == plain.codes().dtype
 
 
 @pytest.mark.parametrize("variant", ["plain", "tied_wide_heads"])
-def test_folded_gains_leave_the_model_the_same(variant, tmp_path):
+def test_folded_smoothing_scales_leave_the_model_the_same(variant, tmp_path):
     """At int8 the rounding is too fine to hide a gain that went to the wrong place."""
     folder = tiny.write_checkpoint(tmp_path, tiny.VARIANTS[variant][0])
     expected, model = logits(read(folder)), read(folder)
@@ -63,7 +64,7 @@ def test_sensitivity_follows_what_each_weight_alone_does(checkpoint):
     expected = logits(read(checkpoint), SAMPLE[0])
     for name, predicted in sensitivity.items():
         model = read(checkpoint)
-        with quantized(model, {x: "int4" for x in default_formats(model, "int4") if x.name == name}, QUIET):
+        with quantized(model, {x: INT4 for x in default_formats(model, "int4") if x.name == name}, QUIET):
             assert 0.5 < predicted / divergence(expected, logits(model, SAMPLE[0])).mean() < 2
     assert max(sensitivity.values()) > 4 * min(sensitivity.values())
 
@@ -71,11 +72,11 @@ def test_sensitivity_follows_what_each_weight_alone_does(checkpoint):
 def search(budget, floor=0.0):
     """Forty weights of one size, whose true losses are three times the predicted ones."""
     tensor = ir.Tensor(np.zeros((2, 2), np.float16))
-    losses = {Weight(ir.val(f"w{i}", const_value=tensor), False, False): 0.001 * (i + 1) for i in range(40)}
+    losses = {WeightSite(ir.val(f"w{i}", const_value=tensor), False, False): 0.001 * (i + 1) for i in range(40)}
     scores = []
 
     def score(formats):
-        scores.append(floor + sum(3 * losses[x] / (1 if format == "int4" else 100) for x, format in formats.items()))
+        scores.append(floor + sum(3 * losses[x] / (1 if format == INT4 else 100) for x, format in formats.items()))
         return scores[-1]
 
     chosen = choose_mix(losses, budget, score, trials=5)
@@ -84,8 +85,8 @@ def search(budget, floor=0.0):
 
 def test_the_mix_widens_the_most_sensitive_weights_and_no_more():
     formats, reached, scores = search(0.66)
-    assert formats == ["int4"] * 20 + ["int8"] * 20 and reached <= 0.66 and len(scores) <= 5
-    assert set(search(5)[0]) == {"int4"}
+    assert formats == [INT4] * 20 + [INT8] * 20 and reached <= 0.66 and len(scores) <= 5
+    assert set(search(5)[0]) == {INT4}
     formats, reached, _ = search(0.01)
     assert formats[-1] is None and 0.008 < reached <= 0.01
 

@@ -3,28 +3,30 @@
 import numpy as np
 from tvm import relax
 
-from precast.quantize.formats import FLOAT_FORMATS, FP8, GROUP, Weights, count_groups
+from precast.quantize.formats import GROUP, count_groups
+from precast.quantize.weight import Weight
 from precast.runtime.executor import native
 from precast.runtime.executor.cpu.threads import ThreadPool
 from precast.runtime.plan.manifest import PAGE_SIZE
 from precast.runtime.system.memory import reserve
 
-FORMATS = ["int4", "int8", "fp8", *FLOAT_FORMATS]
 MAX_TOKENS = 256
 
 
 def random_weights(matrix, random):
     """Integer codes cover their whole range, -128 included."""
     shape, groups = (matrix.outputs, matrix.inputs), (matrix.outputs, count_groups(matrix.inputs))
-    if matrix.format in FLOAT_FORMATS:
-        return Weights(random.normal(size=shape).astype(FLOAT_FORMATS[matrix.format]))
+    format = matrix.format
+    if not format.is_quantized:
+        return Weight.of(format, random.normal(size=shape).astype(format.code_dtype))
     scales = random.uniform(0.5, 1, groups).astype(np.float16)
-    if matrix.format == "fp8":
+    if not format.is_integer:
         codes = random.integers(0, 127, shape, np.uint8) | random.choice(np.array([0, 128], np.uint8), shape)
-        return Weights(codes.view(FP8), scales / 64)
-    if matrix.format == "int8":
-        return Weights(random.integers(-128, 128, shape, np.int8), scales / 64)
-    return Weights(random.integers(0, 16, shape, np.uint8), scales / 4, random.integers(0, 16, groups, np.uint8))
+        return Weight.of(format, codes.view(format.code_dtype), scales / 64)
+    if not format.has_zeros:
+        return Weight.of(format, random.integers(-128, 128, shape, np.int8), scales / 64)
+    codes, zeros = (random.integers(0, 2**format.bits, size, np.uint8) for size in (shape, groups))
+    return Weight.of(format, codes, scales / 4, zeros)
 
 
 def round_activations(rows):

@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 from single_kernels import MAX_TOKENS, Kernels, build_library, random_weights, round_activations
 
+from precast.quantize.formats import FORMATS
 from precast.targets import ops
 from precast.targets.registry import find_targets
 
 EXPERTS, CHOSEN, WIDTH, INNER = 7, 3, 40, 96
 X, SCORES, ROUTING = ops.Rows("x", WIDTH), ops.Rows("scores", EXPERTS), ops.Rows("routing", EXPERTS)
-UP, DOWN = ops.Matrix("up", "float32", EXPERTS * INNER, WIDTH), ops.Matrix("down", "int4", EXPERTS * 64, INNER)
+UP, DOWN = (
+    ops.MatrixOperand("up", FORMATS["float32"], EXPERTS * INNER, WIDTH),
+    ops.MatrixOperand("down", FORMATS["int4"], EXPERTS * 64, INNER),
+)
 OPS = {
     "route": ops.Route((ROUTING,), SCORES, CHOSEN, normalized=True),
     "mix": ops.Experts((ops.Rows("y", WIDTH),), X, ROUTING, CHOSEN, ops.Apply("Max", (UP, 0.0)), DOWN, DOWN),
@@ -39,10 +43,10 @@ def test_only_chosen_experts_count_and_a_token_has_the_same_bits_in_any_batch(ke
     x, scores = (random.normal(size=(MAX_TOKENS, width)).astype(np.float32) for width in (WIDTH, EXPERTS))
     scores[:, 1], scores[:, 4] = 3, -9  # all take one expert, and none another
     up, down, routing = random_weights(UP, random), random_weights(DOWN, random), route(kernels, scores)
-    hidden = np.maximum(x @ up.codes.T, 0).reshape(MAX_TOKENS, EXPERTS, INNER)
+    hidden = np.maximum(x @ up.codes().T, 0).reshape(MAX_TOKENS, EXPERTS, INNER)
     matrices = down.dequantize().reshape(EXPERTS, 64, INNER)[:, :WIDTH]
     expected = sum(routing[:, [e]] * (round_activations(hidden[:, e]) @ matrices[e].T) for e in range(EXPERTS))
-    up.codes[4 * INNER : 5 * INNER] = down.scales[4 * 64 : 5 * 64] = np.nan
+    up.codes()[4 * INNER : 5 * INNER] = down.scales()[4 * 64 : 5 * 64] = np.nan
     packed = [*TARGET.layout.pack(UP, up), *TARGET.layout.pack(DOWN, down)]
 
     def mix(rows):

@@ -11,7 +11,6 @@ import qemu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from single_kernels import (
-    FORMATS,
     MAX_TOKENS,
     Kernels,
     aligned,
@@ -22,14 +21,15 @@ from single_kernels import (
     scattered_tables,
 )
 
-from precast.quantize.formats import INTEGER_FORMATS, Weights
+from precast.quantize.formats import FORMATS
+from precast.quantize.weight import Weight
 from precast.targets import ops
 from precast.targets.cpu import isa
 from precast.targets.cpu.target import CpuTarget
 from precast.targets.layout.panels import PanelLayout
 
-MATRICES = {format: ops.Matrix("w", format, 100, 172) for format in FORMATS}
-WIDE = (ops.Matrix("a", "int4", 13 * 32 - 20, 40), ops.Matrix("b", "int8", 5 * 32, 40))
+MATRICES = {name: ops.MatrixOperand("w", format, 100, 172) for name, format in FORMATS.items()}
+WIDE = (ops.MatrixOperand("a", FORMATS["int4"], 13 * 32 - 20, 40), ops.MatrixOperand("b", FORMATS["int8"], 5 * 32, 40))
 HEAD_SHAPES = {
     "grouped": (6, 2, 64, None, None, "float16"),
     "odd": (2, 2, 20, 5.0, 270, "float16"),
@@ -81,14 +81,14 @@ def multiply(kernels, format, rows, weights):
     return kernels.call(f"mul_{format}", [rows, *PanelLayout().pack(MATRICES[format], weights)], (len(rows), 100))
 
 
-@given(st.sampled_from(FORMATS), st.integers(1, 70), st.sampled_from([1e-6, 1, 30000]), seeds)
+@given(st.sampled_from(list(FORMATS)), st.integers(1, 70), st.sampled_from([1e-6, 1, 30000]), seeds)
 def test_a_product_matches_numpy_and_is_the_same_alone(kernels, format, tokens, scale, seed):
     random = np.random.default_rng(seed)
     weights, rows = random_weights(MATRICES[format], random), random.normal(size=(tokens, 172)) * scale
     rows = (0.1 * rows + 0.9 * round_activations(rows)).astype(np.float32)  # clear of ties, which may round either way
     rows[0, :32] = 0
     actual = multiply(kernels, format, rows, weights)
-    expected = (round_activations(rows) if format in INTEGER_FORMATS else rows) @ weights.dequantize().T.astype("f8")
+    expected = (round_activations(rows) if FORMATS[format].is_integer else rows) @ weights.dequantize().T.astype("f8")
     assert np.linalg.norm(actual - expected) < 2e-6 * np.linalg.norm(expected)
     for token in (0, tokens // 2, tokens - 1):
         assert np.array_equal(multiply(kernels, format, rows[token : token + 1], weights)[0], actual[token])
@@ -96,8 +96,8 @@ def test_a_product_matches_numpy_and_is_the_same_alone(kernels, format, tokens, 
 
 @pytest.mark.parametrize(("format", "code"), [("int8", np.int8(-128)), ("int8", np.int8(127)), ("int4", np.uint8(15))])
 def test_the_largest_codes_do_not_saturate(kernels, format, code):
-    zeros = np.zeros((100, 6), np.uint8) if format == "int4" else None
-    weights = Weights(np.full((100, 172), code), np.ones((100, 6), np.float16), zeros)
+    zeros = [np.zeros((100, 6), np.uint8)] if format == "int4" else []
+    weights = Weight.of(FORMATS[format], np.full((100, 172), code), np.ones((100, 6), np.float16), *zeros)
     rows = np.repeat(np.array([[1], [-1], [1], [-1], [-1]], np.float32), 172, axis=1)
     np.testing.assert_allclose(multiply(kernels, format, rows, weights), rows[:, :100] * 172.0 * code, rtol=1e-6)
 

@@ -13,6 +13,7 @@ from code_objects import AMDGPU, CUDA, amd_metadata, embedded_image
 from precast.compiler import compile_model
 from precast.compiler.lower.emit import emit_module
 from precast.compiler.lower.program import Program
+from precast.quantize.formats import FORMATS
 from precast.runtime import Engine, OptionError, PlanError
 from precast.runtime.system.gpus import cuda_package
 from precast.targets import ops
@@ -25,19 +26,32 @@ WITH_EXPERTS = ("cuda-sm90", "rocm-gfx942")  # they are slow to build, and are m
 def every_format(*, experts):
     """A Llama-8B's widths and heads, with a matmul in each format, two in one kernel, and both kinds of cache."""
     x, y, keys = ops.Rows("x", 4096), ops.Rows("y", 4096), ops.Rows("keys", 1024)
-    gate, up = ops.Matrix("gate", "int4", 1024, 4096), ops.Matrix("up", "int4", 1024, 4096)
+    gate, up = (
+        ops.MatrixOperand("gate", FORMATS["int4"], 1024, 4096),
+        ops.MatrixOperand("up", FORMATS["int4"], 1024, 4096),
+    )
     norm = ops.Norm(ops.Array("norm", (4096,)), 1e-5)
-    calls = [ops.Embed((x,), ops.Matrix("table", "int8", 64, 4096))]
+    calls = [ops.Embed((x,), ops.MatrixOperand("table", FORMATS["int8"], 64, 4096))]
     calls += [ops.Linear((keys,), x, (ops.Apply("Mul", (ops.Apply("Sigmoid", (gate,)), up)),), norm)]
     calls += [ops.Attend((y,), x, keys, keys, ops.Cache(dtype, 8, 128, dtype), 0.1) for dtype in ("float16", "int8")]
     if experts:
-        scores, routing, down = ops.Rows("scores", 8), ops.Rows("routing", 8), ops.Matrix("down", "int4", 8 * 4096, 128)
-        calls += [ops.Embed((scores,), ops.Matrix("scores", "float32", 64, 8)), ops.Route((routing,), scores, 2, True)]
+        scores, routing, down = (
+            ops.Rows("scores", 8),
+            ops.Rows("routing", 8),
+            ops.MatrixOperand("down", FORMATS["int4"], 8 * 4096, 128),
+        )
+        calls += [
+            ops.Embed((scores,), ops.MatrixOperand("scores", FORMATS["float32"], 64, 8)),
+            ops.Route((routing,), scores, 2, True),
+        ]
         calls += [ops.Experts((y,), x, routing, 2, ops.Apply("Mul", (gate, up)), down, down)]
     calls += [
-        ops.Linear((y,), x, (ops.Matrix(f, f, 4096, 4096),)) for f in ("int8", "fp8", "float32", "float16", "bfloat16")
+        ops.Linear((y,), x, (ops.MatrixOperand(f, FORMATS[f], 4096, 4096),))
+        for f in ("int8", "fp8", "float32", "float16", "bfloat16")
     ]
-    constants = [operand for operand in ops.operands(tuple(calls)) if isinstance(operand, ops.Array | ops.Matrix)]
+    constants = [
+        operand for operand in ops.operands(tuple(calls)) if isinstance(operand, ops.Array | ops.MatrixOperand)
+    ]
     return Program(calls, dict.fromkeys(constants), 4096)
 
 

@@ -1,17 +1,18 @@
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from single_kernels import FORMATS, random_weights
+from single_kernels import random_weights
 
+from precast.quantize.formats import FORMATS
 from precast.targets.layout.panels import PanelLayout
-from precast.targets.ops import Matrix
+from precast.targets.ops import MatrixOperand
 
 
-@given(st.sampled_from(FORMATS), st.integers(1, 100), st.integers(1, 200))
+@given(st.sampled_from(list(FORMATS.values())), st.integers(1, 100), st.integers(1, 200))
 def test_unpacking_gives_back_every_bit(format, outputs, inputs):
-    matrix, layout = Matrix("w", format, outputs, inputs), PanelLayout()
+    matrix, layout = MatrixOperand("w", format, outputs, inputs), PanelLayout()
     weights = random_weights(matrix, np.random.default_rng(inputs))
     packed = layout.pack(matrix, weights)
     assert [(x.shape, x.dtype.name) for x in packed] == [(x.shape, x.dtype) for x in layout.matrix_tensors(matrix)]
-    for original, restored in zip(vars(weights).values(), vars(layout.unpack(matrix, packed)).values(), strict=True):
-        assert original is restored is None or (original.dtype == restored.dtype and np.array_equal(original, restored))
+    for original, restored in zip(weights.arrays(), layout.unpack(matrix, packed).arrays(), strict=True):
+        assert original.dtype == restored.dtype and np.array_equal(original, restored)

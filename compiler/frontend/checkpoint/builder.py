@@ -1,20 +1,20 @@
 """Write a canonical ONNX graph whose weights stay in their checkpoint until they are needed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
-from precast.compiler.frontend.checkpoint.matrices import Floats, keep_outputs
-from precast.compiler.frontend.checkpoint.quantized.stored import Held, Scheme, Stored
+from precast.compiler.frontend.checkpoint.quantized.scheme import Scheme
 from precast.compiler.frontend.checkpoint.rope import Rope
-from precast.compiler.frontend.onnx.context import ContextLimits
-from precast.compiler.graph.canonical import FLOAT, CanonicalGraph
-from precast.compiler.graph.onnx_file import lazy_tensor
-from precast.quantize.formats import GROUP, count_groups
-from precast.quantize.graph import CODE_TYPES
+from precast.compiler.graph.canonical import CanonicalGraph
+from precast.compiler.graph.context import ContextLimits
+from precast.compiler.graph.foreign_weights import convert
+from precast.compiler.graph.weights import write_weight
+from precast.quantize.formats import format_of
+from precast.quantize.weight import Weight
 
 
 class GraphBuilder:
@@ -59,29 +59,32 @@ class GraphBuilder:
         return self.constant(name, values + np.float32(offset) if offset else values)
 
     def matrix(self, name: str, shape: tuple[int, int]) -> ir.Value:
-        """One of the checkpoint's tables."""
-        stored = self.checkpoint.take(name, shape)
-        return self._widened(lazy_tensor(name, stored.dtype, shape, stored.read))
+        """Add one of the checkpoint's tables."""
+        tensor = self.checkpoint.take(name, shape)
+        return write_weight(
+            self._canonical.graph, name, Weight(format_of(tensor.dtype), shape, tensor.read), transposed=False
+        )
 
-    def find(self, module: str, inputs: int, outputs: int, *, by_input: bool = False) -> Floats | Stored:
-        """A module's matrix. One that is stored `by_input` is [inputs, outputs], unless it is quantized."""
-        if self._scheme and (stored := self._scheme(self.checkpoint, module, outputs, inputs)):
-            return stored
+    def find(self, module: str, inputs: int, outputs: int, *, by_input: bool = False) -> Weight:
+        """Return a module's weight. One that is stored `by_input` is [inputs, outputs], unless it is quantized."""
+        if self._scheme and (quantized := self._scheme(self.checkpoint, module, outputs, inputs)):
+            return quantized
         tensor = self.checkpoint.take_matrix(module, outputs, inputs, by_input=by_input)
-        return Floats(tensor.dtype, (lambda: tensor.read().T) if by_input else tensor.read)
+        read = (lambda: tensor.read().T) if by_input else tensor.read
+        return Weight(format_of(tensor.dtype), (outputs, inputs), read)
 
-    def product(self, name: str, x: ir.Value, shape: tuple[int, int], matrix: Floats | Stored) -> ir.Value:
-        """Multiply by a matrix. `shape` is its inputs and its outputs."""
-        if isinstance(matrix, Stored):
-            return self._quantized_product(name, x, shape, matrix)
-        weight = self._widened(lazy_tensor(f"{name}.weight", matrix.dtype, shape, lambda: matrix.read().T))
-        return self.op(name, "MatMul", x, weight)
+    def matmul(self, name: str, x: ir.Value, weight: Weight) -> ir.Value:
+        """Multiply by a weight."""
+        if weight.format.is_quantized:
+            return self._quantized_matmul(name, x, weight)
+        matrix = write_weight(self._canonical.graph, f"{name}.weight", weight, transposed=True)
+        return self.op(name, "MatMul", x, matrix)
 
     def linear(
         self, module: str, x: ir.Value, inputs: int, outputs: int, *, bias: bool = False, by_input: bool = False
     ) -> ir.Value:
         """A `torch.nn.Linear`."""
-        product = self.product(module, x, (inputs, outputs), self.find(module, inputs, outputs, by_input=by_input))
+        product = self.matmul(module, x, self.find(module, inputs, outputs, by_input=by_input))
         return self.op(f"{module}.biased", "Add", product, self.vector(f"{module}.bias", outputs)) if bias else product
 
     def fused_linear(
@@ -92,7 +95,7 @@ class GraphBuilder:
         whole = self.find(module, inputs, outputs, by_input=by_input)
         for part, size in sizes.items():
             name, kept, start = f"{module}.{part}", slice(start, start + size), start + size
-            result = self.product(name, x, (inputs, size), keep_outputs(whole, kept))
+            result = self.matmul(name, x, whole.take_outputs(kept))
             if bias:
                 own = self.checkpoint.take(f"{module}.bias", (outputs,)).read()[kept].astype(np.float32)
                 result = self.op(f"{name}.biased", "Add", result, self.constant(f"{name}.bias", own))
@@ -114,34 +117,22 @@ class GraphBuilder:
         self.checkpoint.require_all_used()
         return self._canonical.finish(logits, vocabulary)
 
-    def _widened(self, tensor: ir.TensorProtocol) -> ir.Value:
-        """A weight keeps its stored type, and a `Cast` widens it."""
-        value = self._canonical.initializer(tensor)
-        return value if tensor.dtype == FLOAT else self.op(f"{tensor.name}.float", "Cast", value, to=FLOAT)
-
-    def _quantized_product(self, module: str, x: ir.Value, shape: tuple[int, int], stored: Stored) -> ir.Value:
-        """The nodes that `quantize/` would write, with a `Gather` before and a `Mul` after where they are needed."""
-        held, name, group_shape = Held(module, stored), f"{module}.weight", (count_groups(shape[0]), shape[1])
-        self.checkpoint.note(f"The checkpoint's {stored.format} weights are not quantized again, whatever --quant is.")
-        if not held.exact:
-            self.checkpoint.note("The checkpoint's group scales are rounded to float16, by up to 0.05% each.")
-
-        def part(role: str, dtype: ir.DataType, extent: tuple[int, int], read: Callable[[], Any]) -> ir.Value:
-            return self._canonical.initializer(
-                lazy_tensor(f"{name}.{role}", dtype, extent, lambda: read().view(dtype.numpy()).T)
-            )
-
-        codes = part("codes", CODE_TYPES[stored.format], shape, held.codes)
-        scales = part("scales", ir.DataType.FLOAT16, group_shape, held.scales)
-        parts = [codes, self.op(f"{name}.wide_scales", "Cast", scales, to=FLOAT)]
-        parts += [part("zeros", ir.DataType.UINT4, group_shape, held.zeros)] if stored.zeros else []
-        matrix = self.op(f"{name}.dequantized", "DequantizeLinear", *parts, axis=0, block_size=GROUP)
-        if held.order is not None:
-            if (key := (x, held.order.tobytes())) not in self._reordered:  # siblings that share it stay one kernel
-                order = self.constant(f"{module}.order", held.order.astype(np.int32))
+    def _quantized_matmul(self, module: str, x: ir.Value, foreign: Weight) -> ir.Value:
+        """Multiply by a weight of the checkpoint's own, with a `Gather` before and a `Mul` after if it needs them."""
+        converted = convert(module, foreign, scale_each_output=True)
+        note = self.checkpoint.note
+        note(f"The checkpoint's {foreign.format.name} weights are not quantized again, whatever --quant is.")
+        if converted.scale_error:
+            note("The checkpoint's group scales are rounded to float16, by up to 0.05% each.")
+        matrix = write_weight(self._canonical.graph, f"{module}.weight", converted.weight, transposed=True)
+        if converted.input_order is not None:
+            key = (x, converted.input_order.tobytes())
+            if key not in self._reordered:  # siblings that share an order stay in one kernel
+                order = self.constant(f"{module}.order", converted.input_order.astype(np.int32))
                 self._reordered[key] = self.op(f"{module}.reordered", "Gather", x, order, axis=-1)
             x = self._reordered[key]
         product = self.op(module, "MatMul", x, matrix)
-        if held.gains is None:
+        if converted.output_scales is None:
             return product
-        return self.op(f"{module}.scaled", "Mul", product, self.constant(f"{module}.gains", held.gains))
+        scales = self.constant(f"{module}.output_scales", converted.output_scales)
+        return self.op(f"{module}.scaled", "Mul", product, scales)

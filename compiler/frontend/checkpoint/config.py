@@ -3,7 +3,7 @@
 import re
 from typing import Any, TypeVar
 
-from precast.compiler.frontend.onnx.context import MAX_POSITIONS
+from precast.compiler.graph.context import MAX_POSITIONS
 from precast.runtime.errors import ModelError
 
 Value = TypeVar("Value", int, float, bool, str, dict[str, Any], list[Any])

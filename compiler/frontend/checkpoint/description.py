@@ -10,8 +10,8 @@ import onnx_ir as ir
 from precast.compiler.frontend.checkpoint.builder import GraphBuilder
 from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from precast.compiler.frontend.checkpoint.config import Config
-from precast.compiler.frontend.checkpoint.quantized.stored import Scheme
-from precast.compiler.frontend.onnx.context import ContextLimits
+from precast.compiler.frontend.checkpoint.quantized.scheme import Scheme
+from precast.compiler.graph.context import ContextLimits
 
 ACTIVATIONS = ("silu", "swish", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh")
 

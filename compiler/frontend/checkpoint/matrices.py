@@ -1,66 +1,47 @@
-"""A checkpoint's matrices, cut and joined without being read."""
+"""Join the matrices of a layer's experts into one, without reading them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.frontend.checkpoint.quantized.stored import Stored
 from precast.quantize.formats import GROUP
+from precast.quantize.weight import Reader, Weight
 from precast.runtime.errors import ModelError
 
-Reader = Callable[[], NDArray[Any]]
 OUTPUTS, INPUTS = range(2)
 
 
-@dataclass(frozen=True)
-class Floats:
-    """A matrix that is not quantized."""
+def join_experts(name: str, weights: Sequence[Weight], axis: int, padding: int) -> Weight:
+    """Put experts end to end along their `OUTPUTS` or `INPUTS`, each followed by `padding` zeros.
 
-    dtype: ir.DataType
-    read: Reader  # [outputs, inputs]. For `join`, it may be a stack of those
-
-
-def keep_outputs(matrix: Floats | Stored, kept: slice) -> Floats | Stored:
-    """Some of its rows."""
-
-    def cut(read: Reader) -> Reader:
-        return lambda: read()[kept]
-
-    if isinstance(matrix, Floats):
-        return replace(matrix, read=cut(matrix.read))
-    zeros = cut(matrix.zeros) if matrix.zeros else None
-    return replace(matrix, codes=cut(matrix.codes), scales=cut(matrix.scales), zeros=zeros)
-
-
-def join(name: str, matrices: Sequence[Floats | Stored], axis: int, padding: int) -> Floats | Stored:
-    """Experts' matrices end to end along their `OUTPUTS` or `INPUTS`, each followed by `padding` zeros."""
-    floats = [matrix for matrix in matrices if isinstance(matrix, Floats)]
-    if len(floats) == len(matrices) and len({matrix.dtype for matrix in floats}) == 1:
-        return Floats(floats[0].dtype, _joined([matrix.read for matrix in floats], axis, padding))
-    stored = [matrix for matrix in matrices if isinstance(matrix, Stored)]
-    if floats or padding or not all(_alike(matrix, stored[0]) for matrix in stored):
+    A float weight may be a stack of several experts, [experts, outputs, inputs].
+    """
+    first = weights[0]
+    if not all(_are_alike(weight, first) for weight in weights) or (padding and first.format.is_quantized):
         raise ModelError(
             f"The experts of {name} are not all in one format, in groups of {GROUP} consecutive inputs "
             "(act-order is not). Compile from the unquantized model."
         )
-    groups = stored[0].groups
-    if axis == INPUTS:
-        groups = np.concatenate([groups + expert * (int(groups[-1]) + 1) for expert in range(len(stored))])
-    codes, scales = _joined([x.codes for x in stored], axis), _joined([x.scales for x in stored], axis)
-    zeros = [x.zeros for x in stored if x.zeros]
-    return Stored(stored[0].format, codes, scales, _joined(zeros, axis) if zeros else None, groups)
+    experts = sum(math.prod(weight.shape[:-2]) for weight in weights)
+    shape = list(first.shape[-2:])
+    shape[axis] = experts * (shape[axis] + padding)
+    g_idx = first.g_idx
+    if axis == INPUTS and first.format.is_quantized:
+        groups_each = int(first.groups[-1]) + 1
+        g_idx = np.concatenate([first.groups + expert * groups_each for expert in range(experts)])
+    parts = {role: _joined([weight.parts[role] for weight in weights], axis, padding) for role in first.parts}
+    return Weight(first.format, tuple(shape), parts["codes"], parts.get("scales"), parts.get("zeros"), g_idx)
 
 
-def _alike(matrix: Stored, first: Stored) -> bool:
-    in_order = (np.diff(matrix.groups) >= 0).all()
-    return bool(in_order) and matrix.format == first.format and np.array_equal(matrix.groups, first.groups)
+def _are_alike(weight: Weight, first: Weight) -> bool:
+    in_order = bool((np.diff(weight.groups) >= 0).all())
+    return in_order and weight.format == first.format and np.array_equal(weight.groups, first.groups)
 
 
-def _joined(readers: Sequence[Reader], axis: int, padding: int = 0) -> Reader:
+def _joined(readers: Sequence[Reader], axis: int, padding: int) -> Reader:
     def read() -> NDArray[Any]:
         parts = [part for array in (reader() for reader in readers) for part in array.reshape(-1, *array.shape[-2:])]
         widths = [(0, padding if own == axis else 0) for own in (OUTPUTS, INPUTS)]

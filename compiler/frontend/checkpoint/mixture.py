@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from precast.compiler.frontend.checkpoint.builder import GraphBuilder
 from precast.compiler.frontend.checkpoint.config import Config
-from precast.compiler.frontend.checkpoint.matrices import INPUTS, OUTPUTS, Floats, join
-from precast.compiler.frontend.checkpoint.quantized.stored import Stored
-from precast.quantize.formats import GROUP, count_groups
+from precast.compiler.frontend.checkpoint.matrices import INPUTS, OUTPUTS, join_experts
+from precast.quantize.formats import GROUP, count_groups, format_of
+from precast.quantize.weight import Weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +38,12 @@ class Mixture:
         wide, weights = self.experts * padded, self._route(graph, name, x, inputs)
         gates, ups, downs = self._find_stacked(graph, name, inputs) if self.stacked else self._find(graph, name, inputs)
         gate, up = (
-            graph.product(f"{name}.{part}", x, (inputs, wide), join(name, found, OUTPUTS, padded - self.width))
+            graph.matmul(f"{name}.{part}", x, join_experts(name, found, OUTPUTS, padded - self.width))
             for part, found in (("gates", gates), ("ups", ups))
         )
         gated = graph.reshape(graph.op(f"{name}.gated", "Mul", activate(f"{name}.act", gate), up), self.experts, padded)
         weighted = graph.reshape(graph.op(f"{name}.weighted", "Mul", gated, weights), wide)
-        return graph.product(f"{name}.downs", weighted, (wide, inputs), join(name, downs, INPUTS, padded - self.width))
+        return graph.matmul(f"{name}.downs", weighted, join_experts(name, downs, INPUTS, padded - self.width))
 
     def _route(self, graph: GraphBuilder, name: str, x: ir.Value, inputs: int) -> ir.Value:
         """[batch, tokens, experts, 1]."""
@@ -54,21 +54,22 @@ class Mixture:
         weights = graph.op(f"{name}.routing", "ScatterElements", graph.scale(scores, 0), places, shares, axis=-1)
         return graph.reshape(weights, self.experts, 1)
 
-    def _find(self, graph: GraphBuilder, name: str, inputs: int) -> list[list[Floats | Stored]]:
+    def _find(self, graph: GraphBuilder, name: str, inputs: int) -> list[list[Weight]]:
         shapes = [(inputs, self.width), (inputs, self.width), (self.width, inputs)]
         return [
             [graph.find(f"{name}.experts.{expert}.{part}", *shape) for expert in range(self.experts)]
             for part, shape in zip(self.matrices, shapes, strict=True)
         ]
 
-    def _find_stacked(self, graph: GraphBuilder, name: str, inputs: int) -> list[list[Floats | Stored]]:
+    def _find_stacked(self, graph: GraphBuilder, name: str, inputs: int) -> list[list[Weight]]:
         assert self.stacked
         both = graph.checkpoint.take(f"{name}.{self.stacked[0]}.weight", (self.experts, 2 * self.width, inputs))
         down = graph.checkpoint.take(f"{name}.{self.stacked[1]}.weight", (self.experts, inputs, self.width))
+        half = (self.experts, self.width, inputs)
         return [
-            [Floats(both.dtype, lambda: both.read()[:, : self.width])],
-            [Floats(both.dtype, lambda: both.read()[:, self.width :])],
-            [Floats(down.dtype, down.read)],
+            [Weight(format_of(both.dtype), half, lambda: both.read()[:, : self.width])],
+            [Weight(format_of(both.dtype), half, lambda: both.read()[:, self.width :])],
+            [Weight(format_of(down.dtype), down.shape, down.read)],
         ]
 
 

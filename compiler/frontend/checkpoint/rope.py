@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast.compiler.frontend.checkpoint.config import Config
-from precast.compiler.frontend.onnx.context import MAX_POSITIONS, ContextLimits
+from precast.compiler.graph.context import MAX_POSITIONS, ContextLimits
 
 Frequencies = NDArray[np.float64]
 _Scaled = tuple[Frequencies, float]  # and the gain

@@ -12,10 +12,11 @@ from precast.compiler.frontend.checkpoint.families import describe_config
 from precast.compiler.frontend.gguf.architectures import EXPERT_MATRICES, ROPE_DIVISORS, ROUTER, Tensors, as_checkpoint
 from precast.compiler.frontend.gguf.checkpoint import GgufCheckpoint
 from precast.compiler.frontend.gguf.header import read_header
-from precast.compiler.frontend.gguf.tensor import EXACT_FORMATS, FLOAT_TYPES, GgufTensor
+from precast.compiler.frontend.gguf.tensor import EXACT_TYPES, FLOAT_TYPES, GgufTensor
+from precast.compiler.graph.weights import replace_weight
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import Source
-from precast.quantize.graph import GraphQuantizer, find_weights
+from precast.quantize.graph import find_weights
 from precast.runtime.errors import ModelError
 
 
@@ -26,7 +27,7 @@ def read_gguf(source: Source, display: Progress, max_context: int | None) -> ir.
     divisors = tensors.pop(ROPE_DIVISORS, None)
     checkpoint = GgufCheckpoint(header.path, tensors, display.note)
     try:
-        described = replace(describe_config(Config(config)), scheme=checkpoint.read_exact)
+        described = replace(describe_config(Config(config)), scheme=checkpoint.read_quantized)
         described = described.for_context(max_context, display.note)
         if divisors:
             described = _slow_rope(described, divisors)
@@ -40,7 +41,7 @@ def read_gguf(source: Source, display: Progress, max_context: int | None) -> ir.
             f"Cannot read {header.path}: {cause}. Download it again, or compile its checkpoint."
         ) from error
     _keep_tables(model, tensors)
-    if others := sorted({x.type.name for x in tensors.values()} - {x.name for x in FLOAT_TYPES | EXACT_FORMATS}):
+    if others := sorted({x.type.name for x in tensors.values()} - {x.name for x in (*FLOAT_TYPES, *EXACT_TYPES)}):
         display.note(
             f"No format of ours holds {', '.join(others)} exactly, so those weights are unpacked and follow --quant: "
             "in a plan they become int8 by default, and take more room than in the file."
@@ -60,8 +61,7 @@ def _slow_rope(decoder: Description, divisors: GgufTensor) -> Decoder:
 
 
 def _keep_tables(model: ir.Model, tensors: Tensors) -> None:
-    """A `Scheme` reaches only the matrices of linear layers, and GGUF quantizes the embedding too."""
-    quantizer = GraphQuantizer(model.graph)
-    for weight in find_weights(model.graph):
-        if (tensor := tensors.get(weight.name)) and (format := EXACT_FORMATS.get(tensor.type)):
-            quantizer.replace(weight, format, tensor.weights)
+    """Keep a quantized embedding as it is. A `Scheme` reaches only the weights of linear layers."""
+    for site in find_weights(model.graph):
+        if (tensor := tensors.get(site.name)) and tensor.type in EXACT_TYPES:
+            replace_weight(model.graph, site, tensor.as_weight())

@@ -11,12 +11,14 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from precast.compiler.graph.file_tensor import FileTensor
-from precast.quantize.formats import GROUP, Weights
+from precast.compiler.graph.foreign_weights import integer_weight
+from precast.quantize.formats import GROUP, format_of
+from precast.quantize.weight import Weight
 from precast.runtime.errors import ModelError
 
 FLOAT_TYPES = {Type.F32: ir.DataType.FLOAT, Type.F16: ir.DataType.FLOAT16, Type.BF16: ir.DataType.BFLOAT16}
-EXACT_FORMATS = {Type.Q4_0: "int4", Type.Q8_0: "int8", Type.Q5_0: "int8", Type.IQ4_NL: "int8"}
-"""A block of each is a float16 scale and then 32 signed integers, packed in some way."""
+EXACT_TYPES = (Type.Q4_0, Type.Q8_0, Type.Q5_0, Type.IQ4_NL)
+"""The types that a format of the kernels holds exactly. A block of each is a float16 scale and 32 signed integers."""
 OTHER_QUANTIZATION = "Use another quantization of the model, such as Q8_0 or Q4_0."
 Q4_ZERO = 8
 SLAB_ROWS = 1024  # unpacked at a time
@@ -43,7 +45,7 @@ class GgufTensor(FileTensor):
 
     def by_input(self) -> "GgufTensor":
         """As GPT-2's checkpoints have a float matrix. A `Scheme` gives any model's as [outputs, inputs]."""
-        return self if self.type in EXACT_FORMATS else replace(self, shape=self.shape[::-1], transposed=True)
+        return self if self.type in EXACT_TYPES else replace(self, shape=self.shape[::-1], transposed=True)
 
     def read(self) -> NDArray[Any]:
         """Its values as the checkpoint had them."""
@@ -59,24 +61,31 @@ class GgufTensor(FileTensor):
                 raise ModelError(f"{cause}. {OTHER_QUANTIZATION}") from None
         return values - self.excess if self.excess else values
 
-    def codes(self) -> NDArray[Any]:
-        """This and the next three are for a type in `EXACT_FORMATS`, and give what `Weights` has."""
+    def as_weight(self) -> Weight:
+        """Return a matrix of one of `EXACT_TYPES` with its own codes and scales, without reading it."""
+        outputs, inputs = self.shape
+        if self.type != Type.Q4_0:
+            return Weight(format_of(ir.DataType.INT8), self.shape, self._signed_codes, self._scales)
+        return integer_weight(
+            4,
+            (outputs, inputs),
+            lambda: (self._signed_codes() + Q4_ZERO).view(np.uint8),
+            self._scales,
+            lambda: np.full((outputs, inputs // GROUP), Q4_ZERO, np.uint8),
+            np.arange(inputs) // GROUP,
+        )
+
+    def _signed_codes(self) -> NDArray[np.int8]:
         blocks = self._blocks()
         blocks[..., :2] = np.ones(1, np.float16).view(np.uint8)  # so that the package unpacks the bare integers
         codes = np.empty((len(blocks), self.shape[-1]), np.int8)
         for rows in (slice(start, start + SLAB_ROWS) for start in range(0, len(blocks), SLAB_ROWS)):
             codes[rows] = dequantize(blocks[rows].reshape(len(codes[rows]), -1), self.type)
-        return (codes + Q4_ZERO).view(np.uint8) if self.type == Type.Q4_0 else codes
+        return codes
 
-    def scales(self) -> NDArray[np.float16]:
-        """Any may be negative."""
+    def _scales(self) -> NDArray[np.float16]:
+        """Return each block's scale, which may be negative."""
         return self._blocks()[..., :2].view(np.float16)[..., 0].copy()
-
-    def zeros(self) -> NDArray[np.uint8]:
-        return np.full((math.prod(self.shape[:-1]), self.shape[-1] // GROUP), Q4_ZERO, np.uint8)
-
-    def weights(self) -> Weights:
-        return Weights(self.codes(), self.scales(), self.zeros() if self.type == Type.Q4_0 else None)
 
     def _blocks(self) -> NDArray[np.uint8]:
         rows = self._rows()

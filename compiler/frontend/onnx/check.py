@@ -13,7 +13,6 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.frontend.onnx.fold import is_constant
 from precast.compiler.frontend.onnx.interface import (
     Arrays,
     Interface,
@@ -23,6 +22,7 @@ from precast.compiler.frontend.onnx.interface import (
     read_interface,
 )
 from precast.compiler.graph.canonical import IR_VERSION
+from precast.compiler.graph.fold import is_constant
 from precast.compiler.graph.onnx_file import INLINE_BYTES, tensor_of
 from precast.compiler.progress import Progress
 from precast.quantize.stages import initializer_of, read_constant

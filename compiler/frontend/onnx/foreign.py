@@ -11,13 +11,13 @@ from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.rope import context_limits, rope_settings
 from precast.compiler.frontend.onnx import attention
 from precast.compiler.frontend.onnx.check import measure_difference
-from precast.compiler.frontend.onnx.context import ContextLimits, choose_context, limit_context
-from precast.compiler.frontend.onnx.fold import fold_constants
 from precast.compiler.frontend.onnx.interface import Interface, read_interface
 from precast.compiler.frontend.onnx.rewriter import Rewriter
 from precast.compiler.frontend.onnx.rules import PROJECTIONS, RULES
 from precast.compiler.frontend.onnx.view import Arrangement, MixedTokensError
 from precast.compiler.frontend.onnx.writer import Writer
+from precast.compiler.graph.context import ContextLimits, choose_context, limit_context
+from precast.compiler.graph.fold import fold_constants
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import GENAI_CONFIG
 from precast.compiler.source.folder import ModelFolder
@@ -98,10 +98,10 @@ def _has_float16(original: Interface) -> bool:
 
 def _note_weights(writer: Writer, display: Progress) -> bool:
     """Whether any were rounded."""
-    quantized = [matrix for matrix in writer.matrices if "scales" in matrix.parts]
+    quantized = [matrix for matrix in writer.matrices if matrix.weight.format.is_quantized]
     if quantized:
         display.note("The graph's quantized weights are not quantized again, whatever --quant is.")
-    if rounded := [matrix.error for matrix in quantized if matrix.error]:
+    if rounded := [matrix.scale_error for matrix in quantized if matrix.scale_error]:
         display.note(
             f"{len(rounded)} of {len(quantized)} quantized matrices have scales that float16 cannot hold. "
             f"They are rounded, by up to {100 * max(rounded):.2g}% of a matrix's largest."

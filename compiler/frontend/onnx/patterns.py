@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from precast.compiler.frontend.onnx.fold import evaluate, is_constant
 from precast.compiler.frontend.onnx.probe import unsupported
+from precast.compiler.graph.fold import evaluate, is_constant
 
 Pattern: TypeAlias = "str | float | tuple[Pattern, ...]"
 Bound = dict[str, ir.Value]

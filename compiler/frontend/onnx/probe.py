@@ -15,8 +15,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 
-from precast.compiler.frontend.onnx.fold import describe_node, evaluate, is_constant
 from precast.compiler.frontend.onnx.interface import Arrays, Interface, inputs_of, past_shape
+from precast.compiler.graph.fold import describe_node, evaluate, is_constant
 from precast.runtime.errors import ModelError
 
 Shape = tuple[int, ...]

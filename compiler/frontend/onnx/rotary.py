@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.frontend.onnx.fold import is_constant
 from precast.compiler.frontend.onnx.patterns import Match, Pattern, find, uncast
 from precast.compiler.frontend.onnx.rewriter import MOVES, Rewriter
 from precast.compiler.frontend.onnx.sinusoids import Sinusoids, find_sinusoids
 from precast.compiler.frontend.onnx.view import Arrangement, Features, View
+from precast.compiler.graph.fold import is_constant
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from precast.compiler.frontend.onnx import attention, rotary
-from precast.compiler.frontend.onnx.fold import is_constant
-from precast.compiler.frontend.onnx.matrices import Matrix, read_blocks, read_matrix
+from precast.compiler.frontend.onnx.matrices import read_blocks, read_matrix
 from precast.compiler.frontend.onnx.patterns import Match, Pattern
 from precast.compiler.frontend.onnx.rewriter import MOVES, Rewriter, Rule
 from precast.compiler.frontend.onnx.view import Arrangement, Features, Indices, MixedTokensError, View
 from precast.compiler.frontend.onnx.writer import Writer
+from precast.compiler.graph.fold import is_constant
+from precast.compiler.graph.foreign_weights import Conversion
 
 Operand = View | NDArray[Any] | None
 Input = Features | NDArray[Any] | None
@@ -73,9 +74,9 @@ def _matmul_blocks(graph: Rewriter, match: Match) -> View:
     return _project(graph, match, matrix, match.optional(5))
 
 
-def _project(graph: Rewriter, match: Match, matrix: Matrix, bias: ir.Value | None) -> View:
+def _project(graph: Rewriter, match: Match, matrix: Conversion, bias: ir.Value | None) -> View:
     x = graph.view(match["x"])
-    rows = Arrangement(x, matrix.shape[1])
+    rows = Arrangement(x, matrix.weight.shape[1])
     match.require(rows.runs == 1, "it should take all of a token's features at once")
     return _plus(graph, match, rows.view(graph.writer.project(graph.features(rows, x), matrix)), bias)
 

@@ -1,6 +1,5 @@
 """Write the canonical graph that another exporter's is turned into."""
 
-import functools
 import itertools
 from typing import Any
 
@@ -9,10 +8,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from precast.compiler.frontend.onnx.interface import needed_nodes
-from precast.compiler.frontend.onnx.matrices import Matrix, Read
+from precast.compiler.frontend.onnx.matrices import are_equal, take_outputs
 from precast.compiler.frontend.onnx.view import Features, Indices, View
-from precast.compiler.graph.canonical import FLOAT, CanonicalGraph
-from precast.compiler.graph.onnx_file import lazy_tensor
+from precast.compiler.graph.canonical import CanonicalGraph
+from precast.compiler.graph.foreign_weights import Conversion
+from precast.compiler.graph.weights import write_weight
 
 
 class Writer:
@@ -24,13 +24,13 @@ class Writer:
         self.tokens, self.positions = Features(self._canonical.tokens, 1), self._canonical.positions
         self.pasts: dict[ir.Value, ir.Value] = {}  # by the original's
         self._names: set[str] = set()
-        self._weights: dict[Matrix, tuple[ir.Value, bool]] = {}  # and whether it is stored [inputs, outputs]
-        self._embeddings: list[Matrix] = []
+        self._weights: dict[Conversion, tuple[ir.Value, bool]] = {}  # and whether it is stored [inputs, outputs]
+        self._embeddings: list[Conversion] = []
         self._tables: dict[tuple[tuple[int, ...], bytes], ir.Value] = {}
         self._selections: dict[tuple[Features, bytes], Features] = {}
 
     @property
-    def matrices(self) -> list[Matrix]:
+    def matrices(self) -> list[Conversion]:
         """Those in the graph."""
         return [matrix for matrix, (value, _) in self._weights.items() if value.uses()]
 
@@ -71,17 +71,19 @@ class Writer:
         parts = [(*np.divmod(view.labels, view.source.width), starts[sources.index(view.source)]) for view in views]
         return View(whole, np.concatenate([token * width + start + own for token, own, start in parts], axis))
 
-    def embed(self, table: Matrix) -> Features:
+    def embed(self, table: Conversion) -> Features:
         self._embeddings.append(table)
         rows = self.op("Gather", self._weight(table, transposed=False), self.tokens.value)
-        return Features(self._amplified(rows, table.gain, table.shape[1]), table.shape[1])
+        hidden_size = table.weight.shape[1]
+        return Features(self._scaled(rows, table.tensor_scale, hidden_size), hidden_size)
 
-    def project(self, x: Features, matrix: Matrix) -> Features:
+    def project(self, x: Features, matrix: Conversion) -> Features:
         """A head that is a copy of the embedding shares it. Fused projections come apart as their users take them."""
-        matrix = next((table for table in self._embeddings if table.equals(matrix)), matrix)
+        matrix = next((table for table in self._embeddings if are_equal(table, matrix)), matrix)
         product = self.op("MatMul", x.value, self._weight(matrix, transposed=True))
-        width = matrix.shape[0]
-        return Features(self._amplified(product, matrix.gain, width), width, lambda i: self.project(x, matrix.rows(i)))
+        width = matrix.weight.shape[0]
+        scaled = self._scaled(product, matrix.tensor_scale, width)
+        return Features(scaled, width, lambda rows: self.project(x, take_outputs(matrix, rows)))
 
     def attend(self, qkv: list[Features], pasts: list[ir.Value], head_dim: int, **attributes: Any) -> Features:
         """Causal attention, in place of the one that reads the original's `pasts`."""
@@ -101,25 +103,15 @@ class Writer:
             del graph.initializers[name]
         return model
 
-    def _amplified(self, x: ir.Value, gain: float, width: int) -> ir.Value:
-        """A number would be part of the kernel. As a vector, it lets layers with different gains share one."""
-        return x if gain == 1 else self.op("Mul", x, np.full(width, gain))
+    def _scaled(self, x: ir.Value, factor: float, width: int) -> ir.Value:
+        """Multiply by `factor` as a vector. A number would be part of the kernel, which layers could then not share."""
+        return x if factor == 1 else self.op("Mul", x, np.full(width, factor))
 
-    def _weight(self, matrix: Matrix, *, transposed: bool) -> ir.Value:
-        """The nodes that `export/` or `quantize/` would write."""
+    def _weight(self, matrix: Conversion, *, transposed: bool) -> ir.Value:
+        """Return a matrix as [inputs, outputs] if `transposed`. It is written once, however often it is used."""
         if matrix not in self._weights:
-            (outputs, inputs), parts = matrix.shape, []
-            for role, (dtype, read) in matrix.parts.items():
-                shape = (outputs, inputs if role == "codes" else -(-inputs // matrix.block))
-                name = self._name(f"{matrix.name}.{role}" if len(matrix.parts) > 1 else matrix.name)
-                stored = functools.partial(_as_stored, read, dtype, transposed)
-                part = self._canonical.initializer(
-                    lazy_tensor(name, dtype, shape[::-1] if transposed else shape, stored)
-                )
-                parts.append(self.op("Cast", part, to=FLOAT) if dtype.is_floating_point() and dtype != FLOAT else part)
-            if len(parts) > 1:
-                parts = [self.op("DequantizeLinear", *parts, axis=0 if transposed else 1, block_size=matrix.block)]
-            self._weights[matrix] = parts[0], transposed
+            value = write_weight(self._canonical.graph, self._name(matrix.name), matrix.weight, transposed=transposed)
+            self._weights[matrix] = value, transposed
         value, stored_transposed = self._weights[matrix]
         return value if stored_transposed == transposed else self.op("Transpose", value, perm=[1, 0])
 
@@ -131,8 +123,3 @@ class Writer:
         numbered = (f"{wanted}.{number}" for number in itertools.count())
         self._names.add(name := next(name for name in numbered if name not in self._names))
         return name
-
-
-def _as_stored(read: Read, dtype: ir.DataType, transposed: bool) -> NDArray[Any]:
-    array = read().view(dtype.numpy())
-    return array.T if transposed else array

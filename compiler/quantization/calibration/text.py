@@ -13,6 +13,7 @@ from precast.compiler.progress import Progress
 from precast.compiler.quantization.calibration.given import tokenize_given
 from precast.compiler.quantization.calibration.sampled import sample_text
 from precast.compiler.source.text_file import spread
+from precast.quantize.formats import NEAR_LOSSLESS
 from precast.quantize.graph import find_weights
 from precast.runtime.errors import OptionError
 from precast.runtime.text.tokenizer import Tokenizer
@@ -40,7 +41,7 @@ def calibration_text_for(build: Build, given: GivenText | None, scratch: Path) -
     if all(weight.at_edge for weight in find_weights(graph.graph)):
         raise OptionError("This model's layers are already quantized. Leave out --calibrate.", field="calibrate")
     tokenizer = Tokenizer(checked_tokenizer_files(build.model.source, program.vocabulary))
-    widest = max(matrix.inputs for matrix in program.constants if isinstance(matrix, ops.Matrix))
+    widest = max(matrix.inputs for matrix in program.constants if isinstance(matrix, ops.MatrixOperand))
     fewest, most = (count * widest for count in TOKENS_PER_INPUT)
     wanted, own = max(min(USUAL_TOKENS, most), fewest), []
     if given:
@@ -71,7 +72,7 @@ def _sample(build: Build, count: int, length: int, scratch: Path) -> list[list[i
         build.display.say("Sampling text from the model")
         quick = Build(build.model, find_targets(["cpu"]), {"kv_dtype": "fp16"}, Progress(visible=False))
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            quick.write(Path(folder), "int8")
+            quick.write(Path(folder), NEAR_LOSSLESS.name)
             return json.dumps(sample_text(Path(folder), count, length)).encode()
 
     sampled: list[list[int]] = json.loads(

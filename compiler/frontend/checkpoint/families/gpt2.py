@@ -8,7 +8,7 @@ from precast.compiler.frontend.checkpoint.builder import GraphBuilder
 from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.description import Description, read_activation
-from precast.compiler.frontend.onnx.context import ContextLimits
+from precast.compiler.graph.context import ContextLimits
 
 ARCHITECTURES = {"gpt2": "GPT2LMHeadModel"}
 

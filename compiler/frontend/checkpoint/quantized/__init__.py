@@ -1,14 +1,14 @@
-"""Checkpoints that are already quantized. Each module here reads one scheme into `Stored` matrices."""
+"""Checkpoints that are already quantized. Each module here reads one scheme into `Weight`s."""
 
 from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.quantized import awq, compressed_tensors, fp8, gptq
-from precast.compiler.frontend.checkpoint.quantized.stored import Scheme
+from precast.compiler.frontend.checkpoint.quantized.scheme import Scheme
 
 SCHEMES = {"awq": awq, "compressed-tensors": compressed_tensors, "fp8": fp8, "gptq": gptq}
 
 
 def read_scheme(config: Config) -> Scheme | None:
-    """What `quantization_config` describes, if there is one."""
+    """Return the reader for the scheme in `quantization_config`, or None if the config has none."""
     if not (fields := config.optional("quantization_config", dict)):
         return None
     settings = Config(fields, "config.json's quantization_config")

@@ -5,15 +5,18 @@ import onnx_ir as ir
 
 from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from precast.compiler.frontend.checkpoint.config import Config
-from precast.compiler.frontend.checkpoint.quantized.stored import Scheme, Stored
+from precast.compiler.frontend.checkpoint.quantized.scheme import Scheme
+from precast.quantize.formats import format_of
+from precast.quantize.weight import Weight
 
 E4M3 = (ir.DataType.FLOAT8E4M3FN,)
 
 
 def describe(settings: Config) -> Scheme:
+    """Check the settings, and return the reader of a module's weight."""
     block = read_block(settings, "weight_block_size")
 
-    def read(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> Stored | None:
+    def read(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> Weight | None:
         # Despite its name, weight_scale_inv multiplies too.
         names = [name for name in (f"{module}.weight_scale_inv", f"{module}.weight_scale") if name in checkpoint]
         if not names:
@@ -22,13 +25,13 @@ def describe(settings: Config) -> Scheme:
         codes = checkpoint.take(f"{module}.weight", (outputs, inputs), E4M3)
         rows, columns = block or (outputs if checkpoint.size(names[0]) == 1 else 1, inputs)
         scales = checkpoint.take_blocks(names[0], (outputs, inputs), (rows, columns))
-        return Stored("fp8", codes.read, scales, None, np.arange(inputs) // columns)
+        return Weight(format_of(codes.dtype), (outputs, inputs), codes.read, scales, None, np.arange(inputs) // columns)
 
     return read
 
 
 def read_block(settings: Config, name: str) -> tuple[int, int] | None:
-    """How many outputs and inputs share a scale."""
+    """Return how many outputs and inputs share a scale, or None if the settings do not say."""
     if (block := settings.optional(name, list)) is None:
         return None
     if len(block) != 2 or not all(type(size) is int and size > 0 for size in block):

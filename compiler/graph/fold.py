@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from precast.compiler.graph.onnx_file import tensor_of
 from precast.runtime.errors import ModelError
 
 KEPT = ("Cast", "Transpose", "Identity", "DequantizeLinear")  # folding these would widen or copy a weight
@@ -23,6 +24,18 @@ def is_constant(value: ir.Value) -> bool:
     if (node := value.producer()) is None:
         return value.const_value is not None
     return node.domain == "" and node.op_type in KEPT and all(is_constant(x) for x in node.inputs if x is not None)
+
+
+def constant_shape(value: ir.Value) -> tuple[int, ...]:
+    """Return a constant's shape without reading it."""
+    node = value.producer()
+    if node is None:
+        return tuple(tensor_of(value).shape.numpy())
+    assert node.inputs[0] is not None
+    shape = constant_shape(node.inputs[0])
+    if node.op_type == "Transpose":
+        return tuple(shape[axis] for axis in node.attributes.get_ints("perm", range(len(shape))[::-1]))
+    return shape
 
 
 def evaluate(value: ir.Value) -> NDArray[Any]:

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from precast.quantize.formats import GROUP, QuantizeError
-from precast.quantize.rtn import round_matrix
+from precast.quantize.formats import FORMATS, GROUP, QuantizeError
+from precast.quantize.rtn import quantize_rtn
 
 
 def rounded(matrix, format, threads=2):
     with ThreadPoolExecutor(threads) as workers:
-        return round_matrix(matrix, format, workers)
+        return quantize_rtn(matrix, FORMATS[format], workers)
 
 
 @given(st.integers(1, 70), st.integers(1, 200), st.sampled_from([1e-3, 1, 3000]), st.sampled_from([0, 3, -3]))

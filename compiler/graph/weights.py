@@ -1,0 +1,132 @@
+"""How a canonical graph holds a weight: the one writer of that form, and its reader.
+
+A float weight is an initializer, with a `Cast` if it is narrower than float32. A quantized one is its codes, scales
+and any zero points, which feed a blocked `DequantizeLinear` that is labelled with the format's name. The tensors are
+lazy, so nothing is read or quantized until the graph is saved or lowered.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from precast.compiler.graph.fold import constant_shape, describe_node
+from precast.compiler.graph.onnx_file import lazy_tensor, tensor_of
+from precast.quantize.formats import FLOAT_TYPES, FORMATS, GROUP, Format, count_groups, format_of
+from precast.quantize.graph import WeightSite, casts_to_float32, trace
+from precast.quantize.weight import Reader, Weight
+from precast.runtime.errors import ModelError
+
+FORMAT_LABEL = "precast.format"  # in a `DequantizeLinear`'s metadata
+
+
+def write_weight(
+    graph: ir.Graph, name: str, weight: Weight, *, transposed: bool, before: ir.Node | None = None
+) -> ir.Value:
+    """Add a weight at the graph's end or `before` a node. Return it in float32, [inputs, outputs] if `transposed`."""
+    format = weight.format
+    outputs, inputs = weight.shape
+    group_size = GROUP if weight.g_idx is None else int(np.count_nonzero(weight.g_idx == 0))
+    nodes = []
+
+    def op(role: str, op_type: str, operands: list[ir.Value], **attributes: int) -> ir.Value:
+        output = ir.val(f"{name}.{role}")
+        nodes.append(ir.node(op_type, operands, attributes, outputs=[output], name=output.name))
+        return output
+
+    operands = []
+    for (role, read), dtype in zip(weight.parts.items(), _part_types(format), strict=True):
+        shape = (outputs, inputs if role == "codes" else math.ceil(inputs / group_size))
+        own_name = f"{name}.{role}" if format.is_quantized else name
+        tensor = part_tensor(own_name, dtype, shape[::-1] if transposed else shape, read, transposed=transposed)
+        value = ir.val(own_name, dtype, tensor.shape.numpy(), const_value=tensor)
+        graph.register_initializer(value)
+        if dtype in FLOAT_TYPES and dtype != ir.DataType.FLOAT:
+            value = op("wide_scales" if role == "scales" else "float", "Cast", [value], to=ir.DataType.FLOAT)
+        operands.append(value)
+    result = operands[0]
+    if format.is_quantized:
+        result = op("dequantized", "DequantizeLinear", operands, axis=0 if transposed else 1, block_size=group_size)
+        if format.name in FORMATS:
+            nodes[-1].metadata_props[FORMAT_LABEL] = format.name
+    if before is None:
+        graph.extend(nodes)
+    else:
+        graph.insert_before(before, nodes)
+    return result
+
+
+def part_tensor(
+    name: str, dtype: ir.DataType, shape: tuple[int, ...], read: Reader, *, transposed: bool
+) -> ir.LazyTensor:
+    """Return one part of a weight as a lazy ONNX tensor. `shape` is the tensor's, after any transposition."""
+
+    def read_as_stored() -> np.ndarray:
+        array = read().view(dtype.numpy())
+        return array.T if transposed else array
+
+    return lazy_tensor(name, dtype, shape, read_as_stored)
+
+
+def replace_weight(graph: ir.Graph, site: WeightSite, weight: Weight) -> None:
+    """Make the users of a float initializer read the quantized `weight` in its place."""
+    users = set(site.initializer.consumers())
+    first = next(node for node in graph if node in users)
+    dequantized = write_weight(graph, site.name, weight, transposed=site.transposed, before=first)
+    site.initializer.replace_all_uses_with(dequantized)
+    for user in filter(casts_to_float32, users):
+        user.outputs[0].replace_all_uses_with(dequantized)
+        graph.remove(user, safe=True)
+    del graph.initializers[site.name]
+
+
+@dataclass(frozen=True)
+class WeightInitializers:
+    """The initializers that hold a weight in the form that `write_weight` gives it."""
+
+    format: Format
+    values: tuple[ir.Value, ...]  # in the order of `Weight.parts`
+    transposed: bool
+
+    def load(self) -> Weight:
+        """Read the weight into memory."""
+        codes, *by_group = (tensor_of(value).numpy() for value in self.values)
+        arrays = [codes.view(self.format.code_dtype), *by_group[:1], *(x.view(np.uint8) for x in by_group[1:])]
+        return Weight.of(self.format, *(array.T if self.transposed else array for array in arrays))
+
+
+def find_initializers(root: ir.Value, transposed: bool) -> WeightInitializers | None:
+    """Return the initializers of a constant matrix, or None if it is not in a form that the kernels read."""
+    node = root.producer()
+    if node is None:
+        dtype = tensor_of(root).dtype
+        return WeightInitializers(format_of(dtype), (root,), transposed) if dtype in FLOAT_TYPES else None
+    if node.op_type != "DequantizeLinear" or node.attributes.get_int("block_size") != GROUP:
+        return None
+    axis = 0 if transposed else 1
+    traced = [trace(x) for x in node.inputs if x is not None]
+    if node.attributes.get_int("axis", 1) % 2 != axis or any(flipped or part.producer() for part, flipped in traced):
+        return None
+    values = tuple(part for part, _ in traced)
+    grid = tuple(count_groups(extent) if i == axis else extent for i, extent in enumerate(constant_shape(root)))
+    if any(constant_shape(value) != grid for value in values[1:]):
+        return None
+    label = node.metadata_props.get(FORMAT_LABEL)
+    if label is not None and label not in FORMATS:
+        raise ModelError(
+            f"{describe_node(node)} is in the weight format '{label}', which this Precast does not know. "
+            "Upgrade Precast, or export the model again with this one."
+        )
+    # An edit may have changed the types under a label, so the label only says which format to try first.
+    types = [tensor_of(value).dtype for value in values]
+    for format in sorted(FORMATS.values(), key=lambda format: format.name != label):
+        if format.is_quantized and types == _part_types(format):
+            return WeightInitializers(format, values, transposed)
+    return None
+
+
+def _part_types(format: Format) -> list[ir.DataType]:
+    scales = [format.scale_type] if format.scale_type else []
+    zeros = [format.code_type] if format.has_zeros else []
+    return [format.code_type, *scales, *zeros]

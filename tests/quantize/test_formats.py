@@ -1,0 +1,99 @@
+import ast
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from precast.compiler.graph.weights import FORMAT_LABEL, find_initializers, write_weight
+from precast.compiler.options import QUANTS
+from precast.quantize import formats
+from precast.quantize.formats import FORMATS, INT4, INT8, UNPACKED, Packing, QuantizeError, find_format, format_of
+from precast.quantize.weight import Weight
+from precast.runtime import ModelError
+from precast.targets import ops
+from precast.targets.layout.panels import PanelLayout
+from precast.targets.registry import find_targets
+
+ROOT = Path(__file__).parents[2]
+QUANTIZED = [name for name, format in FORMATS.items() if format.is_quantized]
+MAY_NAME_FORMATS = (
+    "quantize/formats.py",
+    "compiler/options.py",
+    "compiler/spec.py",
+    "cli/",
+    "runtime/plan/migrate.py",  # says what the names meant in an earlier plan format
+    "compiler/frontend/checkpoint/quantized/__init__.py",  # "fp8" is also a `quant_method` of transformers
+)
+
+
+def named_formats(source):
+    """`int8` is also an element type of TIR and of the KV cache, so it counts only on a line about formats."""
+    constants = {name for name, value in vars(formats).items() if getattr(value, "name", None) in QUANTIZED}
+    constants &= {name.upper() for name in QUANTIZED}
+    lines = source.splitlines()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Constant) and node.value in QUANTIZED:
+            if node.value != "int8" or re.search(
+                r"format(?!\.\w)|format\.name|quant\b", lines[node.lineno - 1], re.IGNORECASE
+            ):
+                yield node.value
+        elif isinstance(node, ast.ImportFrom) and node.module == formats.__name__:
+            yield from constants.intersection(alias.name for alias in node.names)
+        elif isinstance(node, ast.Attribute) and node.attr in constants and ast.unparse(node.value) == "formats":
+            yield node.attr
+
+
+def test_only_the_definition_and_the_options_name_a_format():
+    paths = [
+        path for folder in ("compiler", "quantize", "runtime", "targets") for path in (ROOT / folder).rglob("*.py")
+    ]
+    found = {str(path.relative_to(ROOT)): list(named_formats(path.read_text())) for path in paths}
+    assert set(found["quantize/formats.py"]) == set(QUANTIZED)
+    assert {name: x for name, x in found.items() if x and not name.startswith(MAY_NAME_FORMATS)} == {}
+
+
+def test_the_options_offer_every_quantized_format():
+    assert set(QUANTS) == {*QUANTIZED, "none", "auto"}
+
+
+def test_an_unknown_name_or_code_type_is_refused():
+    with pytest.raises(QuantizeError, match="no weight format 'int3'"):
+        find_format("int3")
+    with pytest.raises(QuantizeError, match="FLOAT8E5M2"):
+        format_of(ir.DataType.FLOAT8E5M2)
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        UNPACKED,
+        replace(INT8, name="with-zeros", has_zeros=True),
+        replace(INT8, name="e5m2", code_type=ir.DataType.FLOAT8E5M2),
+        replace(INT4, name="e8m0-scales", scale_type=ir.DataType.FLOAT8E8M0),
+        replace(INT4, name="in-bytes", packing=Packing.BYTES),
+    ],
+    ids=lambda format: format.name,
+)
+def test_a_format_that_no_kernel_decodes_is_not_taken_for_another(format):
+    matrix = ops.MatrixOperand("w", format, 32, 32)
+    with pytest.raises(NotImplementedError, match=format.name):
+        PanelLayout().matrix_tensors(matrix)
+    with pytest.raises(NotImplementedError, match=format.name):
+        find_targets(["cpu"])[0].kernel(ops.Linear((ops.Rows("y", 32),), ops.Rows("x", 32), (matrix,)), 1)
+
+
+def test_the_graph_tells_apart_two_formats_with_one_code_type_and_refuses_an_unknown_one(monkeypatch):
+    int3 = replace(INT4, name="int3", bits=3, levels=(0, 7))
+    monkeypatch.setitem(FORMATS, "int3", int3)
+    weight = Weight.of(int3, np.full((2, 32), 7, np.uint8), np.ones((2, 1), np.float16), np.ones((2, 1), np.uint8))
+    value = write_weight(ir.Graph([], [], nodes=[]), "w", weight, transposed=True)
+    read = find_initializers(value, transposed=True).load()
+    assert read.format == int3 and np.array_equal(read.dequantize(), np.full((2, 32), 6))
+    monkeypatch.delitem(FORMATS, "int3")
+    with pytest.raises(ModelError, match="weight format 'int3'"):
+        find_initializers(value, transposed=True)
+    del value.producer().metadata_props[FORMAT_LABEL]
+    assert find_initializers(value, transposed=True).format == INT4
