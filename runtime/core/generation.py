@@ -49,6 +49,7 @@ class Generation:
         self._text = TextStream(params.stop)
         self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
         self.constraint: Constraint | None = None
+        self.shown_tokens: frozenset[int] = frozenset()  # control tokens that the text keeps, for a reply's parser
         self._watcher: Callable[[int, Logits], None] | None = None
 
     @property
@@ -99,7 +100,7 @@ class Generation:
             # A grammar counts the first token's space, so the text must keep it.
             self._detokenizer = Detokenizer(self._tokenizer, starts_text=False)
         text = hidden = ""
-        if not self._tokenizer.is_silent(token):
+        if token in self.shown_tokens or not self._tokenizer.is_silent(token):
             text = self._detokenizer.push(token)
         elif self._text.awaits(spelling := self._tokenizer.spelling(token)):
             hidden = spelling

@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,7 @@ from precast.runtime.errors import OptionError
 from precast.runtime.params import SamplingParams
 from precast.runtime.text.grammar_limits import check_choices, check_grammar_length, check_schema_size
 from precast.runtime.text.markers import THINK_CLOSE, THINK_OPEN
+from precast.runtime.text.thinking_budget import ThinkingBudget
 from precast.runtime.text.tokenizer import Tokenizer
 
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -26,11 +27,15 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def json_rule(schema: Mapping[str, Any], field: str, *, lenient: bool = False) -> str:
-    """A Lark expression for JSON that fits `schema`. Unless `lenient`, an unenforceable keyword is an error."""
+def json_rule(schema: Mapping[str, Any], field: str, *, lenient: bool = False, any_escape: bool = False) -> str:
+    """A Lark expression for JSON that fits `schema`. Unless `lenient`, an unenforceable keyword is an error.
+
+    With `any_escape`, a string may escape any character by its code, and not only control characters.
+    """
     check_schema_size(schema, field)
+    options = {**JSON_STYLE, "lenient": lenient, "json_allow_general_unicode_escapes": any_escape}
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": {**JSON_STYLE, "lenient": lenient}}, allow_nan=False)
+        return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise OptionError(f"{field} is not JSON: {error}.", field=field) from None
 
@@ -47,27 +52,28 @@ def choices_rule(choices: Sequence[str], field: str) -> str:
 
 
 class GrammarCompiler:
-    """Indexes the vocabulary once, for all grammars."""
+    """Indexes the vocabulary once, for all grammars. Control tokens in `shown` count as the text that they spell."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, shown: Collection[int] = ()) -> None:
         self._tokenizer, self.vocabulary = tokenizer, vocabulary
         self.end_tokens = sorted(token for token in tokenizer.end_tokens if token < vocabulary)
         if not self.end_tokens:
             raise OptionError("Structured output needs an end token. Add eos_token_id to generation_config.json.")
         opening, closing = tokenizer.token_id(THINK_OPEN), tokenizer.token_id(THINK_CLOSE)
         self.think_tokens = (opening, closing) if opening is not None and closing is not None else None
-        self.silent = [i for i in range(vocabulary) if tokenizer.is_silent(i) or not tokenizer.token_bytes(i)]
         spellings = [tokenizer.token_bytes(i) for i in range(vocabulary)]
+        self.silent = [i for i, text in enumerate(spellings) if not text or (tokenizer.is_silent(i) and i not in shown)]
         for token in self.silent:
             spellings[token] = b"\xff<%d>" % token  # llguidance's mark for a token that is not text
+        self.spellings = spellings
         self._by_spelling = {spelling: token for token, spelling in enumerate(spellings)}
         self._longest = max(map(len, spellings))
-        described = _Vocabulary(tokens=spellings, eos_token_id=self.end_tokens[0], bos_token_id=None, split=self._split)
+        described = _Vocabulary(tokens=spellings, eos_token_id=self.end_tokens[0], bos_token_id=None, split=self.split)
         self._index = llguidance.LLTokenizer(llguidance.TokenizerWrapper(described), eos_token=self.end_tokens)
 
     def compile(self, lark: str, field: str) -> "Constraint":
         """A constraint at the start of a reply. Errors in the grammar are blamed on `field`."""
-        check_grammar_length(lark, field)
+        check_grammar_length(len(lark), field)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         try:
             matcher = llguidance.LLMatcher(self._index, lark, log_level=0, limits=limits)
@@ -85,11 +91,11 @@ class GrammarCompiler:
             return self.compile(f"start: {regex_rule(params.regex)}", "regex")
         return self.compile(f"start: {choices_rule(params.choices or (), 'choices')}", "choices")
 
-    def _split(self, content: bytes) -> list[int]:
+    def split(self, content: bytes) -> list[int]:
         """Tokens for text that the grammar forces: the tokenizer's own, if they spell it exactly."""
         tokenizer = self._tokenizer
         tokens = tokenizer.encode(content.decode(errors="ignore"), add_special_tokens=False)
-        if b"".join(map(tokenizer.token_bytes, tokens)) == content and not any(map(tokenizer.is_silent, tokens)):
+        if b"".join(self.spellings[token] for token in tokens if token < self.vocabulary) == content:
             return tokens
         tokens = []
         while content:
@@ -114,6 +120,7 @@ class Constraint:
     def __init__(self, compiler: GrammarCompiler, matcher: llguidance.LLMatcher, field: str) -> None:
         self._compiler, self._matcher, self._field = compiler, matcher, field
         self._may_think = self._thinking = False
+        self._budget: ThinkingBudget | None = None
 
     def copy(self) -> "Constraint":
         """For another reply under the same grammar."""
@@ -125,6 +132,16 @@ class Constraint:
         """Let a reasoning model think freely first. `already` says that the prompt has opened the thought."""
         if self._compiler.think_tokens:
             self._may_think, self._thinking = not already, already
+
+    def limit_thinking(self, num_tokens: int, opening: str, close: str) -> None:
+        """Force `close` once a thought has this many tokens. `opening` is empty if the thought has begun."""
+        close_tokens = tuple(self._compiler.split(close.encode()))
+        self._budget = ThinkingBudget(num_tokens, opening.encode(), close.encode(), close_tokens)
+
+    def accept_text(self, text: str) -> bool:
+        """Move past the part of the reply that the prompt holds, and say whether the grammar allows it."""
+        tokens = self._compiler.split(text.encode())
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
     def allowed(self) -> NDArray[np.bool_]:
         """Which tokens may come next."""
@@ -138,6 +155,10 @@ class Constraint:
         mask = np.unpackbits(bits, count=compiler.vocabulary, bitorder="little").view(np.bool_)
         if self._may_think and compiler.think_tokens:
             mask[compiler.think_tokens[0]] = True
+        forced = self._budget.forced_token if self._budget else None
+        if forced is not None and mask[forced]:  # it is not allowed in the middle of a character
+            mask = np.zeros_like(mask)
+            mask[forced] = True
         return mask
 
     def accept(self, token: int) -> bool:
@@ -147,6 +168,8 @@ class Constraint:
         if self._thinking or (may_think and token == opening):
             self._thinking = token != closing
             return False
+        if self._budget:
+            self._budget = self._budget.after(token, self._compiler.spellings[token])
         self._matcher.consume_token(token)
         self._check()
         return self._matcher.is_stopped()

@@ -38,9 +38,9 @@ def check_choices(count: int, field: str) -> None:
     _check(count, MAX_CHOICES, "choices", field)
 
 
-def check_grammar_length(lark: str, field: str) -> None:
+def check_grammar_length(length: int, field: str) -> None:
     """Raise if the text of a grammar is too long."""
-    _check(len(lark), MAX_GRAMMAR_LENGTH, "characters as a grammar", field)
+    _check(length, MAX_GRAMMAR_LENGTH, "characters as a grammar", field)
 
 
 def _length(value: object) -> int:

@@ -97,6 +97,11 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._template or self._template_files)
 
+    @property
+    def added_tokens(self) -> Mapping[str, int]:
+        """The ids of the added tokens, by spelling."""
+        return self._added_ids
+
     def token_id(self, token: str) -> int | None:
         """The id of a token, spelled as in the vocabulary."""
         found: int | None = self._added_ids.get(token, self._library.token_to_id(token))
@@ -107,13 +112,16 @@ class Tokenizer:
         _require_unicode(text)
         return self._backend.encode(text, add_special_tokens=add_special_tokens)
 
-    def encode_chat(self, messages: Sequence[Message], /, **variables: Any) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], cut: str = "", /, **variables: Any) -> list[int]:
         """Encode a conversation, ready for the assistant's turn. `variables`, such as `tools`, go to the template.
 
         Only the template writes control tokens, the start token among them. In messages and variables their spellings
         are text, except for the markers of thoughts and calls in an assistant's content, and for `markers.trusted`.
+        If a message holds the text `cut`, the prompt ends just before it.
         """
         parts = self._guard.render(messages, variables)
+        if cut:
+            parts = _before(cut, parts)
         text = "".join(parts)
         tokens = self.encode(text, add_special_tokens=False)
         control = set(self._control.values())
@@ -212,6 +220,14 @@ class Tokenizer:
             return bytes.fromhex(spelling[3:5])
         # Decoders strip the space from a text's first token, so read the second of two.
         return self.decode([token, token])[len(self.decode([token])) :].encode()
+
+
+def _before(cut: str, parts: list[str]) -> list[str]:
+    for index, part in enumerate(parts):
+        if cut in part:
+            return [*parts[:index], part.partition(cut)[0]]
+    cause = "The model's chat template leaves out the final message, so it cannot be continued"
+    raise OptionError(f"{cause}. Start a new turn instead.", field="continue_final_message")
 
 
 def _require_unicode(text: str) -> None:
