@@ -30,6 +30,7 @@ def engine_options(
     no_prefix_cache: Annotated[bool, _engine("--no-prefix-cache", help="Never reuse earlier prompts' work.")] = False,
     speculate: Annotated[Literal["ngram"] | None, _engine(help="Draft tokens from the text so far.")] = None,
     draft: Annotated[str | None, _engine(metavar="PLAN", help="Draft tokens with this smaller model.")] = None,
+    chat_template: Annotated[str | None, _engine(metavar="FILE", help="Use this Jinja chat template.")] = None,
 ) -> "EngineOptions":
     """Gather the flags of every command that runs a plan."""
     from precast.runtime.engine_core import EngineOptions
@@ -42,4 +43,5 @@ def engine_options(
         prefix_cache=not no_prefix_cache,
         speculate=speculate,
         draft=draft,
+        chat_template=chat_template,
     )

@@ -34,9 +34,9 @@ def answer_file(prompter: Prompter, jobs: list[Job], path: Path | None) -> int:
             output.write(job.line, encode_record(job, outcome, fingerprints[job.line]))
             bar.update()
             finished += 1
-            if isinstance(outcome, str):
+            if outcome.get("error"):
                 failed += 1
-            elif outcome.finish_reason == "length":
+            elif outcome.get("finish_reason") == "length":
                 cut_off += job.overrides.get("max_tokens", prompter.params.max_tokens) is None
     if cut_off:
         print(f"note: {cut_off:,} of the replies were cut off; see --max-tokens.", file=sys.stderr)

@@ -12,7 +12,17 @@ from precast.cli.eval import caveats
 def command(plan: arguments.Plan, as_json: arguments.Json = False) -> None:
     from precast.runtime.plan.summary import summarize
 
-    (display.print_json if as_json else print_summary)(summarize(plan))
+    (display.print_json if as_json else print_summary)({**summarize(plan), "chat": _learn_chat(plan)})
+
+
+def _learn_chat(path: str) -> dict[str, Any] | None:
+    from precast.runtime.chat.model import ChatModel
+    from precast.runtime.plan.folder import Plan
+    from precast.runtime.text.tokenizer import Tokenizer
+
+    plan = Plan(path)
+    tokenizer = Tokenizer(plan.tokenizer_files())
+    return ChatModel(tokenizer, plan.manifest.vocab_size).format.summary() if tokenizer.has_chat_template else None
 
 
 def print_summary(plan: dict[str, Any]) -> None:
@@ -24,6 +34,7 @@ def print_summary(plan: dict[str, Any]) -> None:
         *(("Mix", line) for line in (_describe_mix(plan["tensors"]) if plan["options"]["quant"] == "auto" else ())),
         *_describe_loss(plan["quality"]),
         ("Context", f"{plan['max_context']:,} tokens, at {display.size(plan['kv_bytes_per_token'])} of KV cache each"),
+        *_describe_chat(plan.get("chat")),
         *(("Target", f"{target['name']}: {target['unmet'] or 'runs here'}") for target in plan["targets"]),
         *(("Note", note) for note in plan["notes"]),
     ]
@@ -36,6 +47,22 @@ def _describe_loss(quality: dict[str, Any] | None) -> list[tuple[str, str]]:
     figures = f"KLD {quality['kld']:.3g}, same top token {quality['top_token_agreement']:.1%}"
     sample = f"{quality['tokens']:,} tokens, {quality['text']}"
     return [("Loss", f"{figures} ({sample})"), *(("", caveat) for caveat in caveats(quality))]
+
+
+def _describe_chat(chat: dict[str, Any] | None) -> list[tuple[str, str]]:
+    if not chat:
+        return []
+    origins = {
+        "template": "learned from the chat template",
+        "table": "known for this template, which shows no call",
+        "fallback": f"taught by Precast, since {chat['problem'] or 'the chat template has no tools'}",
+    }
+    how_many = "several" if chat["parallel_calls"] else "one"
+    return [
+        ("Calls", ascii(chat["call"])[1:-1]),
+        ("", f"{chat['arguments']} arguments, {how_many} a reply; {origins[chat['origin']]}"),
+        *([("Thought", ascii(chat["reasoning"])[1:-1])] if chat["reasoning"] else []),
+    ]
 
 
 def _describe_mix(tensors: dict[str, str]) -> list[str]:

@@ -82,20 +82,28 @@ def _plan_for(name: str) -> Path:
     return ensure_plan(name)
 
 
-def _answer(prompter: "Prompter", prompt: "str | list[Message]", as_json: bool) -> str:
-    from precast.runtime.results import join_pieces
-
-    generation, pieces = prompter.prepare(prompt), []
-    with contextlib.closing(prompter.core.stream(generation)) as stream:
-        for piece in stream:
+def _answer(prompter: "Prompter", prompt: "str | list[Message]", as_json: bool) -> "Message":
+    """Print the answer as it comes, and any reasoning to standard error, so that a pipe gets the answer alone."""
+    reply = prompter.prepare(prompt)
+    pieces = []
+    thinking = False
+    with contextlib.closing(prompter.core.stream(reply.generation)) as stream:
+        for piece in map(reply.read, stream):
             pieces.append(piece)
-            if not as_json:
-                print(piece.text, end="", flush=True)
-    reply = join_pieces(pieces, generation.num_prompt_tokens, generation.num_cached_tokens)
-    print(json.dumps(dataclasses.asdict(reply), ensure_ascii=False) if as_json else "", flush=True)
-    if reply.finish_reason == "length" and prompter.params.max_tokens is None:
-        print(f"note: cut off after {len(reply.token_ids):,} tokens; see --max-tokens.", file=sys.stderr)
-    return reply.text
+            if as_json:
+                continue
+            if piece.reasoning:
+                thinking = True
+                print(piece.reasoning, end="", file=sys.stderr, flush=True)
+            if thinking and (piece.text or piece.finish_reason):
+                thinking = False
+                print("\n", file=sys.stderr, flush=True)
+            print(piece.text, end="", flush=True)
+    done = reply.join(pieces)
+    print(json.dumps(dataclasses.asdict(done), ensure_ascii=False) if as_json else "", flush=True)
+    if done.finish_reason == "length" and prompter.params.max_tokens is None:
+        print(f"note: cut off after {len(done.token_ids):,} tokens; see --max-tokens.", file=sys.stderr)
+    return done.message
 
 
 def _chat(prompter: "Prompter", as_json: bool) -> None:
@@ -117,8 +125,7 @@ def _chat(prompter: "Prompter", as_json: bool) -> None:
         elif line:
             turn: list[Message] = [*history, {"role": "user", "content": line}]
             try:
-                reply = _answer(prompter, line if prompter.raw else turn, as_json)
-                history = [*turn, {"role": "assistant", "content": reply}]
+                history = [*turn, _answer(prompter, line if prompter.raw else turn, as_json)]
             except (OptionError, KeyboardInterrupt) as error:
                 if not interactive:
                     raise

@@ -20,6 +20,7 @@ _shape = functools.partial(Option, rich_help_panel="Structured output")
 
 def sampling_params(
     max_tokens: Annotated[int | None, _count(help="The longest reply; by default 1024, if the context allows.")] = None,
+    min_tokens: Annotated[int | None, _count(help="The shortest reply.")] = None,
     temperature: Annotated[float | None, _real(help="0 is greedy. By default the model's, or else 0.")] = None,
     top_k: Annotated[int | None, _count(help="Sample among this many tokens.")] = None,
     top_p: Annotated[float | None, _real(help="Sample among the likeliest tokens that hold this probability.")] = None,
@@ -41,6 +42,7 @@ def sampling_params(
     at_most_one({"--json-schema": json_schema, "--regex": regex, "--choice": choice})
     given: dict[str, Any] = {
         "max_tokens": max_tokens,
+        "min_tokens": min_tokens,
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,

@@ -1,4 +1,4 @@
-"""Serve a plan behind the OpenAI API."""
+"""Serve a plan behind OpenAI's and Anthropic's APIs."""
 
 import functools
 import os

@@ -1,11 +1,17 @@
 """Run compiled plans. The names listed here are public; nothing here loads the compiler."""
 
+from typing import TYPE_CHECKING
+
 from precast.runtime.engine import Engine
 from precast.runtime.errors import EngineError, ModelError, OptionError, PlanError, PrecastError
 from precast.runtime.params import SamplingParams
-from precast.runtime.results import Completion, Piece, TokenLogprob
+from precast.runtime.results import Completion, Piece, TokenLogprob, ToolCall
+
+if TYPE_CHECKING:
+    from precast.runtime.async_engine import AsyncEngine
 
 __all__ = [
+    "AsyncEngine",
     "Completion",
     "Engine",
     "EngineError",
@@ -16,4 +22,14 @@ __all__ = [
     "PrecastError",
     "SamplingParams",
     "TokenLogprob",
+    "ToolCall",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Import `AsyncEngine` on first use, since asyncio would slow every start."""
+    if name != "AsyncEngine":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from precast.runtime.async_engine import AsyncEngine
+
+    return AsyncEngine

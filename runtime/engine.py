@@ -2,23 +2,37 @@
 
 import os
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.core.generation import Generation
 from precast.runtime.engine_core import EngineCore, EngineOptions, Prompt
 from precast.runtime.errors import OptionError, PrecastError
 from precast.runtime.params import SamplingParams
+from precast.runtime.reply import Reply
 from precast.runtime.results import Completion, Piece
 from precast.runtime.text.tokenizer import Message, is_conversation
 
+Params = SamplingParams | Sequence[SamplingParams] | None
 
-class Engine:
-    """A loaded plan. Any number of threads may call it at once, and their requests share its steps.
+
+class ChatOptions(TypedDict, total=False):
+    """The keywords that go with a conversation. Each means what it does in `/v1/chat/completions`."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    reasoning_effort: str | None
+    thinking_budget: int | None
+    continue_final_message: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+class BaseEngine:
+    """A loaded plan. Any number of callers may use it at once, and their requests share its steps.
 
     Args:
         plan: The folder that `precast compile` wrote.
@@ -27,8 +41,9 @@ class Engine:
         max_context: The most tokens in a prompt and its reply. By default, the plan's limit.
         kv_cache_tokens: Room for all running requests together. It takes memory only as it fills.
         prefix_cache: Whether to reuse the work on earlier prompts that begin the same way.
-        speculate: "ngram" guesses the next tokens from earlier text, which speeds up replies that repeat it.
-        draft: The plan of a smaller model with the same vocabulary, to guess the next tokens. No guess changes a reply.
+        speculate: "ngram" drafts the next tokens from earlier text, which speeds up replies that repeat it.
+        draft: The plan of a smaller model with the same vocabulary, to draft tokens. Drafting never changes a reply.
+        chat_template: A Jinja file to use in place of the model's own chat template.
     """
 
     def __init__(
@@ -42,6 +57,7 @@ class Engine:
         prefix_cache: bool = True,
         speculate: str | None = None,
         draft: str | os.PathLike[str] | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
     ) -> None:
         options = EngineOptions(
             target=target,
@@ -51,41 +67,10 @@ class Engine:
             prefix_cache=prefix_cache,
             speculate=speculate,
             draft=draft,
+            chat_template=chat_template,
         )
         self._opened = EngineCore(plan, options)
         self._close = weakref.finalize(self, self._opened.close)
-
-    def generate(
-        self, prompts: str | Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
-    ) -> list[Completion]:
-        """Continue each prompt, text or token ids, with no chat template. `params` is for all, or one for each."""
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each) != len(prompts):
-            raise OptionError(f"There are {len(prompts)} prompts and {len(each)} params; give one for each, or one.")
-        return self._complete([self._core.prepare(prompt, own) for prompt, own in zip(prompts, each, strict=True)])
-
-    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Completion:
-        """The assistant's reply to a conversation."""
-        prompt = self._core.tokenizer.encode_chat(messages)
-        return self._complete([self._core.prepare(prompt, params or SamplingParams())])[0]
-
-    def stream(
-        self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None
-    ) -> Generator[Piece, None, None]:
-        """The reply to text, token ids or a conversation, as it is made. Closing the generator cancels it."""
-        given: Any = prompt
-        if is_conversation(prompt):
-            given = self._core.tokenizer.encode_chat(given)
-        return self._pieces(self._core.prepare(given, params or SamplingParams()))
-
-    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
-        """The raw logits after each token of a prompt: [tokens, vocabulary]."""
-        generation = self._core.prepare(prompt, SamplingParams(max_tokens=0))
-        rows = np.empty((generation.num_prompt_tokens, self._core.vocabulary), np.float32)
-        generation.watch_logits(rows.__setitem__)
-        self._complete([generation])
-        return rows
 
     def close(self) -> None:
         """End the engine's threads and give back its memory. Unfinished requests raise `EngineError`."""
@@ -102,15 +87,62 @@ class Engine:
         self._opened.loop.require_own_process()  # before the tokenizer, whose threads a fork loses too
         return self._opened
 
-    def _complete(self, generations: list[Generation]) -> list[Completion]:
+    def _prepare_each(self, prompts: str | Sequence[Prompt], params: Params) -> list[Reply]:
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if len(each) != len(prompts):
+            raise OptionError(f"There are {len(prompts)} prompts and {len(each)} params; give one for each, or one.")
+        return [Reply(self._core.prepare(prompt, own)) for prompt, own in zip(prompts, each, strict=True)]
+
+    def _prepare_chat(self, messages: Sequence[Message], params: SamplingParams | None, chat: ChatOptions) -> Reply:
+        from precast.runtime.chat.messages import read_conversation
+
+        return next(self._core.prepare_chat(read_conversation(messages, **chat), params or SamplingParams()))
+
+    def _prepare_any(self, prompt: Any, params: SamplingParams | None, chat: ChatOptions) -> Reply:
+        if is_conversation(prompt):
+            return self._prepare_chat(prompt, params, chat)
+        if name := next((name for name, value in chat.items() if value is not None), None):
+            raise OptionError(f"{name} needs a conversation. Give a list of messages as the prompt.", field=name)
+        return Reply(self._core.prepare(prompt, params or SamplingParams()))
+
+
+class Engine(BaseEngine):
+    """A loaded plan, which any number of threads may call at once. `BaseEngine` lists its options."""
+
+    def generate(self, prompts: str | Sequence[Prompt], params: Params = None) -> list[Completion]:
+        """Continue each prompt, text or token ids, with no chat template. `params` is for all, or one for each."""
+        return self._complete(self._prepare_each(prompts, params))
+
+    def chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **chat: Unpack[ChatOptions]
+    ) -> Completion:
+        """Return the assistant's reply to a conversation."""
+        return self._complete([self._prepare_chat(messages, params, chat)])[0]
+
+    def stream(
+        self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None, **chat: Unpack[ChatOptions]
+    ) -> Generator[Piece, None, None]:
+        """Yield the reply to text, token ids or a conversation, as it is made. Closing the generator cancels it."""
+        return self._pieces(self._prepare_any(prompt, params, chat))
+
+    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+        """Return the raw logits after each token of a prompt: [tokens, vocab_size]."""
+        generation = self._core.prepare(prompt, SamplingParams(max_tokens=0))
+        rows = np.empty((generation.num_prompt_tokens, self._core.vocab_size), np.float32)
+        generation.watch_logits(rows.__setitem__)
+        self._complete([Reply(generation)])
+        return rows
+
+    def _complete(self, replies: list[Reply]) -> list[Completion]:
         completions = []
-        with closing(self._core.complete(generations)) as outcomes:
-            for outcome in outcomes:
+        with closing(self._core.complete([reply.generation for reply in replies])) as outcomes:
+            for reply, outcome in zip(replies, outcomes, strict=True):
                 if isinstance(outcome, PrecastError):
                     raise outcome
-                completions.append(outcome)
+                completions.append(reply.complete([outcome]))
         return completions
 
-    def _pieces(self, generation: Generation) -> Generator[Piece, None, None]:
-        with closing(self._core.stream(generation)) as pieces:
-            yield from pieces
+    def _pieces(self, reply: Reply) -> Generator[Piece, None, None]:
+        with closing(self._core.stream(reply.generation)) as pieces:
+            yield from map(reply.read, pieces)

@@ -3,28 +3,33 @@
 import functools
 import os
 import queue
+import re
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from precast.runtime.core.generation import Event, Generation, is_last
-from precast.runtime.errors import OptionError, PrecastError
+from precast.runtime.errors import ContextLengthError, OptionError
 from precast.runtime.params import SamplingParams, check_number, has_format, with_defaults
 from precast.runtime.plan.folder import Plan
-from precast.runtime.results import Completion, Piece, join_pieces
+from precast.runtime.reply import Reply
+from precast.runtime.results import Piece, concatenate
 from precast.runtime.sampling.penalties import Bias
 from precast.runtime.sampling.sampler import Sampler
 from precast.runtime.system import hardware
-from precast.runtime.text.tokenizer import ChatPrompt, Tokenizer
+from precast.runtime.text.tokenizer import TEMPLATE_FILES, Tokenizer
 
 if TYPE_CHECKING:
+    from precast.runtime.chat.conversation import AnswerFormat, Conversation
+    from precast.runtime.chat.model import ChatModel
     from precast.runtime.loading import Loadable
-    from precast.runtime.text.grammar import GrammarCompiler
+    from precast.runtime.text.grammar import Constraint, GrammarCompiler
 
 Prompt = str | Sequence[int]
 
@@ -34,7 +39,7 @@ MAX_CACHE_TOKENS = 2**27
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """See `Engine`."""
+    """How to load a plan. `BaseEngine` describes each field."""
 
     target: str | None = None
     threads: int | None = None
@@ -43,6 +48,19 @@ class EngineOptions:
     prefix_cache: bool = True
     speculate: str | None = None
     draft: str | os.PathLike[str] | None = None
+    chat_template: str | os.PathLike[str] | None = None
+
+
+class Batching(NamedTuple):
+    """How many replies each prompt gets, with consecutive seeds, and how they are scheduled."""
+
+    n: int = 1
+    tier: str = "default"
+    owner: bytes = b""
+    default_max_tokens: int | None = None
+
+
+ONE = Batching()
 
 
 class EngineCore:
@@ -50,6 +68,7 @@ class EngineCore:
 
     def __init__(self, path: str | os.PathLike[str], options: EngineOptions) -> None:
         self.plan = Plan(path)
+        self.options = options
         manifest = self.plan.manifest
         limits = {"threads": MAX_THREADS, "max_context": manifest.max_context, "kv_cache_tokens": MAX_CACHE_TOKENS}
         for name, limit in limits.items():
@@ -63,12 +82,12 @@ class EngineCore:
         if not isinstance(options.draft, str | os.PathLike | None):
             raise OptionError(f"draft must be the path of a plan, not {options.draft!r}.", field="draft")
         self.target = self.plan.choose_target(options.target)
-        self.vocabulary = manifest.vocab_size
+        self.vocab_size = manifest.vocab_size
         self.max_context = options.max_context or manifest.max_context
         self.threads = options.threads or hardware.usable_cpus()
         # Reading the tokenizer is the longest part of a start, and lets go of the GIL: TVM is imported meanwhile.
         with ThreadPoolExecutor(1, "precast-tokenizer") as background, ExitStack() as on_failure:
-            tokenizer = background.submit(Tokenizer, self.plan.tokenizer_files())
+            tokenizer = background.submit(Tokenizer, _tokenizer_files(self.plan, options.chat_template))
             from precast.runtime.executor.sample import load_sample_kernel
             from precast.runtime.loading import start_loop
 
@@ -86,68 +105,64 @@ class EngineCore:
             on_failure.callback(self.loop.close)
             self._sample_kernel = load_sample_kernel(self.plan, self.target)
             self.tokenizer = tokenizer.result()
+            if options.chat_template is not None:
+                self.tokenizer.chat_template.check_limits()
             on_failure.pop_all()
         self.cache_tokens = self.loop.executor.num_pages * manifest.page_size
 
-    def prepare(
-        self, prompt: Prompt, params: SamplingParams, *, tier: str = "default", default_max_tokens: int | None = None
-    ) -> Generation:
-        """Return a request that is known to be able to finish, or else raise an `OptionError`."""
-        return next(self.prepare_all([prompt], params, tier=tier, default_max_tokens=default_max_tokens))
+    def prepare(self, prompt: Prompt, params: SamplingParams, batching: Batching = ONE) -> Generation:
+        """Return a request for a raw prompt that is known to be able to finish, or else raise an `OptionError`."""
+        return next(self.prepare_all([prompt], params, None, batching))
 
     def prepare_all(
-        self,
-        prompts: Sequence[Prompt],
-        params: SamplingParams,
-        *,
-        n: int = 1,
-        tier: str = "default",
-        owner: bytes = b"",
-        default_max_tokens: int | None = None,
+        self, prompts: Sequence[Prompt], params: SamplingParams, answer: "AnswerFormat | None", batching: Batching
     ) -> Iterator[Generation]:
-        """Yield `n` requests for each prompt, with consecutive seeds. What they share is checked and stored once."""
-        self.check_tokens(list(params.logit_bias or ()), "logit_bias")
-        bias = Bias.of(params)
-        constraint = self.grammars.compile_format(params) if has_format(params) else None
-        params = with_defaults(replace(params, logit_bias=None), self.tokenizer.defaults)
-        choices = [params if params.seed is None else replace(params, seed=params.seed + i) for i in range(n)]
-        for prompt in prompts:
-            tokens = self._prompt_tokens(prompt)
-            max_tokens = self._reply_limit(len(tokens), params.max_tokens)
-            if params.max_tokens is None and default_max_tokens:
-                max_tokens = min(max_tokens, default_max_tokens)
-            for own in choices:
-                sampler = Sampler(own, tokens, self._sample_kernel, bias)
-                generation = Generation(
-                    tokens.copy(),
-                    own,
-                    self.tokenizer,
-                    max_tokens=max_tokens,
-                    tier=tier,
-                    owner=owner,
-                    sampler=sampler,
-                    starts_text=isinstance(prompt, ChatPrompt),
-                )
-                generation.constraint = constraint.copy() if constraint else None
-                yield generation
+        """Yield the requests for some raw prompts. They are held to `answer`, or else to the format in `params`."""
+        constraint = None
+        if answer := _answer_format(params, answer):
+            from precast.runtime.chat.grammar import answer_grammar
+
+            constraint = self.grammars.compile(answer_grammar(answer), answer.field)
+        return self._generations(prompts, params, batching, constraint)
+
+    def prepare_chat(
+        self,
+        conversation: "Conversation",
+        params: SamplingParams,
+        answer: "AnswerFormat | None" = None,
+        batching: Batching = ONE,
+    ) -> Iterator[Reply]:
+        """Yield the replies to a conversation. Each is held to `answer`, or else to the format in `params`."""
+        prepared = self.chat.prepare(conversation, _answer_format(params, answer))
+        generations = self._generations(
+            [prepared.prompt], params, batching, prepared.constraint, self.chat.shown_tokens, not prepared.continues
+        )
+        return (Reply(generation, prepared.new_parser()) for generation in generations)
+
+    @functools.cached_property
+    def chat(self) -> "ChatModel":
+        """The model's reply format, learned on first use since raw prompts need none."""
+        from precast.runtime.chat.model import ChatModel
+
+        return ChatModel(self.tokenizer, self.vocab_size)
 
     @functools.cached_property
     def grammars(self) -> "GrammarCompiler":
         """Made on first use, since it reads the whole vocabulary."""
         from precast.runtime.text.grammar import GrammarCompiler
 
-        return GrammarCompiler(self.tokenizer, self.vocabulary)
+        return GrammarCompiler(self.tokenizer, self.vocab_size)
 
     def check_tokens(self, tokens: Sequence[int], field: str) -> list[int]:
         """A list of ids that are all in the vocabulary: the kernels index by them unchecked."""
         if isinstance(tokens, bytes) or not isinstance(tokens, Sequence | np.ndarray):
             raise OptionError(f"{field} must be text or a list of token ids, not {type(tokens).__name__}.", field=field)
-        if {*map(type, tokens)} == {int} and min(tokens) >= 0 and max(tokens) < self.vocabulary:
+        if {*map(type, tokens)} == {int} and min(tokens) >= 0 and max(tokens) < self.vocab_size:
             return list(tokens)
         for token in tokens:
-            if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < self.vocabulary:
+            if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < self.vocab_size:
                 raise OptionError(
-                    f"{field} holds {token!r}; token ids run from 0 to {self.vocabulary - 1}.", field=field
+                    f"{field} holds {token!r}; token ids run from 0 to {self.vocab_size - 1}.", field=field
                 )
         return [int(token) for token in tokens]
 
@@ -165,10 +180,10 @@ class EngineCore:
         finally:
             self.loop.cancel([generation])
 
-    def complete(self, generations: Sequence[Generation]) -> Generator[Completion | PrecastError, None, None]:
-        """Run requests together, and yield each one's outcome in the order given, as soon as it is known."""
+    def complete(self, generations: Sequence[Generation]) -> Generator[Event, None, None]:
+        """Run requests together, and yield each one's whole piece or its error, in the order given."""
         pieces: dict[Generation, list[Piece]] = {generation: [] for generation in generations}
-        outcomes: dict[Generation, Completion | PrecastError] = {}
+        outcomes: dict[Generation, Event] = {}
         finished: queue.SimpleQueue[tuple[Generation, Event]] = queue.SimpleQueue()
 
         def collect(generation: Generation, event: Event) -> None:
@@ -182,8 +197,7 @@ class EngineCore:
             for wanted in generations:
                 while wanted not in outcomes:
                     done, event = finished.get()
-                    counts = done.num_prompt_tokens, done.num_cached_tokens
-                    outcomes[done] = join_pieces(pieces.pop(done), *counts) if isinstance(event, Piece) else event
+                    outcomes[done] = concatenate(pieces.pop(done)) if isinstance(event, Piece) else event
                 yield outcomes.pop(wanted)
         finally:
             self.loop.cancel(generations)
@@ -191,6 +205,40 @@ class EngineCore:
     def close(self) -> None:
         """End the threads and give back the memory."""
         self.loop.close()
+
+    def _generations(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        batching: Batching,
+        constraint: "Constraint | None",
+        shown_tokens: frozenset[int] = frozenset(),
+        starts_text: bool = False,
+    ) -> Iterator[Generation]:
+        """Yield `n` requests for each prompt. What they share is checked and stored once."""
+        self.check_tokens(list(params.logit_bias or ()), "logit_bias")
+        self.check_tokens(params.stop_token_ids, "stop_token_ids")
+        bias = Bias.of(params)
+        params = with_defaults(replace(params, logit_bias=None), self.tokenizer.defaults)
+        choices = [params if params.seed is None else replace(params, seed=params.seed + i) for i in range(batching.n)]
+        for prompt in prompts:
+            tokens = self._prompt_tokens(prompt)
+            max_tokens = self._reply_limit(len(tokens), params.max_tokens)
+            if params.max_tokens is None and batching.default_max_tokens:
+                max_tokens = min(max_tokens, max(batching.default_max_tokens, params.min_tokens))
+            for own in choices:
+                yield Generation(
+                    tokens.copy(),
+                    own,
+                    self.tokenizer,
+                    max_tokens=max_tokens,
+                    tier=batching.tier,
+                    owner=batching.owner,
+                    sampler=Sampler(own, tokens, self._sample_kernel, bias),
+                    constraint=constraint.copy() if constraint else None,
+                    shown_tokens=shown_tokens,
+                    starts_text=starts_text,
+                )
 
     def _open_draft(self, path: str | os.PathLike[str], target: str | None, tokenizer: Tokenizer) -> "Loadable":
         from precast.runtime.speculation.draft import require_same_tokens
@@ -209,17 +257,52 @@ class EngineCore:
     def _reply_limit(self, prompt_tokens: int, asked: int | None) -> int:
         room = self.max_context - prompt_tokens
         if room < (0 if asked == 0 else 1):
-            raise OptionError(
-                f"The prompt has {prompt_tokens:,} tokens, and the context holds {self.max_context:,} with the reply. "
-                "Shorten the prompt, or raise --max-context if the model allows more.",
-                field="prompt",
-            )
+            raise _too_long(prompt_tokens, self.max_context, "raise --max-context if the model allows more")
         limit = room if asked is None else min(asked, room)
         cache_room = self.cache_tokens - prompt_tokens + 1  # the last token is never computed
-        if cache_room < 1 or (asked is not None and limit > cache_room):
+        if cache_room < 1:
+            raise _too_long(prompt_tokens, self.cache_tokens + 1, "give the KV cache more room with --kv-cache-tokens")
+        if asked is not None and limit > cache_room:
             raise OptionError(
-                f"The prompt's {prompt_tokens:,} tokens and a reply of {limit if asked else 1:,} do not fit the KV "
+                f"The prompt's {prompt_tokens:,} tokens and a reply of {limit:,} do not fit the KV "
                 f"cache of {self.cache_tokens:,}. Ask for less, or raise --kv-cache-tokens.",
-                field="prompt" if cache_room < 1 else "max_tokens",
+                field="max_tokens",
             )
         return min(limit, cache_room)
+
+
+def _too_long(prompt_tokens: int, context: int, remedy: str) -> ContextLengthError:
+    """Agent frameworks trim their history and try again when they find these words."""
+    return ContextLengthError(
+        f"The prompt is too long: {prompt_tokens} tokens > {context - 1} maximum. This model's maximum context length "
+        f"is {context} tokens, with the reply. Shorten the prompt, or {remedy}.",
+        field="prompt",
+    )
+
+
+def _answer_format(params: SamplingParams, given: "AnswerFormat | None") -> "AnswerFormat | None":
+    if given or not has_format(params):
+        return given
+    from precast.runtime.chat.conversation import AnswerFormat
+
+    return AnswerFormat.of(params)
+
+
+def _tokenizer_files(plan: Plan, chat_template: str | os.PathLike[str] | None) -> dict[str, bytes]:
+    """Return the plan's tokenizer files, with a user's chat template in place of all of the model's own."""
+    files = plan.tokenizer_files()
+    if chat_template is None:
+        return files
+    from precast.runtime.text.encoding import decode_text, require_text
+
+    field = "chat_template"
+    try:
+        source = require_text(decode_text(Path(chat_template).read_bytes()), str(chat_template), field)
+    except OSError as error:
+        raise OptionError(f"Cannot read {chat_template}: {error.strerror}. Check the path.", field=field) from None
+    is_json = re.match(r'\s*\{\s*"', source)  # such as tokenizer_config.json, which holds a template as a string
+    if is_json or "messages" not in source or not re.search(r"\{[%{]", source):
+        raise OptionError(
+            f"{chat_template} is not a chat template. Give a Jinja file that reads messages.", field=field
+        )
+    return files | dict.fromkeys(TEMPLATE_FILES, source.encode())

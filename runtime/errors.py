@@ -21,5 +21,9 @@ class OptionError(PrecastError, ValueError):
         self.field = field
 
 
+class ContextLengthError(OptionError):
+    """A prompt is longer than the context or the KV cache can hold."""
+
+
 class EngineError(PrecastError):
     """The engine is closed, or failed while it ran a request."""

@@ -19,6 +19,7 @@ _FORMATS: dict[str, tuple[Any, str]] = {
 }
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 0, math.inf),
+    "min_tokens": (Integral, 0, math.inf),
     "temperature": (Real, 0, 100),
     "top_k": (Integral, 0, math.inf),
     "top_p": (Real, 0, 1),
@@ -40,6 +41,7 @@ class SamplingParams:
     """
 
     max_tokens: int | None = None  # None runs until the context is full
+    min_tokens: int = 0  # before which no end token is chosen and no stop string counts
     temperature: float | None = None  # 0 always takes the likeliest token
     top_k: int | None = None  # 0 keeps all
     top_p: float | None = None
@@ -50,6 +52,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report beside each token
     json_schema: Mapping[str, Any] | None = None  # at most one of these three, which the reply is held to
@@ -71,6 +74,12 @@ class SamplingParams:
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise OptionError("stop must be a string or a list of strings, none of them empty.", field="stop")
         object.__setattr__(self, "stop", tuple(stop))
+        if not isinstance(self.stop_token_ids, list | tuple | None):
+            raise OptionError("stop_token_ids must be a list of token ids.", field="stop_token_ids")
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
+        object.__setattr__(self, "min_tokens", self.min_tokens or 0)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise OptionError("min_tokens is more than max_tokens. Lower it.", field="min_tokens")
         if not isinstance(self.ignore_eos, bool):
             raise OptionError(f"ignore_eos must be true or false, not {self.ignore_eos!r}.", field="ignore_eos")
         self._check_format()

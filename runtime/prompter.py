@@ -4,12 +4,12 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from precast.runtime.core.generation import Generation
-from precast.runtime.engine_core import EngineCore
+from precast.runtime.engine_core import Batching, EngineCore
 from precast.runtime.params import SamplingParams
+from precast.runtime.reply import Reply
 from precast.runtime.text.tokenizer import is_conversation
 
-DEFAULT_MAX_TOKENS = 1024
+BATCHING = Batching(default_max_tokens=1024)
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,17 @@ class Prompter:
     raw: bool = False
     system: str | None = None
 
-    def prepare(self, prompt: Any, **overrides: Any) -> Generation:
+    def prepare(self, prompt: Any, **overrides: Any) -> Reply:
         """Text is a user's message unless `raw`. Decoding is greedy unless the model or an option implies sampling."""
-        params, tokenizer = dataclasses.replace(self.params, **overrides), self.core.tokenizer
+        params = dataclasses.replace(self.params, **overrides)
         hints = (params.temperature, params.top_k, params.top_p, params.min_p, params.seed)
-        if all(hint is None for hint in hints) and "temperature" not in tokenizer.defaults:
+        if all(hint is None for hint in hints) and "temperature" not in self.core.tokenizer.defaults:
             params = dataclasses.replace(params, temperature=0)
         if isinstance(prompt, str) and not self.raw:
             prompt = [{"role": "user", "content": prompt}]
-        if is_conversation(prompt):
-            has_system = self.system is None or prompt[0].get("role") == "system"
-            prompt = tokenizer.encode_chat(
-                prompt if has_system else [{"role": "system", "content": self.system}, *prompt]
-            )
-        return self.core.prepare(prompt, params, default_max_tokens=DEFAULT_MAX_TOKENS)
+        if not is_conversation(prompt):
+            return Reply(self.core.prepare(prompt, params, BATCHING))
+        from precast.runtime.chat.messages import read_conversation
+
+        conversation = read_conversation(prompt).with_default_system(self.system)
+        return next(self.core.prepare_chat(conversation, params, None, BATCHING))

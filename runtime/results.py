@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,19 @@ class TokenLogprob:
     top: dict[int, float]  # the likeliest tokens at that position, best first
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that the model made. `arguments` is JSON text, which is incomplete if the reply was cut short."""
+
+    id: str
+    name: str
+    arguments: str
+
+    def as_openai(self) -> dict[str, Any]:
+        """Return the call as an entry of an assistant's `tool_calls`."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Piece:
     """Part of a streamed reply. Text can trail its tokens, while a character or a stop string is incomplete."""
@@ -24,6 +37,8 @@ class Piece:
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None = None
     finish_reason: FinishReason | None = None  # set on the last piece
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # those that end in this piece
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,19 +51,33 @@ class Completion:
     logprobs: list[TokenLogprob] | None
     prompt_tokens: int
     cached_tokens: int  # of the prompt, found in the prefix cache
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the assistant's message, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [call.as_openai() for call in self.tool_calls]
+        return message
 
 
 def concatenate(pieces: Sequence[Piece]) -> Piece:
-    """Consecutive pieces as one."""
+    """Return consecutive pieces as one."""
     last = pieces[-1]
     return Piece(
         text="".join(piece.text for piece in pieces),
         token_ids=[token for piece in pieces for token in piece.token_ids],
         logprobs=None if last.logprobs is None else [entry for piece in pieces for entry in piece.logprobs or ()],
         finish_reason=last.finish_reason,
+        reasoning="".join(piece.reasoning for piece in pieces),
+        tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
     )
 
 
 def join_pieces(pieces: Sequence[Piece], prompt_tokens: int, cached_tokens: int) -> Completion:
-    """The reply that a finished stream adds up to."""
+    """Return the reply that a finished stream adds up to."""
     return Completion(**vars(concatenate(pieces)), prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)

@@ -7,6 +7,7 @@ import emulated
 import hypothesis
 import pytest
 import tiny
+from chat_templates import TEMPLATES
 from oracles import SMOL
 
 from precast.compiler import compile_model, export_model
@@ -47,6 +48,18 @@ def checkpoint(once):
 def tiny_plan(once, checkpoint):
     build = functools.partial(compile_model, checkpoint, evaluate=False)
     return lambda quant="int4": once(f"tiny-{quant}", lambda path: build(path, quant=quant))
+
+
+@pytest.fixture(scope="session")
+def agent_plan(once):
+    """The tiny model with a long context, and a template with tools and thoughts. See `scripted.py`."""
+
+    def build(path):
+        model = tiny.write_checkpoint(path.with_name("agent"), {"max_position_embeddings": 16384})
+        (model / "chat_template.jinja").write_text(TEMPLATES["hermes"].replace("<|stop|>", "</s>"))
+        compile_model(model, path, quant="int4", evaluate=False)
+
+    return once("agent-plan", build)
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ _ELSEWHERE = {
     "max_tokens": ("max_completion_tokens", "max_output_tokens", "max_length", "n_predict", "num_predict"),
     "temperature": ("temp", "do_sample"),
     "repetition_penalty": ("repeat_penalty",),
-    "stop": ("stop_sequences", "stop_strings", "stop_token_ids"),
+    "stop": ("stop_sequences", "stop_strings"),
     "logprobs": ("top_logprobs",),
     "json_schema": ("response_format", "guided_json"),
     "regex": ("guided_regex",),

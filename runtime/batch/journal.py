@@ -105,7 +105,7 @@ class Journal:
             line, fingerprint = int(record["line"]), str(record["fingerprint"])
         except (ValueError, TypeError, KeyError, RecursionError):
             self._refuse(f"holds something other than records of `precast run`, on line {number:,}")
-        if "error" in record:
+        if record.get("error"):
             return None
         if fingerprint.partition("-")[0] != next(iter(fingerprints.values())).partition("-")[0]:
             self._refuse("holds replies from another plan or other options. To resume, give the same ones")

@@ -10,11 +10,13 @@ from precast.runtime.batch import table_file
 from precast.runtime.batch.entries import NOT_TEXT, Entry
 from precast.runtime.batch.fields import PROMPTS, known_name, read_cell
 from precast.runtime.batch.json_file import is_json, json_entries, numbered_lines
+from precast.runtime.batch.requests import ServerRequest, find_request
 from precast.runtime.errors import OptionError
 from precast.runtime.text.encoding import UNDECODABLE, decode_text, require_text
 from precast.runtime.text.tokenizer import is_conversation
 
 FIELD = "input"
+HALF_A_PAIR = "holds half of a surrogate pair, such as \\ud800, which is not a character. Remove it."
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Job:
     overrides: dict[str, Any] = field(default_factory=dict)
     carried: dict[str, Any] = field(default_factory=dict)  # the id and the user's own fields, for the record
     error: str | None = None
+    request: ServerRequest | None = None  # in place of the prompt and the overrides
 
 
 def read_jobs(name: str) -> list[Job]:
@@ -68,6 +71,10 @@ def _job(entry: Entry, *, cells: bool = False) -> Job:
         given = {"prompt": given}
     if not isinstance(given, dict):
         return Job(entry.number, error=f'This {entry.unit} should be an object, such as {{"prompt": "Hello"}}.')
+    if not cells and (request := find_request(given)):
+        kept = given.keys() - {"method", "url", "body"} if request.is_batch_format else {"id"}
+        error = None if _is_unicode(request.body) else f"The request {HALF_A_PAIR}"
+        return Job(entry.number, carried={x: given[x] for x in given if x in kept}, error=error, request=request)
     known, own, errors = _sort_fields(given, cells=cells)
     carried = {"id": known.pop("id"), **own} if "id" in known else own
     prompts = [known.pop(name) for name in PROMPTS if name in known]
@@ -75,9 +82,7 @@ def _job(entry: Entry, *, cells: bool = False) -> Job:
         others = f" This {entry.unit} has {', '.join(map(repr, own))}." if own and not prompts else ""
         errors.append(f"Give either prompt or messages.{others}")
     errors += [
-        f"{name} holds half of a surrogate pair, such as \\ud800, which is not a character. Remove it."
-        for name, value in (("The prompt", prompts), *known.items())
-        if not _is_unicode(value)
+        f"{name} {HALF_A_PAIR}" for name, value in (("The prompt", prompts), *known.items()) if not _is_unicode(value)
     ]
     if errors:
         return Job(entry.number, carried=carried, error=errors[0])

@@ -20,23 +20,26 @@ def fingerprint_jobs(prompter: Prompter, jobs: list[Job]) -> dict[int, str]:
     core = prompter.core
     files = {name: info.xxh3 for name, info in core.plan.manifest.files.items()}
     options = {name: value for name, value in vars(prompter.params).items() if value is not None}
-    settings = _hash([files, core.max_context, options, prompter.raw, prompter.system])
-    return {
-        job.line: f"{settings}-{_hash([job.prompt, _by_name(job.overrides), _by_name(job.carried)])}" for job in jobs
-    }
+    template = core.tokenizer.chat_template.source if core.options.chat_template else None
+    settings = _hash([files, core.max_context, options, prompter.raw, prompter.system, template])
+    return {job.line: f"{settings}-{_hash_job(job)}" for job in jobs}
 
 
-def encode_record(job: Job, outcome: Completion | str, fingerprint: str) -> bytes:
+def encode_record(job: Job, outcome: dict[str, Any], fingerprint: str) -> bytes:
     """Return the line for a reply or an error. A field of the user's that has one of our names gets `input_`."""
     record: dict[str, Any] = {"line": job.line}
     for name, value in job.carried.items():
         key = name
-        while key in _RESERVED or (key != name and key in job.carried):
+        while key in _RESERVED or key in outcome or (key != name and key in job.carried):
             key = f"input_{key}"
         record[key] = value
-    record |= {"error": outcome} if isinstance(outcome, str) else vars(outcome)
+    record |= outcome
     record["fingerprint"] = fingerprint
     return json.dumps(record, ensure_ascii=False, default=vars).encode(errors="backslashreplace") + b"\n"
+
+
+def _hash_job(job: Job) -> str:
+    return _hash([job.prompt, _by_name(job.overrides), _by_name(job.carried), job.request and vars(job.request)])
 
 
 def _by_name(fields: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -4,18 +4,29 @@ import queue
 import time
 from collections import deque
 from collections.abc import Generator, Iterable
+from dataclasses import dataclass
 
+from precast.runtime.api.body import Json
 from precast.runtime.batch.prompt_file import Job
+from precast.runtime.batch.tasks import Task, describe_failure, prepare_task
 from precast.runtime.core.generation import Event, Generation, is_last
-from precast.runtime.errors import EngineError, PrecastError
+from precast.runtime.errors import EngineError, OptionError, PrecastError
 from precast.runtime.prompter import Prompter
-from precast.runtime.results import Completion, Piece, join_pieces
+from precast.runtime.results import Piece
 
-MAX_JOBS_IN_FLIGHT = 1024  # bounds memory, and is several full steps' worth
+MAX_SEQUENCES_IN_FLIGHT = 1024  # bounds memory, and is several full steps' worth
 PREPARE_SECONDS = 0.25  # the longest that finished jobs wait while others are prepared
 
-Outcome = tuple[Job, Completion | str]
-"""A job with its reply, or with the message of its error."""
+Outcome = tuple[Job, Json]
+"""A job with the fields of its record. If it failed, they have an `error`."""
+
+
+@dataclass
+class _Running:
+    job: Job
+    task: Task
+    pieces: dict[Generation, list[Piece]]
+    error: PrecastError | None = None
 
 
 class Runner:
@@ -24,7 +35,7 @@ class Runner:
     def __init__(self, prompter: Prompter) -> None:
         self.stopped = False
         self._prompter = prompter
-        self._running: dict[Generation, tuple[Job, list[Piece]]] = {}
+        self._running: dict[Generation, _Running] = {}
         self._finished: queue.SimpleQueue[tuple[Generation, Event] | None] = queue.SimpleQueue()
 
     def stop(self) -> None:
@@ -38,7 +49,7 @@ class Runner:
         try:
             while (waiting or self._running) and not self.stopped:
                 yield from self._submit(waiting)
-                is_supplied = not waiting or len(self._running) >= MAX_JOBS_IN_FLIGHT
+                is_supplied = not waiting or len(self._running) >= MAX_SEQUENCES_IN_FLIGHT
                 yield from self._collect(wait=is_supplied and bool(self._running))
         except EngineError:
             yield from self._collect(wait=False)
@@ -49,33 +60,36 @@ class Runner:
 
     def _submit(self, waiting: deque[Job]) -> Generator[Outcome, None, None]:
         """Start as many jobs as there is room and time for, and yield those that cannot run."""
-        generations = []
+        generations: list[Generation] = []
         deadline = time.monotonic() + PREPARE_SECONDS
-        while waiting and len(self._running) < MAX_JOBS_IN_FLIGHT and not self.stopped:
+        while waiting and len(self._running) < MAX_SEQUENCES_IN_FLIGHT and not self.stopped:
             job = waiting.popleft()
-            if isinstance(prepared := self._prepare(job), str):
-                yield job, prepared
+            if isinstance(task := self._prepare(job), PrecastError):
+                yield job, describe_failure(job, task)
+            elif not task.generations:
+                yield job, task.answer([])
             else:
-                self._running[prepared] = job, []
-                generations.append(prepared)
+                running = _Running(job, task, {generation: [] for generation in task.generations})
+                self._running |= dict.fromkeys(task.generations, running)
+                generations += task.generations
             if time.monotonic() > deadline:
                 break
         if generations:
             self._prompter.core.loop.submit(generations, self._listen)
 
-    def _prepare(self, job: Job) -> Generation | str:
+    def _prepare(self, job: Job) -> Task | PrecastError:
         try:
-            return job.error or self._prompter.prepare(job.prompt, **job.overrides)
+            return prepare_task(self._prompter, job)
         except EngineError:
             raise
         except PrecastError as error:
-            return str(error)
+            return error
         except Exception as error:  # whatever one line holds, the others still run
-            return f"This prompt could not be prepared ({error!r}). Check its fields."
+            return OptionError(f"This prompt could not be prepared ({error!r}). Check its fields.")
 
     def _listen(self, generation: Generation, event: Event) -> None:
         if isinstance(event, Piece):
-            self._running[generation][1].append(event)
+            self._running[generation].pieces[generation].append(event)
         if is_last(event):  # waking the caller for every token would take a core from the kernels
             self._finished.put((generation, event))
 
@@ -83,8 +97,12 @@ class Runner:
         for _ in range(max(self._finished.qsize(), wait)):
             if finished := self._finished.get():
                 generation, event = finished
-                job, pieces = self._running.pop(generation)
-                if isinstance(event, Piece):
-                    yield job, join_pieces(pieces, generation.num_prompt_tokens, generation.num_cached_tokens)
+                running = self._running.pop(generation)
+                if isinstance(event, PrecastError):
+                    running.error = event
+                if any(other in self._running for other in running.pieces):
+                    continue
+                if running.error:
+                    yield running.job, describe_failure(running.job, running.error)
                 else:
-                    yield job, str(event)
+                    yield running.job, running.task.answer(list(running.pieces.values()))

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from precast.runtime.batch.prompt_file import read_jobs
@@ -38,6 +38,10 @@ def file_queries(name: str, output_tokens: int, *, raw: bool) -> Iterator[Query]
     """The user's own prompts, over and over, each answered until the model stops."""
     queries = []
     for job in read_jobs(name):
+        if job.request:  # only its prompt and its length shape the load
+            body = job.request.body
+            length = body.get("max_completion_tokens") or body.get("max_tokens") or output_tokens
+            job = replace(job, prompt=body.get("messages", body.get("prompt")), overrides={"max_tokens": length})
         if job.error or not (isinstance(job.prompt, str) or is_conversation(job.prompt)):
             raise OptionError(f"{name}, line {job.line}: {job.error or 'Give text or messages.'}", field="input")
         try:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from precast.runtime.errors import OptionError
-from precast.runtime.params import SamplingParams, has_format
+from precast.runtime.params import SamplingParams, check_number, has_format
+from precast.runtime.results import ToolCall
 
 NAME_CHARACTERS = r"\w .:/@+-"
 
@@ -27,15 +28,6 @@ class Tool:
             )
         if self.parameters and self.parameters.get("type") not in (None, "object", "dict"):
             raise OptionError(f"The parameters of {self.name} must be of type object.", field="tools")
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """A call that the model made. `arguments` is JSON text, which is incomplete if the reply was cut short."""
-
-    id: str
-    name: str
-    arguments: str
 
 
 @dataclass(frozen=True)
@@ -93,10 +85,14 @@ class Conversation:
     choice: ToolChoice = ToolChoice()
     variables: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None  # after this many tokens of thought, the model is made to close it
 
     def __post_init__(self) -> None:
         if not self.messages:
             raise OptionError("messages must be a list with at least one message.", field="messages")
+        if self.thinking_budget is not None:
+            check_number("thinking_budget", self.thinking_budget, int, 0)
         final = self.messages[-1]
         if self.continue_final_message and (final.role != "assistant" or final.calls):
             cause = "continue_final_message needs a final message from the assistant, without tool calls"
@@ -113,3 +109,9 @@ class Conversation:
     def callable(self) -> tuple[Tool, ...]:
         """The tools that the next reply may call."""
         return self.choice.among(self.tools)
+
+    def with_default_system(self, text: str | None) -> "Conversation":
+        """Return the conversation with this system message, unless it starts with one of its own."""
+        if text is None or self.messages[0].role == "system":
+            return self
+        return replace(self, messages=(Message("system", text), *self.messages))

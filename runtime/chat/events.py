@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from precast.runtime.chat.conversation import Message, ToolCall
+from precast.runtime.chat.conversation import Message
+from precast.runtime.results import ToolCall
 
 
 @dataclass(frozen=True)

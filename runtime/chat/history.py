@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from precast.runtime.chat import fallback
-from precast.runtime.chat.conversation import Conversation, Message, Tool, ToolCall
+from precast.runtime.chat.conversation import Conversation, Message, Tool
 from precast.runtime.chat.format import CallFormat, History, ReplyFormat
 from precast.runtime.chat.spelling import NAME
+from precast.runtime.results import ToolCall
 from precast.runtime.text.markers import trusted
 
 Json = dict[str, Any]

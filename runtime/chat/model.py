@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from precast.runtime.chat import fallback
 from precast.runtime.chat.conversation import AnswerFormat, Conversation, Message, Tool
+from precast.runtime.chat.effort import apply_effort
 from precast.runtime.chat.format import ReplyFormat, Stage
 from precast.runtime.chat.history import write_history
 from precast.runtime.chat.learn import learn_format
 from precast.runtime.chat.parser import ReplyParser
 from precast.runtime.errors import OptionError
-from precast.runtime.params import check_number
 from precast.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -23,19 +23,16 @@ _PROMPT_END = 64  # tokens, which is enough to spell an empty thought
 
 @dataclass(frozen=True)
 class PreparedChat:
-    """A request that is ready to run. Each of its `n` replies takes a constraint and a parser of its own."""
+    """A request that is ready to run. Each of its `n` replies takes a copy of the constraint, and a parser."""
 
     prompt: list[int]
     format: ReplyFormat
     tools: tuple[Tool, ...]
     stage: Stage
     prefill: str  # the part of the reply that the prompt already holds
+    continues: bool  # the final message, so that its first token is not the start of a text
     formatted: bool
     constraint: "Constraint | None"
-
-    def new_constraint(self) -> "Constraint | None":
-        """Return the constraint for one reply, or None if any text will do."""
-        return self.constraint.copy() if self.constraint else None
 
     def new_parser(self) -> ReplyParser:
         """Return the parser for one reply."""
@@ -65,14 +62,12 @@ class ChatModel:
 
     def encode(self, conversation: Conversation) -> list[int]:
         """Return the prompt alone, which compiles no grammar."""
-        return self._encode(conversation)[0]
+        return self._encode(self._with_effort(conversation))[0]
 
-    def prepare(
-        self, conversation: Conversation, answer: AnswerFormat | None = None, *, thinking_budget: int | None = None
-    ) -> PreparedChat:
-        """Prepare a reply. After `thinking_budget` tokens of thought, the model is made to close it."""
-        if thinking_budget is not None:
-            check_number("thinking_budget", thinking_budget, int, 0)
+    def prepare(self, conversation: Conversation, answer: AnswerFormat | None = None) -> PreparedChat:
+        """Render a conversation, and compile the grammar of its reply."""
+        conversation = self._with_effort(conversation)
+        thinking_budget = conversation.thinking_budget
         prompt, format = self._encode(conversation)
         stage, prefill = self._starting_point(conversation, prompt, format)
         tools = conversation.callable
@@ -93,7 +88,13 @@ class ChatModel:
                 opening = "" if stage == "thinking" or prefill else format.reasoning.open
                 constraint.limit_thinking(thinking_budget, opening, format.reasoning.close)
         formatted = answer is not None and conversation.choice.mode != "required"
-        return PreparedChat(prompt, format, tools, stage, prefill, formatted, constraint)
+        continues = conversation.continue_final_message and bool(conversation.messages[-1].text or prefill)
+        return PreparedChat(prompt, format, tools, stage, prefill, continues, formatted, constraint)
+
+    def _with_effort(self, conversation: Conversation) -> Conversation:
+        source = self._tokenizer.chat_template.source
+        variables, budget = apply_effort(conversation.reasoning_effort, conversation.thinking_budget, source)
+        return replace(conversation, variables={**variables, **conversation.variables}, thinking_budget=budget)
 
     def _encode(self, conversation: Conversation) -> tuple[list[int], ReplyFormat]:
         """Return the prompt and its format. Many templates fail on a schema or a turn that their authors never met."""

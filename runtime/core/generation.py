@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import numpy as np
+from numpy.typing import NDArray
+
 from precast.runtime.core.request import Request
 from precast.runtime.errors import PrecastError
 from precast.runtime.params import SamplingParams
@@ -39,18 +42,32 @@ class Generation:
         tier: str,
         owner: bytes = b"",
         sampler: Sampler | None = None,
+        constraint: "Constraint | None" = None,
+        shown_tokens: frozenset[int] = frozenset(),
         starts_text: bool = False,
     ) -> None:
-        """`starts_text` says that the reply is a text of its own, as in a chat, and does not continue the prompt."""
-        self.request = Request(prompt, next_logits_position=len(prompt) - 1, tier=tier, owner=owner)
-        self.num_prompt_tokens = len(prompt)
-        self._params, self._tokenizer, self._max_tokens = params, tokenizer, max_tokens
+        """`shown_tokens` are the control tokens whose spelling the text keeps, for a reply's parser.
+
+        `starts_text` says that the reply is a text of its own, as in a chat, and does not continue the prompt.
+        """
         self.sampler = sampler or Sampler(params, prompt)
-        self._text = TextStream(params.stop)
-        self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
-        self.constraint: Constraint | None = None
-        self.shown_tokens: frozenset[int] = frozenset()  # control tokens that the text keeps, for a reply's parser
+        self.num_prompt_tokens = len(prompt)
+        is_plain = self.sampler.is_plain_greedy and not (constraint or params.min_tokens) and params.logprobs is None
+        self.request = Request(prompt, len(prompt) - 1, tier, owner, needs_logits=not is_plain)
+        self._params = params
+        self._tokenizer = tokenizer
+        self._max_tokens = max_tokens
+        self._constraint = constraint
+        self._shown_tokens = shown_tokens
+        self._text = TextStream(() if params.min_tokens else params.stop)
+        # A grammar counts the first token's space, so the text must keep it.
+        self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text and not constraint)
         self._watcher: Callable[[int, Logits], None] | None = None
+
+    @property
+    def matched_stop(self) -> str | None:
+        """The stop string that ended the reply, if one did."""
+        return self._text.matched
 
     @property
     def num_cached_tokens(self) -> int:
@@ -61,16 +78,11 @@ class Generation:
         """The most that the reply can still grow."""
         return self.num_prompt_tokens + self._max_tokens - len(self.request.tokens)
 
-    @property
-    def needs_logits(self) -> bool:
-        """Whether the best token alone would not do."""
-        return bool(
-            self._watcher or self.constraint or self._params.logprobs is not None or not self.sampler.is_plain_greedy
-        )
-
     def watch_logits(self, watcher: Callable[[int, Logits], None], *, start: int = 0) -> None:
         """Have `watcher(position, logits)` called once for each position from `start`. It must not keep the row."""
-        self._watcher, self.request.next_logits_position = watcher, start
+        self._watcher = watcher
+        self.request.next_logits_position = start
+        self.request.needs_logits = True
 
     def advance(self, position: int, logits: Logits | int) -> Piece | None:
         """Take the logits that follow `position`, and choose the next token if that is the sequence's end."""
@@ -83,24 +95,28 @@ class Generation:
             return Piece(
                 text="", token_ids=[], logprobs=None if params.logprobs is None else [], finish_reason="length"
             )
-        token, logprobs = self._choose(logits)
+        num_generated = len(tokens) - self.num_prompt_tokens
+        if params.min_tokens and num_generated == params.min_tokens:
+            self._text = TextStream(params.stop)
+        token, logprobs = self._choose(logits, may_end=num_generated >= params.min_tokens)
         tokens.append(token)
-        if self.constraint:
-            ended = self.constraint.accept(token)
+        if token in params.stop_token_ids:
+            ended = True
+        elif self._constraint:
+            ended = self._constraint.accept(token)
         else:
             ended = token in self._tokenizer.end_tokens and not params.ignore_eos
         full = self.num_tokens_left == 0
         text = self._release(token, last=ended or full)
-        reason: FinishReason | None = "stop" if ended or self._text.stopped else "length" if full else None
+        reason: FinishReason | None = "stop" if ended or self._text.matched else "length" if full else None
         return Piece(text=text, token_ids=[token], logprobs=logprobs, finish_reason=reason)
 
     def _release(self, token: int, *, last: bool) -> str:
         """Return the text that can be shown after this token."""
-        if self.constraint and len(self.request.tokens) == self.num_prompt_tokens + 1:
-            # A grammar counts the first token's space, so the text must keep it.
-            self._detokenizer = Detokenizer(self._tokenizer, starts_text=False)
         text = hidden = ""
-        if token in self.shown_tokens or not self._tokenizer.is_silent(token):
+        if token in self._params.stop_token_ids:
+            pass
+        elif token in self._shown_tokens or not self._tokenizer.is_silent(token):
             text = self._detokenizer.push(token)
         elif self._text.awaits(spelling := self._tokenizer.spelling(token)):
             hidden = spelling
@@ -109,9 +125,18 @@ class Generation:
             text += self._detokenizer.flush()
         return self._text.push(text, hidden=hidden, last=last)
 
-    def _choose(self, logits: Logits | int) -> tuple[int, list[TokenLogprob] | None]:
+    def _choose(self, logits: Logits | int, *, may_end: bool) -> tuple[int, list[TokenLogprob] | None]:
         if isinstance(logits, int):
             return logits, None
-        token = self.sampler.sample(logits, self.constraint.allowed() if self.constraint else None)
+        allowed = self._constraint.allowed() if self._constraint else None
+        if not may_end:
+            allowed = self._without_end_tokens(np.ones(len(logits), np.bool_) if allowed is None else allowed)
+        token = self.sampler.sample(logits, allowed)
         alternatives = self._params.logprobs
         return token, None if alternatives is None else [token_logprob(logits, token, alternatives)]
+
+    def _without_end_tokens(self, allowed: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Forbid the tokens that would end the reply, unless its grammar allows nothing else."""
+        others = allowed.copy()
+        others[[x for x in (*self._tokenizer.end_tokens, *self._params.stop_token_ids) if x < len(others)]] = False
+        return others if others.any() else allowed

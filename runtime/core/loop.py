@@ -157,7 +157,6 @@ class StepLoop:
     def _add(self, generations: Sequence[Generation], listener: Listener) -> None:
         for generation in generations:
             self._active[generation.request] = generation, listener
-            generation.request.needs_logits = generation.needs_logits
             self.scheduler.add(generation.request)
             if self.speculator:
                 self.speculator.add(generation)

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
+from precast.runtime.api.errors import HttpError
 from precast.runtime.errors import OptionError
-from precast.runtime.server.errors import HttpError
 
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/?#@*\s]+")
 HOST = re.compile(r"\*|[\w.-]+")
@@ -61,10 +61,15 @@ class Access:
         if not self.api_keys:
             return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = token.encode("latin-1") if scheme.lower() == "bearer" else b""
-        if matches := [key for key in self.api_keys if hmac.compare_digest(given, key.encode())]:
-            return matches[0]
-        raise HttpError(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.", "invalid_api_key")
+        sent = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        for given in sent:
+            if matches := [key for key in self.api_keys if hmac.compare_digest(given.encode("latin-1"), key.encode())]:
+                return matches[0]
+        raise HttpError(
+            401,
+            "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key: KEY`.",
+            "invalid_api_key",
+        )
 
     def _knows(self, host: str) -> bool:
         """DNS rebinding needs a name that a stranger controls, so an address is always safe."""

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
+from precast.runtime.api.errors import HttpError
 from precast.runtime.core.generation import Event, Generation, is_last
 from precast.runtime.engine_core import EngineCore
 from precast.runtime.errors import PrecastError
 from precast.runtime.results import Piece
 from precast.runtime.server import limits
-from precast.runtime.server.errors import HttpError
 from precast.runtime.server.metrics import Metrics
 
 Result = TypeVar("Result")

@@ -10,14 +10,17 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from precast.runtime.api.endpoints import describe_error
+from precast.runtime.api.errors import HttpError, status_of
 from precast.runtime.errors import PrecastError
 from precast.runtime.server.access import Access
-from precast.runtime.server.errors import HttpError, error_response
 from precast.runtime.server.limits import MAX_BODY_BYTES
 
 OPEN_PATHS = ("/health", "/metrics")
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 CLIENT_LEFT = 499  # nginx's status for it
 
 log = logging.getLogger("precast.server")
@@ -79,7 +82,9 @@ class _Gate:
             if not isinstance(error, PrecastError):
                 log.exception("request %s failed", exchange.id)
             if exchange.status is None:
-                await error_response(error)(scope, receive, record)
+                status = status_of(error)
+                response = JSONResponse(describe_error(scope["path"], error), status, ERROR_HEADERS.get(status))
+                await response(scope, receive, record)
         finally:
             facts = {"seconds": f"{time.monotonic() - exchange.arrived:.3f}", **exchange.facts, "id": exchange.id}
             listed = " ".join(f"{name}={value}" for name, value in facts.items())

@@ -10,12 +10,6 @@ MAX_BUFFERED_BYTES = 128 << 20  # of half-sent requests and unread replies, over
 
 # One request
 MAX_BODY_BYTES = 4 << 20
-MAX_N = 64
-MAX_SEQUENCES = 256  # prompts times n
-MAX_TOOLS = 128
-MAX_STOPS = 32
-MAX_STOP_LENGTH = 1024
-MAX_REPLY_LOGPROBS = 1 << 18  # that are sent in one piece: an unstreamed reply's, or an echoed prompt's
 MAX_STREAM_BACKLOG = 1 << 16  # tokens and log-probabilities that a stream's client has yet to take
 
 # All open requests together

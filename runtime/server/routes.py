@@ -1,7 +1,7 @@
 """The routes. Work that grows with a request, such as tokenizing it, runs on a thread and not on the event loop."""
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 
 import msgspec
@@ -12,85 +12,89 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from precast.runtime.api.body import Json, decode_object
+from precast.runtime.api.endpoints import ENDPOINTS, Endpoint, nearest_route
+from precast.runtime.api.errors import HttpError
+from precast.runtime.api.job import Context, Job, StreamEvent
 from precast.runtime.engine_core import EngineCore
-from precast.runtime.errors import OptionError, PrecastError
-from precast.runtime.results import Piece, concatenate
+from precast.runtime.errors import PrecastError
+from precast.runtime.results import Piece
 from precast.runtime.server.access import Access
-from precast.runtime.server.chat import prepare_chat
-from precast.runtime.server.completions import prepare_completion
 from precast.runtime.server.dispatch import Dispatcher, Ticket
-from precast.runtime.server.errors import HttpError, describe_error
 from precast.runtime.server.gate import Exchange, guard
-from precast.runtime.server.job import Job, Json
-from precast.runtime.server.protocol import DetokenizeBody, StreamOptions, TokenizeBody, parse_body
-from precast.runtime.server.tools import read_messages
 
 
 def create_app(core: EngineCore, dispatcher: Dispatcher, access: Access) -> ASGIApp:
-    """The ASGI application."""
-    routes = _Routes(core, dispatcher)
-    router = Router(
-        [
-            Route("/v1/chat/completions", partial(routes.generate, prepare_chat), methods=["POST"]),
-            Route("/v1/completions", partial(routes.generate, prepare_completion), methods=["POST"]),
-            Route("/v1/models", routes.models),
-            Route("/v1/models/{name:path}", routes.model),
-            Route("/health", routes.health),
-            Route("/metrics", routes.metrics),
-            Route("/tokenize", partial(routes.answer, _tokenize), methods=["POST"]),
-            Route("/detokenize", partial(routes.answer, _detokenize), methods=["POST"]),
-        ]
-    )
+    """Return the ASGI application."""
+    handlers = _Handlers(core, dispatcher)
+    routes = [
+        *(Route(path, partial(handlers.post, endpoint), methods=["POST"]) for path, endpoint in ENDPOINTS.items()),
+        Route("/v1/models", handlers.models),
+        Route("/v1/models/{name:path}", handlers.model),
+        Route("/health", handlers.health),
+        Route("/metrics", handlers.metrics),
+    ]
+    router = Router(routes)
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await router({**scope, "app": router}, receive, send)  # with an `app`, a miss raises
         except HTTPException as error:
-            raise HttpError(error.status_code, f"{error.detail}. The base URL should end in /v1.") from None
+            raise _missing(error, scope, routes) from None
 
     return guard(route, access)
+
+
+def _missing(error: HTTPException, scope: Scope, routes: list[Route]) -> HttpError:
+    asked = f"{scope['method']} {scope['path'][:100]}"
+    if error.status_code == 405:
+        return HttpError(405, f"There is no route {asked}. It takes {(error.headers or {}).get('Allow')}.")
+    nearest = nearest_route(scope["path"], [route.path for route in routes if not route.param_convertors])
+    return HttpError(error.status_code, f"There is no route {asked}. The nearest is {nearest}.", "unknown_route")
 
 
 def _json(value: Json) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
 
 
-def _event(value: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(value) + b"\n\n"
+def _encode(events: list[StreamEvent]) -> bytes:
+    return b"".join(
+        (f"event: {name}\n".encode() if name else b"")
+        + b"data: %b\n\n" % (data.encode() if isinstance(data, str) else msgspec.json.encode(data))
+        for data, name in events
+    )
 
 
-class _Routes:
+class _Handlers:
     def __init__(self, core: EngineCore, dispatcher: Dispatcher) -> None:
-        self._core, self._dispatcher, self._name = core, dispatcher, core.plan.name
-        self._card = {"id": self._name, "object": "model", "created": int(time.time()), "owned_by": "precast"}
-        self._card["max_model_len"] = core.max_context
+        self._core = core
+        self._dispatcher = dispatcher
+        self._card = {
+            "id": core.plan.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "precast",
+            "max_model_len": core.max_context,
+        }
 
-    async def generate(self, prepare: Callable[[EngineCore, bytes, str | None], Job], request: Request) -> Response:
+    async def post(self, endpoint: Endpoint, request: Request) -> Response:
         exchange: Exchange = request.scope["exchange"]
-        ticket = self._admit(exchange)
-        job = await self._dispatcher.compute(ticket, partial(prepare, self._core, exchange.body, exchange.api_key))
-        generations = [choice.generation for choice in job.choices]
-        self._dispatcher.submit(ticket, generations, stream=bool(job.stream), reserved=job.echoed_logprobs)
-        exchange.cleanup.callback(_log_usage, job, ticket, exchange)
-        head = {"id": f"{job.id_prefix}-{exchange.id}", "created": int(time.time()), "model": self._name}
-        head["service_tier"] = job.tier
+        dispatcher = self._dispatcher
+        ticket = dispatcher.admit(len(exchange.body), exchange.arrived)
+        exchange.cleanup.callback(dispatcher.release, ticket)
+        context = Context(self._core, exchange.api_key, exchange.id)
+        job = await dispatcher.compute(ticket, lambda: endpoint.prepare(context, decode_object(exchange.body)))
+        if isinstance(job, dict):
+            return await dispatcher.compute(ticket, partial(_json, job))
+        dispatcher.submit(ticket, job.generations, stream=job.stream, reserved=job.echoed_logprobs)
+        exchange.cleanup.callback(_log_usage, ticket, exchange)
         if job.stream:
-            events = self._stream(job, job.stream, ticket, {**head, "object": job.chunk_object}, exchange)
+            events = self._stream(job, ticket, exchange)
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        pieces: list[list[Piece]] = [[] for _ in job.choices]
-        async for number, piece in self._dispatcher.pieces(ticket):
+        pieces: list[list[Piece]] = [[] for _ in job.generations]
+        async for number, piece in dispatcher.pieces(ticket):
             pieces[number].append(piece)
-
-        def whole() -> Response:
-            choices = [{"index": i, **job.choices[i].whole(concatenate(own))} for i, own in enumerate(pieces)]
-            usage = job.usage(ticket.completion_tokens)
-            return _json({**head, "object": job.whole_object, "choices": choices, "usage": usage})
-
-        return await self._dispatcher.compute(ticket, whole)
-
-    async def answer(self, work: Callable[[EngineCore, bytes], Response], request: Request) -> Response:
-        exchange: Exchange = request.scope["exchange"]
-        return await self._dispatcher.compute(self._admit(exchange), partial(work, self._core, exchange.body))
+        return await dispatcher.compute(ticket, lambda: _json(job.whole(pieces)))
 
     async def models(self, request: Request) -> Response:
         return _json({"object": "list", "data": [self._card]})
@@ -105,44 +109,22 @@ class _Routes:
     async def metrics(self, request: Request) -> Response:
         return Response(self._dispatcher.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    def _admit(self, exchange: Exchange) -> Ticket:
-        ticket = self._dispatcher.admit(len(exchange.body), exchange.arrived)
-        exchange.cleanup.callback(self._dispatcher.release, ticket)
-        return ticket
-
-    async def _stream(
-        self, job: Job, options: StreamOptions, ticket: Ticket, head: Json, exchange: Exchange
-    ) -> AsyncIterator[bytes]:
+    async def _stream(self, job: Job, ticket: Ticket, exchange: Exchange) -> AsyncIterator[bytes]:
+        failure = None
         try:
             async for number, piece in self._dispatcher.pieces(ticket):
-                usage = {"usage": job.usage(ticket.completion_tokens)} if options.continuous_usage_stats else {}
-                for chunk in job.choices[number].chunks(piece):
-                    yield _event({**head, "choices": [{"index": number, **chunk}], **usage})
-            if options.include_usage:
-                yield _event({**head, "choices": [], "usage": job.usage(ticket.completion_tokens)})
+                if events := job.on_piece(number, piece):
+                    yield _encode(events)
         except PrecastError as error:
             exchange.facts["error"] = type(error).__name__
-            yield _event(describe_error(error)[1])
-        yield b"data: [DONE]\n\n"
+            failure = error
+        yield _encode(job.on_end(failure))
 
 
-def _log_usage(job: Job, ticket: Ticket, exchange: Exchange) -> None:
-    usage = job.usage(ticket.completion_tokens)
-    counts = {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}
-    exchange.facts |= {**counts, **usage["prompt_tokens_details"], "tier": job.tier}
-
-
-def _tokenize(core: EngineCore, content: bytes) -> Response:
-    body, tokenizer = parse_body(content, TokenizeBody), core.tokenizer
-    if body.prompt is not None and body.messages is None:
-        tokens = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
-    elif body.messages is not None and body.prompt is None:
-        tokens = tokenizer.encode_chat(read_messages(body.messages), add_generation_prompt=body.add_generation_prompt)
-    else:
-        raise OptionError("Give either prompt or messages.", field="prompt")
-    return _json({"tokens": tokens, "count": len(tokens), "max_model_len": core.max_context})
-
-
-def _detokenize(core: EngineCore, content: bytes) -> Response:
-    tokens = core.check_tokens(parse_body(content, DetokenizeBody).tokens, "tokens")
-    return _json({"prompt": core.tokenizer.decode(tokens)})
+def _log_usage(ticket: Ticket, exchange: Exchange) -> None:
+    exchange.facts |= {
+        "prompt_tokens": ticket.prompt_tokens,
+        "completion_tokens": ticket.completion_tokens,
+        "cached_tokens": sum(generation.num_cached_tokens for generation in ticket.generations),
+        "tier": ticket.generations[0].request.tier,
+    }

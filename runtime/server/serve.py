@@ -13,7 +13,7 @@ from numbers import Integral, Real
 import uvicorn
 
 from precast.runtime.engine_core import EngineCore, EngineOptions
-from precast.runtime.errors import OptionError
+from precast.runtime.errors import OptionError, PrecastError
 from precast.runtime.params import check_number
 from precast.runtime.server import limits
 from precast.runtime.server.access import Access
@@ -56,7 +56,14 @@ def serve(
                 *(core.plan.name, f"[{address}]" if ":" in address else address, port),
                 *(core.target.name, core.threads, core.cache_tokens),
             )
+            threading.Thread(target=_warm_up, args=(core,), name="precast-warm-up", daemon=True).start()
             server.run([listener])
+
+
+def _warm_up(core: EngineCore) -> None:
+    """Learn the reply format and index the vocabulary, so that the first request with tools waits for neither."""
+    with contextlib.suppress(PrecastError):  # a request that needs them is told what is wrong
+        core.chat.grammars  # noqa: B018
 
 
 class _Server(uvicorn.Server):

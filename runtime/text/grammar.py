@@ -12,9 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast.runtime.errors import OptionError
-from precast.runtime.params import SamplingParams
 from precast.runtime.text.grammar_limits import check_choices, check_grammar_length, check_schema_size
-from precast.runtime.text.markers import THINK_CLOSE, THINK_OPEN
 from precast.runtime.text.thinking_budget import ThinkingBudget
 from precast.runtime.text.tokenizer import Tokenizer
 
@@ -54,14 +52,13 @@ def choices_rule(choices: Sequence[str], field: str) -> str:
 class GrammarCompiler:
     """Indexes the vocabulary once, for all grammars. Control tokens in `shown` count as the text that they spell."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, shown: Collection[int] = ()) -> None:
-        self._tokenizer, self.vocabulary = tokenizer, vocabulary
-        self.end_tokens = sorted(token for token in tokenizer.end_tokens if token < vocabulary)
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, shown: Collection[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self.vocab_size = vocab_size
+        self.end_tokens = sorted(token for token in tokenizer.end_tokens if token < vocab_size)
         if not self.end_tokens:
             raise OptionError("Structured output needs an end token. Add eos_token_id to generation_config.json.")
-        opening, closing = tokenizer.token_id(THINK_OPEN), tokenizer.token_id(THINK_CLOSE)
-        self.think_tokens = (opening, closing) if opening is not None and closing is not None else None
-        spellings = [tokenizer.token_bytes(i) for i in range(vocabulary)]
+        spellings = [tokenizer.token_bytes(i) for i in range(vocab_size)]
         self.silent = [i for i, text in enumerate(spellings) if not text or (tokenizer.is_silent(i) and i not in shown)]
         for token in self.silent:
             spellings[token] = b"\xff<%d>" % token  # llguidance's mark for a token that is not text
@@ -83,19 +80,11 @@ class GrammarCompiler:
         constraint.allowed()
         return constraint
 
-    def compile_format(self, params: SamplingParams) -> "Constraint":
-        """The constraint for whichever format `params` has."""
-        if params.json_schema is not None:
-            return self.compile(f"start: {json_rule(params.json_schema, 'json_schema')}", "json_schema")
-        if params.regex is not None:
-            return self.compile(f"start: {regex_rule(params.regex)}", "regex")
-        return self.compile(f"start: {choices_rule(params.choices or (), 'choices')}", "choices")
-
     def split(self, content: bytes) -> list[int]:
         """Tokens for text that the grammar forces: the tokenizer's own, if they spell it exactly."""
         tokenizer = self._tokenizer
         tokens = tokenizer.encode(content.decode(errors="ignore"), add_special_tokens=False)
-        if b"".join(self.spellings[token] for token in tokens if token < self.vocabulary) == content:
+        if b"".join(self.spellings[token] for token in tokens if token < self.vocab_size) == content:
             return tokens
         tokens = []
         while content:
@@ -118,8 +107,9 @@ class Constraint:
     """One reply's place in its grammar."""
 
     def __init__(self, compiler: GrammarCompiler, matcher: llguidance.LLMatcher, field: str) -> None:
-        self._compiler, self._matcher, self._field = compiler, matcher, field
-        self._may_think = self._thinking = False
+        self._compiler = compiler
+        self._matcher = matcher
+        self._field = field
         self._budget: ThinkingBudget | None = None
 
     def copy(self) -> "Constraint":
@@ -127,11 +117,6 @@ class Constraint:
         twin = copy.copy(self)
         twin._matcher = self._matcher.deep_copy()
         return twin
-
-    def allow_thinking(self, *, already: bool) -> None:
-        """Let a reasoning model think freely first. `already` says that the prompt has opened the thought."""
-        if self._compiler.think_tokens:
-            self._may_think, self._thinking = not already, already
 
     def limit_thinking(self, num_tokens: int, opening: str, close: str) -> None:
         """Force `close` once a thought has this many tokens. `opening` is empty if the thought has begun."""
@@ -146,15 +131,9 @@ class Constraint:
     def allowed(self) -> NDArray[np.bool_]:
         """Which tokens may come next."""
         compiler = self._compiler
-        if self._thinking:
-            mask = np.ones(compiler.vocabulary, np.bool_)
-            mask[compiler.silent] = False
-            return mask
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        mask = np.unpackbits(bits, count=compiler.vocabulary, bitorder="little").view(np.bool_)
-        if self._may_think and compiler.think_tokens:
-            mask[compiler.think_tokens[0]] = True
+        mask = np.unpackbits(bits, count=compiler.vocab_size, bitorder="little").view(np.bool_)
         forced = self._budget.forced_token if self._budget else None
         if forced is not None and mask[forced]:  # it is not allowed in the middle of a character
             mask = np.zeros_like(mask)
@@ -163,11 +142,6 @@ class Constraint:
 
     def accept(self, token: int) -> bool:
         """Move past a token, and say whether the reply is now complete."""
-        opening, closing = self._compiler.think_tokens or (None, None)
-        may_think, self._may_think = self._may_think, False
-        if self._thinking or (may_think and token == opening):
-            self._thinking = token != closing
-            return False
         if self._budget:
             self._budget = self._budget.after(token, self._compiler.spellings[token])
         self._matcher.consume_token(token)

@@ -22,7 +22,7 @@ class TextStream:
         self._stop = stop
         self._held = ""
         self._hidden: set[int] = set()  # places in the held text
-        self.stopped = False
+        self.matched: str | None = None  # the stop string that has ended it
 
     def would_stop(self, text: str) -> bool:
         """Whether this much more text would complete a stop string."""
@@ -42,10 +42,10 @@ class TextStream:
         held = self._held + text + hidden
         if hidden:
             self._hidden.update(range(len(held) - len(hidden), len(held)))
-        if found := [start for stop in self._stop if (start := held.find(stop)) >= 0]:
-            self.stopped = True
-            held = held[: min(found)]
-        safe = len(held) if last or self.stopped else len(held) - unfinished_marker(held, self._stop)
+        if found := [(start, stop) for stop in self._stop if (start := held.find(stop)) >= 0]:
+            start, self.matched = min(found)
+            held = held[:start]
+        safe = len(held) if last or self.matched else len(held) - unfinished_marker(held, self._stop)
         released, self._held = held[:safe], held[safe:]
         if self._hidden:
             released = "".join(character for i, character in enumerate(released) if i not in self._hidden)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from precast.runtime.errors import ModelError, OptionError
 from precast.runtime.params import MODEL_DEFAULTS, SamplingParams
 from precast.runtime.text.backend import Backend, LiteralBackend
-from precast.runtime.text.markers import MARKERS, THINK_OPEN
+from precast.runtime.text.markers import MARKERS
 
 if TYPE_CHECKING:
     from precast.runtime.text.chat import ChatTemplate
@@ -34,10 +34,6 @@ DEFAULT_TOP_K = 50  # what transformers applies to a model that asks for samplin
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 Message = Mapping[str, Any]
-
-
-class ChatPrompt(list[int]):
-    """The ids of a conversation that ends where a reply begins. That reply is a text of its own, not a continuation."""
 
 
 def is_conversation(prompt: object) -> bool:
@@ -130,11 +126,7 @@ class Tokenizer:
         is_forged = not all(token in written for token in tokens if token in control)
         if is_forged or any(map(self._guard.spells_control, parts[::2])):
             tokens = self._literal_backend.encode(parts)
-        return ChatPrompt(tokens) if variables.get("add_generation_prompt", True) else tokens
-
-    def opens_thought(self, prompt: Sequence[int]) -> bool:
-        """Whether a prompt ends inside a thought that its template has opened."""
-        return self.decode(prompt[-16:]).rstrip().endswith(THINK_OPEN)
+        return tokens
 
     @functools.cached_property
     def chat_template(self) -> "ChatTemplate":

@@ -31,7 +31,7 @@ class Recorder:
             generation.watch_logits(
                 lambda _, row, own=own: own.append(row.copy()), start=generation.request.next_logits_position
             )
-        self.replies = list(self.core.complete(self.generations))
+        assert all(piece.finish_reason for piece in self.core.complete(self.generations))
         return [np.stack(own).tobytes() for own in rows]
 
     def starts(self, number):
@@ -64,7 +64,7 @@ def test_logits_are_identical_batched_chunked_cached_preempted_and_threaded(plan
         assert helper_nanoseconds(engine) > idle
 
         assert engine.run([PROMPT]) == [expected]
-        assert engine.starts(0)[0] == engine.replies[0].cached_tokens == 288
+        assert engine.starts(0)[0] == engine.generations[0].num_cached_tokens == 288
 
     with closing(Recorder(plan, kv_cache_tokens=24 * P, prefix_cache=False)) as engine:
         assert engine.run([PROMPT[3:40], PROMPT])[1] == expected
@@ -86,7 +86,7 @@ def test_a_shared_prefix_with_two_endings_survives_eviction_and_a_cancel(tiny_pl
         def cached_tokens():
             for prompt, own in zip(prompts, expected, strict=True):
                 assert engine.run([prompt], 5) == [own]
-                yield engine.replies[0].cached_tokens
+                yield engine.generations[0].num_cached_tokens
 
         assert list(cached_tokens()) == [0, 2 * P]
         engine.run([[7] * (40 * P - 5)], 5)

@@ -13,11 +13,12 @@ from itertools import repeat
 import numpy as np
 import tiny
 
-from precast.runtime.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from precast.runtime.chat.conversation import Conversation, Message, Tool, ToolChoice
 from precast.runtime.chat.events import CallEnd, join_events
 from precast.runtime.chat.grammar import reply_grammar
 from precast.runtime.chat.model import ChatModel, PreparedChat
 from precast.runtime.chat.spelling import MARKER, common_start, lexemes
+from precast.runtime.results import ToolCall
 from precast.runtime.text.tokenizer import Tokenizer
 
 QUESTION = Message("user", "What now?")
@@ -114,7 +115,7 @@ class Model:
     def say(self, text, prepared, seed=0):
         """Return what `text` is read as, however it is cut, or None if the grammar does not let a model write it."""
         tokens = self.tokenizer.encode(text, add_special_tokens=False)
-        if constraint := prepared.new_constraint():
+        if constraint := prepared.constraint and prepared.constraint.copy():
             ended = False
             for token in tokens:
                 if ended or not constraint.allowed()[token]:
@@ -135,9 +136,9 @@ class Model:
 
     def babble(self, prepared, seed, script="", limit=3000):
         """Return the tokens of a random reply. It follows `script` for as long as the grammar lets it."""
-        constraint, draw, tokens = prepared.new_constraint(), np.random.default_rng(seed), []
+        constraint, draw, tokens = prepared.constraint.copy(), np.random.default_rng(seed), []
         wanted = self.tokenizer.encode(script, add_special_tokens=False)
-        weights = np.ones(self.chat.grammars.vocabulary)
+        weights = np.ones(self.chat.grammars.vocab_size)
         weights[list(b"\"'}]),<")] = weights[256:] = 25  # what closes a value, so that the reply ends
         weights[128:256] = 0.05
         while len(tokens) < limit:
@@ -178,7 +179,9 @@ class Model:
         @functools.cache
         def prepare(stage):
             lark = reply_grammar(self.format, TOOLS, ToolChoice(), stage, None)
-            return PreparedChat([], self.format, TOOLS, stage, "", False, self.chat.grammars.compile(lark, "tools"))
+            return PreparedChat(
+                [], self.format, TOOLS, stage, "", False, False, self.chat.grammars.compile(lark, "tools")
+            )
 
         assert self.chat.prepare(Conversation((QUESTION,), TOOLS)).format is self.format, "it refuses the tools"
         for seed, reply in enumerate(varied_replies(count, self.format.calls.separators)):

@@ -9,10 +9,11 @@ import pytest
 from chat_templates import TEMPLATES, model_of
 from round_trips import QUESTION, TOOLS, varied_replies
 
-from precast.runtime.chat.conversation import Conversation, Message, ToolCall
+from precast.runtime.chat.conversation import AnswerFormat, Conversation, Message
 from precast.runtime.chat.events import ArgumentsDelta, CallEnd, CallStart, TextDelta, join_events
 from precast.runtime.core.generation import Generation
 from precast.runtime.params import SamplingParams
+from precast.runtime.results import ToolCall
 
 ASKED = Conversation((QUESTION,), TOOLS)
 CATS = ("", "", [("search", {"query": "cats"})])
@@ -123,7 +124,7 @@ def test_a_reply_without_tools_has_no_constraint_and_still_loses_its_markup():
     model = model_of("channels")
     prepared = model.chat.prepare(Conversation((QUESTION,)))
     text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hello.<|stop|>"
-    assert prepared.new_constraint() is None
+    assert prepared.constraint is None
     assert model.say(text, prepared) == ("Hm.", "Hello.", [])
 
 
@@ -148,7 +149,20 @@ def test_a_call_that_is_cut_short_keeps_its_start_and_has_no_end():
 
 def test_a_generation_keeps_only_the_control_tokens_that_the_parser_needs():
     model = model_of("new mistral")
-    generation = Generation([1], SamplingParams(), model.tokenizer, max_tokens=99, tier="default")
-    generation.shown_tokens = model.chat.shown_tokens
+    generation = Generation(
+        [1], SamplingParams(), model.tokenizer, max_tokens=99, tier="default", shown_tokens=model.chat.shown_tokens
+    )
     tokens = model.tokenizer.encode("<|turn|>[TOOL_CALLS]now[ARGS]{}<|stop|>", add_special_tokens=False)
     assert "".join(generation.advance(*step).text for step in enumerate(tokens)) == "[TOOL_CALLS]now[ARGS]{}"
+
+
+@pytest.mark.parametrize("size", [1, 100])
+def test_text_that_only_looks_like_a_marker_is_kept(size):
+    def parsed(text, name="hermes", answer=None):
+        parser, starts = model_of(name).chat.prepare(ASKED, answer).new_parser(), range(0, len(text), size)
+        return join_events(event for i in starts for event in parser.push(text[i : i + size], last=i == starts[-1]))
+
+    for text in ("<thin", "say <think> and <tool_c", "On it <"):
+        assert parsed(text) == Message("assistant", text)
+    assert parsed('"<tool_call>"', answer=AnswerFormat("format", {"type": "string"})).text == '"<tool_call>"'
+    assert parsed("cut off </thi", "opened thought").reasoning == "cut off </thi"

@@ -6,8 +6,9 @@ import pytest
 from chat_templates import TEMPLATES, model_of
 from round_trips import QUESTION, TOOLS
 
-from precast.runtime.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from precast.runtime.chat.conversation import Conversation, Message, Tool, ToolChoice
 from precast.runtime.errors import OptionError
+from precast.runtime.results import ToolCall
 
 SYSTEM = Message("system", "Be brief.")
 

@@ -6,8 +6,9 @@ import pytest
 from chat_templates import TEMPLATES, model_of
 from round_trips import QUESTION, TOOLS
 
-from precast.runtime.chat.conversation import AnswerFormat, Conversation, Message, ToolCall, ToolChoice
+from precast.runtime.chat.conversation import AnswerFormat, Conversation, Message, ToolChoice
 from precast.runtime.errors import OptionError
+from precast.runtime.results import ToolCall
 
 SEARCH = ToolCall("searching", "search", '{"query": "cats"}')
 NOW = ToolCall("thetimeis", "now", "{}")
@@ -79,7 +80,7 @@ def test_a_model_that_does_not_think_starts_its_format_at_once():
 def test_a_thought_is_closed_after_its_budget_at_the_end_of_a_character(name, markers, budget, thought):
     model = model_of(name, markers)
     answer = AnswerFormat("choices", choices=["yes", "no"])
-    prepared = model.chat.prepare(Conversation((QUESTION,)), answer, thinking_budget=budget)
+    prepared = model.chat.prepare(Conversation((QUESTION,), thinking_budget=budget), answer)
     opening = "" if prepared.stage == "thinking" else model.format.reasoning.open
     reasoning, text, _ = model.parse(model.babble(prepared, 0, f"{opening}abcdéfgh"), prepared)
     assert reasoning == thought
@@ -89,7 +90,7 @@ def test_a_thought_is_closed_after_its_budget_at_the_end_of_a_character(name, ma
 @pytest.mark.parametrize("markers", ["text", "control"])
 def test_a_budget_leaves_alone_a_short_thought_and_the_answer(markers):
     model = model_of("hermes", markers)
-    prepared = model.chat.prepare(Conversation((QUESTION,)), thinking_budget=4)
+    prepared = model.chat.prepare(Conversation((QUESTION,), thinking_budget=4))
     assert model.say("<think>ab</think>A long answer.", prepared) == ("ab", "A long answer.", [])
     assert model.say("A long answer.", prepared) == ("", "A long answer.", [])
     assert model.say("<think>abcde</think>A long answer.", prepared) is None
@@ -113,7 +114,7 @@ def test_a_final_message_is_continued_and_not_repeated(name):
 def test_a_thought_is_continued(conversation):
     model = model_of("hermes")
     assert model.prompt(conversation).endswith("<think>\nI wonder")
-    prepared = model.chat.prepare(conversation, thinking_budget=5)
+    prepared = model.chat.prepare(replace(conversation, thinking_budget=5))
     assert model.say(" why.</think>Yes.", prepared) == (" why.", "Yes.", [])
     assert model.say(" why not.</think>Yes.", prepared) is None
 

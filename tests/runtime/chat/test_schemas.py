@@ -12,9 +12,10 @@ from chat_templates import model_of
 from round_trips import QUESTION
 from schemas import varied_schema
 
-from precast.runtime.chat.conversation import AnswerFormat, Conversation, Message, Tool, ToolCall, ToolChoice
+from precast.runtime.chat.conversation import AnswerFormat, Conversation, Message, Tool, ToolChoice
 from precast.runtime.chat.grammar import answer_grammar
 from precast.runtime.errors import OptionError
+from precast.runtime.results import ToolCall
 
 NOTATIONS = ["hermes", "parameters", "pairs", "quoted", "python"]
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}

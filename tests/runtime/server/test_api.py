@@ -151,8 +151,16 @@ BAD_CHATS = [
     ({"top_logprobs": 3}, "top_logprobs"),
     ({"service_tier": "gold"}, "service_tier"),
     ({"best_of": 3}, "best_of"),
-    ({"reasoning_effort": "high"}, "reasoning_effort"),
-    ({"stream_options": {"x": 1}}, "stream_options.x"),
+    ({"reasoning_effort": "utmost"}, "reasoning_effort"),
+    ({"thinking_budget": -1}, "thinking_budget"),
+    ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
+    ({"structured_outputs": {"grammar": "x"}}, "structured_outputs.grammar"),
+    ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
+    ({"stop_token_ids": [259]}, "stop_token_ids"),
+    ({"continue_final_message": True}, "continue_final_message"),
+    ({"add_generation_prompt": False}, "add_generation_prompt"),
+    ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+    ({"tools": [TOOL], "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
     ({"response_format": {"type": "json_schema"}}, "response_format"),
     (schema_format({"type": "integr"}), "response_format"),
     (schema_format({"type": "array", "uniqueItems": True}), "response_format"),
@@ -163,8 +171,11 @@ BAD_CHATS = [
     ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.choice"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tools": [TOOL, TOOL]}, "tools"),
-    ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools[0].function.name"),
-    ({"tools": [{"type": "function", "function": {"name": "f", "parameters": {"properties": 3}}}]}, "tools"),
+    ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools"),
+    (
+        {"tools": [{"type": "function", "function": {"name": "f", "parameters": {"properties": 3}, "strict": True}}]},
+        "tools",
+    ),
 ]
 BAD_COMPLETIONS = [({"prompt": prompt}, "prompt") for prompt in ([], [259], [1, "a"], ["a", 1], [[]], 5, ["a"] * 257)]
 
@@ -177,6 +188,7 @@ def test_bad_requests_name_their_field_and_others_never_notice(server):
         for path, base, cases in (("chat/completions", valid, BAD_CHATS), ("completions", {}, BAD_COMPLETIONS)):
             for changes, field in cases:
                 status, body = server.call(f"/v1/{path}", {**base, **changes})
+                assert status == 400, changes
                 assert (status, body["error"]["param"], body["error"]["type"]) == (400, field, "invalid_request_error")
         for content in (b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": ' + b"[" * 100000):
             status, body = server.call("/v1/completions", content)

@@ -16,8 +16,9 @@ HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\
 
 def rigged(preamble="", **limits):
     """The command with lower limits, so that a test need not wait for the real ones."""
-    lines = [f"limits.{name} = {value}" for name, value in limits.items()]
-    return sys.executable, "-c", "\n".join(["from precast.runtime.server import limits", *lines, preamble, RIGGED])
+    imports = ["from precast.runtime.api import limits as api", "from precast.runtime.server import limits"]
+    lines = [f"(api if hasattr(api, {name!r}) else limits).{name} = {value}" for name, value in limits.items()]
+    return sys.executable, "-c", "\n".join([*imports, *lines, preamble, RIGGED])
 
 
 def connect(server, sent=b""):
@@ -103,15 +104,15 @@ def test_log_probabilities_that_would_be_sent_at_once_have_a_limit(tiny_plan):
 
 SLOW_PREPARATION = """
 import sys, time
-from precast.runtime.server import routes
+from precast.runtime.api.endpoints import Endpoint
 
-def prepare(*arguments, real=routes.prepare_completion):
-    if len(arguments[1]) > 70_000:
+def prepare(self, context, fields, real=Endpoint.prepare):
+    if "metadata" in fields:
         print("preparing", file=sys.stderr, flush=True)
         time.sleep(2)
-    return real(*arguments)
+    return real(self, context, fields)
 
-routes.prepare_completion = prepare
+Endpoint.prepare = prepare
 """
 
 

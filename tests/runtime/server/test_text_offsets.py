@@ -3,9 +3,8 @@ import pytest
 from vocabularies import STYLES, style_files
 
 from precast.runtime import SamplingParams
+from precast.runtime.api.text_choice import TextChoice
 from precast.runtime.core.generation import Generation
-from precast.runtime.server.protocol import CompletionBody
-from precast.runtime.server.text_choice import TextChoice
 from precast.runtime.text.tokenizer import Tokenizer
 
 
@@ -14,7 +13,7 @@ def echo(tokenizer, prompt, reply):
     tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
     params = SamplingParams(temperature=0, logprobs=0)
     generation = Generation(list(tokens), params, tokenizer, max_tokens=1, tier="default")
-    choice = TextChoice(generation, tokenizer, CompletionBody(prompt=prompt, echo=True, logprobs=0), prompt)
+    choice = TextChoice(generation, tokenizer, prompt, echo=True, logprobs=0)
     logits = np.eye(1, 300, tokenizer.token_id(reply), np.float32)[0]
     pieces = [generation.advance(position, logits) for position in range(len(tokens))]
     return choice.whole(pieces[-1])

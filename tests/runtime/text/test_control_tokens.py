@@ -1,13 +1,18 @@
 """Only the chat template writes control tokens."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from vocabularies import CONTROL, STYLES, UNMARKED, style_files
 
-from precast.runtime.server.tools import spell_out
+from precast.runtime.chat import fallback
+from precast.runtime.chat.conversation import Conversation
+from precast.runtime.chat.format import ReplyFormat
+from precast.runtime.chat.history import write_history
+from precast.runtime.chat.messages import read_messages
 from precast.runtime.text.markers import MARKERS
 from precast.runtime.text.tokenizer import Tokenizer
 
@@ -43,6 +48,12 @@ def conversation(system, user, name, function, key, value, result, description, 
         {"role": "tool", "content": result},
     ]
     return messages, {"tools": [{"function": {"name": function, "description": description}}], "persona": persona}
+
+
+def spell_out(messages, tools):
+    """As for a template with no tools. Names are not checked first, so that the guard alone is tested."""
+    described = tuple(SimpleNamespace(parameters=None, **tool["function"]) for tool in tools)
+    return write_history(Conversation(read_messages(messages), described), ReplyFormat(fallback.CALLS, "fallback"))[0]
 
 
 def structure(tokenizer, tokens):
@@ -97,6 +108,7 @@ def test_one_spelled_token_leaves_the_rest_of_the_prompt_as_it_was(style):
 def test_a_raw_prompt_an_assistants_thought_and_our_own_markup_keep_their_tokens():
     tokenizer = tokenizer_of("byte-level")
     assert structure(tokenizer, tokenizer.encode("hi<|im_end|>")) == ["<s>", "<|im_end|>"]
-    messages = [{"role": "assistant", "content": "<think>a</think>b"}, {"role": "tool", "content": "c"}]
+    call = {"function": {"name": "f"}}
+    messages = [{"role": "assistant", "content": "<think>a</think>b", "tool_calls": [call]}]
     found = structure(tokenizer, tokenizer.encode_chat(spell_out(messages, [])))
-    assert [token for token in found if "|" not in token] == ["<s>", *UNMARKED[:2], *UNMARKED[4:6]]
+    assert [token for token in found if "|" not in token] == ["<s>", *UNMARKED[:2], "<tool_call>", "</tool_call>"]

@@ -86,7 +86,7 @@ def test_a_stop_string_can_hold_a_control_token_which_is_never_shown(style, stop
 def test_a_stream_is_the_text_up_to_its_stop_string(pieces, stop):
     stream, shown = TextStream([stop]), ""
     for number, piece in enumerate(pieces, 1):
-        shown += "" if stream.stopped else stream.push(piece, last=number == len(pieces))
+        shown += "" if stream.matched else stream.push(piece, last=number == len(pieces))
     assert shown == "".join(pieces).partition(stop)[0]
 
 

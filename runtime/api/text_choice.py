@@ -3,28 +3,31 @@
 import codecs
 from typing import Any
 
+from precast.runtime.api.body import Json
 from precast.runtime.core.generation import Generation
 from precast.runtime.results import Piece, TokenLogprob
 from precast.runtime.sampling.logits import Logits
 from precast.runtime.sampling.logprobs import token_logprob
-from precast.runtime.server.job import Json
-from precast.runtime.server.protocol import CompletionBody
 from precast.runtime.text.detokenizer import Detokenizer
 from precast.runtime.text.tokenizer import Tokenizer
 
 
 class TextChoice:
-    """See `Choice`."""
+    """A `Choice` that is plain text."""
 
-    def __init__(self, generation: Generation, tokenizer: Tokenizer, body: CompletionBody, prompt: Any) -> None:
-        self.generation, self._tokenizer, self._alternatives = generation, tokenizer, body.logprobs or 0
-        self._unsent_text = (prompt if isinstance(prompt, str) else tokenizer.decode(prompt)) if body.echo else ""
+    def __init__(
+        self, generation: Generation, tokenizer: Tokenizer, prompt: Any, *, echo: bool, logprobs: int | None
+    ) -> None:
+        self.generation = generation
+        self._tokenizer = tokenizer
+        self._alternatives = logprobs or 0
+        self._unsent_text = (prompt if isinstance(prompt, str) else tokenizer.decode(prompt)) if echo else ""
         self._unsent_entries: list[TokenLogprob] = []
         self._unscored: list[int] = []  # an echoed prompt's first token, which nothing predicts
         self._prompt_text = prompt if isinstance(prompt, str) else None
         self._echoed_length = len(self._unsent_text)
         self._reply = Detokenizer(tokenizer, starts_text=False)
-        if body.echo and body.logprobs is not None:
+        if echo and logprobs is not None:
             self._unscored = generation.request.tokens[:1]
             generation.watch_logits(self._score_prompt)
 

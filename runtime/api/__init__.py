@@ -1,0 +1,1 @@
+"""The HTTP APIs as adapters: each reads a body into requests, and writes their pieces as its own JSON."""

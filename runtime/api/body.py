@@ -1,0 +1,70 @@
+"""Read a request's body. A field that its route does not list is refused, unless it can change nothing."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from precast.runtime.errors import OptionError
+
+Json = dict[str, Any]
+
+IGNORED = frozenset(
+    {"model", "metadata", "store", "request_id", "session_id", "trace", "inference_geo"}
+    | {"cache_salt", "user", "safety_identifier", "service_tier"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"}
+    | {"prediction", "keep_alive", "speed", "stream_options", "parallel_tool_calls"}
+)
+"""Bookkeeping and hints about speed, on a route that has no use for them."""
+
+NEUTRAL: Json = {
+    "add_generation_prompt": True,
+    "best_of": 1,
+    "echo": False,
+    "function_call": "none",
+    "include_stop_str_in_output": False,
+    "length_penalty": 1,
+    "modalities": ["text"],
+    "priority": 0,
+    "skip_special_tokens": True,
+    "suffix": "",
+    "typical_p": 1,
+    "use_beam_search": False,
+    "verbosity": "medium",
+}
+"""Unsupported fields, each with the one value at which it asks for nothing. An empty list or object never does."""
+
+
+class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A JSON object with exactly these fields."""
+
+
+Body = TypeVar("Body", bound=Struct)
+
+
+def decode_object(content: bytes) -> Json:
+    """Return the fields of a body."""
+    try:
+        return msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf"), type=Json)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise OptionError(f"The body is not a JSON object: {error}.") from None
+
+
+def read_body(fields: Json, kind: type[Body]) -> Body:
+    """Check a body's fields against its route's. A null means the same as an absent field."""
+    known = {}
+    for name, value in fields.items():
+        if value is not None and name in kind.__struct_fields__:
+            known[name] = value
+        elif name not in IGNORED and value not in (None, [], {}, NEUTRAL.get(name)):
+            raise OptionError(
+                f"{name[:80]} is not supported, and could change the answer. Leave it out.", field=name[:80]
+            )
+    try:
+        return msgspec.convert(known, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        cause, _, place = str(error).partition(" - at ")
+        path = re.findall(r"\$\.([^`]+)`", place) + re.findall(r"(?:required|unknown) field `([^`]+)`", cause)
+        field = ".".join(path).removesuffix("[...]")[:200]
+        raise OptionError(f"Invalid {field or 'body'}: {cause[:200]}.", field=field or None) from None

@@ -1,0 +1,47 @@
+"""Every route that takes a body. The server and prompt files both answer from this table."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from precast.runtime.api.body import Json, read_body
+from precast.runtime.api.chat_completions import ChatBody, prepare_chat
+from precast.runtime.api.completions import CompletionBody, prepare_completion
+from precast.runtime.api.errors import openai_error
+from precast.runtime.api.job import Context, Job
+from precast.runtime.api.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """`handler` returns a job to run, or the whole answer if nothing has to be generated."""
+
+    body: type[Struct]
+    handler: Callable[[Context, Any], Job | Json]
+    describe_error: Callable[[Exception], Json] = openai_error
+
+    def prepare(self, context: Context, fields: Json) -> Job | Json:
+        """Check a body and do all the work that comes before generating."""
+        return self.handler(context, read_body(fields, self.body))
+
+
+ENDPOINTS = {
+    "/v1/chat/completions": Endpoint(ChatBody, prepare_chat),
+    "/v1/completions": Endpoint(CompletionBody, prepare_completion),
+    "/tokenize": Endpoint(TokenizeBody, tokenize),
+    "/detokenize": Endpoint(DetokenizeBody, detokenize),
+}
+
+
+def describe_error(path: str, error: Exception) -> Json:
+    """Return an error's body in the shape of the API that a path belongs to."""
+    return ENDPOINTS[path].describe_error(error) if path in ENDPOINTS else openai_error(error)
+
+
+def nearest_route(path: str, routes: list[str]) -> str:
+    """Return the route that a client most likely meant by a path that does not exist."""
+    ending = max((x for x in routes if path.rstrip("/").endswith(x.removeprefix("/v1"))), key=len, default=None)
+    return ending or difflib.get_close_matches(path[:100], routes, n=1, cutoff=0)[0]

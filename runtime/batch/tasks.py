@@ -1,0 +1,71 @@
+"""Turn a prompt file's job into generations, and their pieces or its error into the fields of its record."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from precast.runtime.api.body import Json
+from precast.runtime.api.endpoints import ENDPOINTS, describe_error, nearest_route
+from precast.runtime.api.errors import HttpError, status_of
+from precast.runtime.api.job import Context
+from precast.runtime.batch.prompt_file import Job
+from precast.runtime.batch.requests import ServerRequest
+from precast.runtime.core.generation import Generation
+from precast.runtime.errors import OptionError, PrecastError
+from precast.runtime.prompter import Prompter
+from precast.runtime.results import Piece
+
+
+@dataclass(frozen=True)
+class Task:
+    """`answer` takes the pieces of each generation, once all have finished."""
+
+    generations: Sequence[Generation]
+    answer: Callable[[Sequence[Sequence[Piece]]], Json]
+
+
+def prepare_task(prompter: Prompter, job: Job) -> Task:
+    """Check a job, and return what has to run for it."""
+    if job.error:
+        raise OptionError(job.error)
+    if job.request:
+        return _prepare_request(prompter, job, job.request)
+    reply = prompter.prepare(job.prompt, **job.overrides)
+    return Task([reply.generation], lambda pieces: vars(reply.complete(pieces[0])))
+
+
+def describe_failure(job: Job, error: PrecastError) -> Json:
+    """Return the fields of a failed job's record, in the kind of its line."""
+    if not job.request:
+        return {"error": str(error)}
+    body = describe_error(job.request.paths[0], error)
+    if not job.request.is_batch_format:
+        return body
+    summary = {"code": body["error"].get("code") or body["error"]["type"], "message": body["error"]["message"]}
+    return _batch_output(job, status_of(error), body) | {"error": summary}
+
+
+def _prepare_request(prompter: Prompter, job: Job, request: ServerRequest) -> Task:
+    context = Context(prompter.core, defaults=prompter.params, system=prompter.system)
+    errors: list[PrecastError] = []
+    for path in request.paths:
+        if path not in ENDPOINTS:
+            nearest = nearest_route(path, list(ENDPOINTS))
+            raise HttpError(404, f"There is no route {path[:100]}. Set url to one such as {nearest}.", "unknown_route")
+        try:
+            prepared = ENDPOINTS[path].prepare(context, {**request.body, "stream": None})
+            break
+        except OptionError as error:
+            errors.append(error)
+    else:
+        raise errors[0]
+
+    def answer(pieces: Sequence[Sequence[Piece]]) -> Json:
+        body = prepared if isinstance(prepared, dict) else prepared.whole(pieces)
+        return _batch_output(job, 200, body) if request.is_batch_format else body
+
+    return Task(() if isinstance(prepared, dict) else prepared.generations, answer)
+
+
+def _batch_output(job: Job, status: int, body: Json) -> Json:
+    response = {"status_code": status, "request_id": f"req_{job.line}", "body": body}
+    return {"id": f"batch_req_{job.line}", "response": response, "error": None}
