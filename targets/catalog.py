@@ -19,14 +19,17 @@ NEEDS = {
     "cpu-arm64": Needs("aarch64", ("asimd", "asimddp")),
     "cpu-portable": Needs(_HOST, ()),
 }
-"""Fastest first."""
+"""What each target needs of a machine, with the fastest target first."""
 
 
 def resolve_targets(names: Sequence[str]) -> list[str]:
-    """Once each and fastest first. `cpu`, which is also what no names mean, is the best for this machine's CPU."""
-    wanted = {names} if isinstance(names, str) else set(names or ["cpu"])
-    if unknown := sorted(wanted - {"cpu", *NEEDS}):
+    """Return the targets' full names, once each and fastest first.
+
+    `cpu`, which is also the default, stands for the best target for this machine's CPU.
+    """
+    requested = {names} if isinstance(names, str) else set(names or ["cpu"])
+    if unknown := sorted(requested - {"cpu", *NEEDS}):
         raise OptionError(f"There is no target '{unknown[0]}'. Choose from cpu, {', '.join(NEEDS)}.", field="target")
-    if "cpu" in wanted:
-        wanted.add(next(name for name, needs in NEEDS.items() if not needs.gpu and needs.unmet() is None))
-    return [name for name in NEEDS if name in wanted]
+    if "cpu" in requested:
+        requested.add(next(name for name, needs in NEEDS.items() if not needs.gpu and needs.unmet() is None))
+    return [name for name in NEEDS if name in requested]

@@ -24,16 +24,16 @@ class Layout(Protocol):
     version: int
 
     def matrix_tensors(self, matrix: MatrixOperand) -> list[TensorType]:
-        """The tensors that `pack` returns for this matrix."""
+        """Return the types of the tensors that `pack` makes of this matrix."""
 
     def pack(self, matrix: MatrixOperand, weight: Weight) -> list[NDArray[Any]]:
         """Rearrange weights for the kernels, losing nothing."""
 
     def unpack(self, matrix: MatrixOperand, tensors: list[NDArray[Any]]) -> Weight:
-        """The inverse of `pack`."""
+        """Return the weights that `pack` was given."""
 
     def page(self, cache: Cache) -> TensorType:
-        """One page of one layer."""
+        """Return the type of one page of one layer's KV cache."""
 
 
 class Target(Protocol):
@@ -41,7 +41,7 @@ class Target(Protocol):
 
     @property
     def name(self) -> str:
-        """As given to `--target`."""
+        """The target's name, as given to `--target`."""
 
     @property
     def needs(self) -> Needs:
@@ -49,7 +49,7 @@ class Target(Protocol):
 
     @property
     def layout(self) -> Layout:
-        """Targets with one layout share a weights file."""
+        """The layout that the kernels read. Targets with the same layout share a weights file."""
 
     @property
     def limits(self) -> StepLimits:
@@ -57,16 +57,16 @@ class Target(Protocol):
 
     @property
     def entries(self) -> tuple[str, ...]:
-        """`step`, and `select` where the logits are on a device."""
+        """The library's entry points: `step`, with `draw` (sampling) on a CPU or `select` (argmax) on a GPU."""
 
     def scratch(self, op: Op, max_tokens: int) -> list[TensorType]:
-        """Working memory that the operation's kernel takes after its outputs."""
+        """Return the types of the working memory that the operation's kernel takes after its outputs."""
 
     def check_toolchain(self) -> None:
         """Raise, with the command that installs it, if something that `build` needs is missing."""
 
     def kernel(self, op: Op, max_tokens: int) -> tvm.tirx.PrimFunc:
-        """A function of the operation's inputs and then its outputs, for steps of up to `max_tokens`."""
+        """Return the operation's kernel, for steps of up to `max_tokens`. It takes inputs, outputs, scratch."""
 
     def build(self, module: tvm.IRModule, library: Path, dump: Dump | None = None) -> tuple[int, ...]:
         """Compile a Relax module into a shared library, and return the sizes of any scratch that `step` takes.

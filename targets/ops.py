@@ -18,7 +18,7 @@ Tree = TypeVar("Tree")
 
 @dataclass(frozen=True)
 class Operand:
-    """Something that a kernel is handed."""
+    """A tensor, or a group of tensors, that is passed to a kernel."""
 
     name: str
 
@@ -57,28 +57,31 @@ class Cache(Operand):
 
 @dataclass(frozen=True)
 class Indices(Operand):
-    """One int32 for each token, or the page tables."""
+    """An int32 vector with an entry for each token, each row of logits, or each page in the page tables."""
 
 
 TOKENS = Indices("tokens")
 POSITIONS = Indices("positions")
 TABLE_STARTS = Indices("table_starts")  # where each token's sequence starts in PAGE_TABLES
 PAGE_TABLES = Indices("page_tables")  # the page tables of the step's sequences, end to end
-WANTED = Indices("logits_indices")  # the tokens whose logits are asked for
-BEST = Indices("best")
-STEP_INPUTS = (TOKENS, POSITIONS, TABLE_STARTS, PAGE_TABLES, WANTED)
+LOGITS_INDICES = Indices("logits_indices")  # the rows of the step whose logits are asked for
+BEST = Indices("best")  # what `Argmax` writes
+STEP_INPUTS = (TOKENS, POSITIONS, TABLE_STARTS, PAGE_TABLES, LOGITS_INDICES)
 
 
 @dataclass(frozen=True)
 class Apply:
-    """An element-wise function, by its ONNX name."""
+    """An element-wise function, named as in ONNX, applied to its arguments."""
 
     function: str
-    arguments: tuple[Formula, ...]
+    arguments: tuple[Epilogue, ...]
 
 
-Formula = Apply | Rows | Array | MatrixOperand | float
-"""An element-wise expression. An `Array` is repeated for each token; a `MatrixOperand` stands for its product."""
+Epilogue = Apply | Rows | Array | MatrixOperand | float
+"""An element-wise expression that a kernel applies before it stores a result.
+
+An `Array` is repeated for each token, and a `MatrixOperand` stands for its product with the operation's input.
+"""
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Rotation of each head's leading features by the angles of the token's position."""
+    """RoPE's parameters. It rotates each head's leading features by the angles of the token's position."""
 
     cos: Rows | Array  # each token's own, or a table of [positions, pairs]
     sin: Rows | Array
@@ -121,7 +124,7 @@ class Embed(Op):
 
 @dataclass(frozen=True)
 class Sinusoid(Op):
-    """The cosine or the sine of each token's position times each frequency."""
+    """Compute the cosine or the sine of each token's position times each frequency."""
 
     function: str  # Cos or Sin
     frequencies: Array
@@ -130,23 +133,23 @@ class Sinusoid(Op):
 
 @dataclass(frozen=True)
 class Linear(Op):
-    """Multiply one input, normalized first or not, by several matrices. Each output is a formula of products."""
+    """Multiply one input, normalized first or not, by several matrices. Each output has its own epilogue."""
 
     input: Rows
-    formulas: tuple[Formula, ...]
+    epilogues: tuple[Epilogue, ...]
     norm: Norm | None = None
 
 
 @dataclass(frozen=True)
 class Map(Op):
-    """A formula with no product in it."""
+    """Evaluate an element-wise expression that no matmul took as its epilogue."""
 
-    formula: Formula
+    epilogue: Epilogue
 
 
 @dataclass(frozen=True)
 class Normalize(Op):
-    """A norm that no `Linear` took in. LayerNorm is the same norm of `centred` features, plus a `bias`."""
+    """Apply a norm that was not fused into a `Linear`. LayerNorm is RMSNorm of `centred` features, plus `bias`."""
 
     input: Rows
     norm: Norm
@@ -156,7 +159,7 @@ class Normalize(Op):
 
 @dataclass(frozen=True)
 class Rotate(Op):
-    """A rotation that no `Attend` took in."""
+    """Apply RoPE that was not fused into an `Attend`."""
 
     input: Rows
     rotary: Rotary
@@ -180,59 +183,64 @@ class Attend(Op):
 
 @dataclass(frozen=True)
 class Route(Op):
-    """Each expert's weight: the softmax of its score if it is among the best, and zero if and only if it is not."""
+    """Weight each token's experts by the softmax of their scores. A weight is zero exactly outside the top k."""
 
     scores: Rows
-    chosen: int
-    normalized: bool  # the softmax is over the chosen alone
+    top_k: int
+    normalized: bool  # whether the softmax is over the top k alone
 
 
 @dataclass(frozen=True)
-class Experts(Op):
-    """Put each token through its chosen experts. In `formula`, `down` stands for the weighted sum of their results."""
+class MoE(Op):
+    """Run each token through its top-k experts. In `epilogue`, `down` stands for the weighted sum of their results."""
 
     input: Rows
-    routing: Rows  # from a `Route`
-    chosen: int
-    hidden: Formula  # of products of the input. Each expert has `down.inputs` of its features, which is whole groups
-    down: MatrixOperand  # each expert's outputs in turn, padded to whole panels
-    formula: Formula
+    routing: Rows  # [tokens, experts], from a `Route`
+    top_k: int
+    hidden: Epilogue  # the gated activation; each expert has `down.inputs` of its features, which is whole groups
+    down: MatrixOperand  # [experts * hidden_size, intermediate_size], each expert padded to whole panels
+    epilogue: Epilogue
 
 
 @dataclass(frozen=True)
-class TakeWanted(Op):
-    """Keep the rows whose logits are asked for."""
+class GatherRows(Op):
+    """Keep the rows that `logits_indices` names."""
 
     input: Rows
-    wanted: Indices = WANTED
+    indices: Indices = LOGITS_INDICES
 
 
 @dataclass(frozen=True)
-class SelectBest(Op):
-    """Write each row's likeliest token to `best`, or the vocabulary's size if the row has a NaN or an infinity."""
+class Argmax(Op):
+    """Write each row's likeliest token to `best`, or `vocab_size` if the row has a NaN or a positive infinity."""
 
     logits: Rows
     best: Indices = BEST
 
 
 def operands(tree: object) -> list[Operand]:
-    """Each operand in `tree`, once, in order of first appearance."""
+    """Return each operand in `tree` once, in order of first appearance."""
     return list(dict.fromkeys(_leaves(tree)))
 
 
 def inputs(op: Op) -> list[Operand]:
-    """What `op` reads. Its kernel takes these and then its outputs."""
+    """Return the operands that `op` reads. Its kernel takes these and then its outputs."""
     return [operand for operand in operands(op) if operand not in op.outputs]
 
 
+def matrices(tree: object) -> list[MatrixOperand]:
+    """Return the weight matrices that an epilogue, or a whole operation, uses."""
+    return [operand for operand in operands(tree) if isinstance(operand, MatrixOperand)]
+
+
 def substitute(tree: Tree, replacements: Mapping[Any, Any]) -> Tree:
-    """`tree` with some of its operands replaced."""
+    """Return `tree` with some of its operands replaced."""
     replaced: Tree = _map_leaves(tree, lambda operand: replacements.get(operand, operand))
     return replaced
 
 
 def anonymous(op: Op) -> Op:
-    """`op` with its operands numbered rather than named: equal results can share a kernel."""
+    """Return `op` with its operands numbered rather than named. Operations with equal results share a kernel."""
     named = [operand for operand in operands(op) if not isinstance(operand, Indices)]
     return substitute(op, {operand: dataclasses.replace(operand, name=f"x{i}") for i, operand in enumerate(named)})
 

@@ -15,7 +15,7 @@ LAYOUTS = {(target.layout.name, target.layout.version): target.layout for target
 
 
 def find_targets(names: Sequence[str]) -> list[Target]:
-    """The targets of these names, fastest first, each checked to have its toolchain."""
+    """Return the targets of these names, fastest first, after checking that each has its toolchain."""
     found = [TARGETS[name] for name in resolve_targets(names)]
     for target in found:
         target.check_toolchain()

@@ -81,7 +81,7 @@ def find_reference(plan: Plan, model: str | os.PathLike[str] | None, display: Pr
         raise OptionError(f"{plan.path} cannot be measured: {cause}. {remedy}.", field="model")
     wanted = (str(recorded), plan.report.get("revision")) if model is None else (model, None)
     found = Model(find_source(*wanted, vet=describe_checkpoint, progress=display.visible), plan.manifest.max_context)
-    vocabulary = read_program(*found.read()).vocabulary
+    vocabulary = read_program(*found.read()).vocab_size
     tokenizer = read_tokenizer_files(found.source.folder)["tokenizer.json"]
     if vocabulary != plan.manifest.vocab_size or not _same_tokens(tokenizer, plan.tokenizer_files()["tokenizer.json"]):
         raise OptionError(f"{wanted[0]} has another vocabulary than {plan.path}. {remedy}.", field="model")

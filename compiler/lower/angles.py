@@ -1,4 +1,4 @@
-"""RoPE's angles: `Cos` and `Sin` of `Mul(Cast(Unsqueeze(position_ids)), frequencies)`.
+"""Lower RoPE's angles: `Cos` and `Sin` of `Mul(Cast(Unsqueeze(position_ids)), frequencies)`.
 
 Only the `Cos` and the `Sin` become operations. The nodes before them are noted in `Context.angles`.
 """
@@ -11,15 +11,15 @@ from precast.compiler.graph.fold import constant_shape
 from precast.compiler.lower.context import Node
 from precast.targets import ops
 
-FORM = "position_ids should go through Unsqueeze, Cast to float, Mul by a vector, and then Cos or Sin"
+EXPECTED_FORM = "position_ids should go through Unsqueeze, Cast to float, Mul by a vector, and then Cos or Sin"
 
 
 def find_rule(node: Node) -> Callable[[Node], None] | None:
-    """Return the rule for a node of that chain, or None for any other node."""
+    """Return the rule for a node that computes RoPE's angles, or None for any other node."""
     if node.onnx.op_type == "Unsqueeze" and node.is_graph_input(0, "position_ids"):
         return _unsqueeze
     if any(x in node.context.angles for x in node.onnx.inputs):
-        node.require(node.onnx.op_type in _RULES, FORM)
+        node.require(node.onnx.op_type in _RULES, EXPECTED_FORM)
         return _RULES[node.onnx.op_type]
     return None
 
@@ -31,21 +31,22 @@ def _unsqueeze(node: Node) -> None:
 
 def _cast(node: Node) -> None:
     node.attribute("saturate")
-    node.require(node.attribute("to") == ir.DataType.FLOAT, FORM)
+    node.require(node.attribute("to") == ir.DataType.FLOAT, EXPECTED_FORM)
     node.context.angles[node.onnx.outputs[0]] = node.context.angles[node.input(0)]
 
 
 def _multiply(node: Node) -> None:
-    first = node.input(0) in node.context.angles
-    positions, frequencies = node.input(0 if first else 1), node.constant(1 if first else 0)
+    positions_first = node.input(0) in node.context.angles
+    positions = node.input(0 if positions_first else 1)
+    frequencies = node.constant(1 if positions_first else 0)
     is_vector = frequencies.dtype in (None, ir.DataType.FLOAT) and len(constant_shape(frequencies)) == 1
-    node.require(node.context.angles[positions] is None and is_vector, FORM)
+    node.require(node.context.angles[positions] is None and is_vector, EXPECTED_FORM)
     node.context.angles[node.onnx.outputs[0]] = node.context.constants.array(frequencies)
 
 
 def _sinusoid(node: Node) -> None:
     if (frequencies := node.context.angles[node.input(0)]) is None:
-        raise node.refuse(FORM)
+        raise node.refuse(EXPECTED_FORM)
     node.emit(frequencies.shape, lambda outputs: ops.Sinusoid(outputs, node.onnx.op_type, frequencies))
 
 

@@ -1,4 +1,4 @@
-"""The matrix that ends a mixture of experts, in the graph's order and in the kernels'.
+"""Convert an MoE's down projection between the graph's order and the kernels'.
 
 The graph has it as [outputs, experts * inputs]. The kernels take it as [experts * outputs, inputs], with each
 expert's outputs padded to whole panels, so that an expert's weights lie together.
@@ -12,17 +12,18 @@ from numpy.typing import NDArray
 
 from precast.compiler.lower.constants import Origin
 from precast.quantize.weight import Weight
-from precast.targets.layout.panels import PANEL, round_up
+from precast.targets.layout.panels import PANEL
+from precast.targets.layout.tiling import round_up
 from precast.targets.ops import MatrixOperand
 
 
 def split_matrix(matrix: MatrixOperand, experts: int) -> MatrixOperand:
-    """The operand, which keeps its name."""
+    """Return the operand with the kernels' shape. It keeps its name."""
     return replace(matrix, outputs=experts * round_up(matrix.outputs, PANEL), inputs=matrix.inputs // experts)
 
 
 def split_origin(origin: Origin, experts: int) -> Origin:
-    """How to read that operand."""
+    """Return an origin that reads the down projection in the kernels' order."""
 
     def split(array: NDArray[Any]) -> NDArray[Any]:
         padded = np.pad(array, [(0, -len(array) % PANEL), (0, 0)])
@@ -36,7 +37,7 @@ def split_origin(origin: Origin, experts: int) -> Origin:
 
 
 def rejoin(weight: Weight, outputs: int, inputs: int) -> Weight:
-    """Undo the split, given the matrix's shape in the graph."""
+    """Put a down projection back in the graph's order, where its shape is [outputs, inputs]."""
     experts = inputs // weight.shape[1]
     return weight.map(
         lambda array: np.concatenate(np.split(array, experts), axis=1)[:outputs], (outputs, inputs)

@@ -1,4 +1,4 @@
-"""The graph's constants as kernel operands, and where each one's numbers come from."""
+"""Turn the graph's constants into kernel operands, and record how to read each one's values."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from precast.targets import ops
 
 @dataclass(frozen=True)
 class Origin:
-    """How to read a constant. It holds its `initializers` whole, so a plan's graph need not."""
+    """How to read a constant. The constant holds all of its `initializers`, so a plan's graph can leave them out."""
 
     read: Callable[[], Weight]
     initializers: tuple[ir.Value, ...] = ()
@@ -26,14 +26,14 @@ class Origin:
 
 
 class Constants:
-    """Makes one operand for each constant, however many nodes use it."""
+    """A table with one operand for each constant, however many nodes use it."""
 
     def __init__(self) -> None:
         self.origins: dict[ops.Array | ops.MatrixOperand, Origin] = {}
         self._operands: dict[object, Any] = {}
 
     def array(self, value: ir.Value, spread_over: tuple[int, ...] | None = None) -> ops.Array:
-        """A constant as it is, or broadcast to a shape and flattened."""
+        """Return the operand for a float32 constant, broadcast to `spread_over` and flattened if that is given."""
         if (value, spread_over) not in self._operands:
             shape = constant_shape(value) if spread_over is None else (math.prod(spread_over),)
 
@@ -51,7 +51,7 @@ class Constants:
         return found
 
     def matrix(self, value: ir.Value, *, transposed: bool) -> ops.MatrixOperand:
-        """A two-dimensional constant, which is [inputs, outputs] if `transposed` and else [outputs, inputs]."""
+        """Return the operand for a weight matrix: [inputs, outputs] if `transposed`, else [outputs, inputs]."""
         root, flipped = trace(value)
         transposed ^= flipped
         if (root, transposed) not in self._operands:

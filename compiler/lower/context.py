@@ -1,4 +1,4 @@
-"""What a rule needs to turn one ONNX node into operations."""
+"""The state of lowering, and the view of an ONNX node that a rule is given."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,17 +23,19 @@ class Activation:
 
 
 class Context:
-    """The operations so far, and what each ONNX value has become."""
+    """The operations emitted so far, and what each ONNX value has become."""
 
     def __init__(self, max_context: int, kv_dtype: str) -> None:
-        self.max_context, self.kv_dtype = max_context, kv_dtype
+        self.max_context = max_context
+        self.kv_dtype = kv_dtype
         self.ops: list[ops.Op] = []
         self.constants = Constants()
         self.activations: dict[ir.Value, Activation] = {}
-        self.angles: dict[ir.Value | None, ops.Array | None] = {}  # positions, alone or times these frequencies
+        # The values that hold the positions, each with the RoPE frequencies that it has been multiplied by, if any.
+        self.angles: dict[ir.Value | None, ops.Array | None] = {}
 
     def new_rows(self, width: int) -> ops.Rows:
-        """The output of the next operation."""
+        """Return a fresh operand for the output of the next operation."""
         return ops.Rows(f"value{len(self.ops)}", width)
 
 
@@ -41,11 +43,12 @@ class Node:
     """One ONNX node, with accessors that refuse whatever a rule does not expect."""
 
     def __init__(self, node: ir.Node, context: Context) -> None:
-        self.onnx, self.context = node, context
+        self.onnx = node
+        self.context = context
         self._unread = set(node.attributes)
 
     def refuse(self, reason: str) -> ModelError:
-        """The error for a node that cannot be lowered."""
+        """Return the error to raise for a node that cannot be lowered."""
         return ModelError(
             f"Cannot lower {describe_node(self.onnx)}: {reason}. docs/models.md lists the ONNX that Precast takes."
         )
@@ -56,60 +59,64 @@ class Node:
             raise self.refuse(reason)
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """An attribute's value, which the rule thereby takes account of."""
+        """Return an attribute's value, and record that the rule takes account of it."""
         self._unread.discard(name)
         return self.peek(name, default)
 
     def peek(self, name: str, default: Any = None) -> Any:
-        """An attribute's value. A float is rounded as a file would hold it, so that saving a graph changes nothing."""
+        """Return an attribute's value without recording it as read.
+
+        A float is cut to float32, as a file would hold it, so that saving a graph changes nothing.
+        """
         value = self.onnx.attributes[name].value if name in self.onnx.attributes else default
         return float(np.float32(value)) if isinstance(value, float) else value
 
     def require_attributes_read(self) -> None:
-        """An attribute that the rule never looked at would be silently ignored."""
+        """Refuse the node if the rule never read one of its attributes, which would be silently ignored."""
         self.require(not self._unread, f"its attribute {', '.join(sorted(self._unread))} is not implemented")
 
     def input(self, number: int) -> ir.Value | None:
-        """An input, or None if it is left out."""
+        """Return an input, or None if it is left out."""
         return self.onnx.inputs[number] if number < len(self.onnx.inputs) else None
 
     def is_graph_input(self, number: int, name: str | None = None) -> bool:
-        """Whether an input comes straight from outside the graph, under that name if one is given."""
+        """Return whether an input is an input of the graph, under `name` if one is given."""
         value = self.input(number)
         return value is not None and value.is_graph_input() and name in (None, value.name)
 
     def is_activation(self, number: int) -> bool:
+        """Return whether an input is computed from the tokens."""
         return self.input(number) in self.context.activations
 
     def activation(self, number: int) -> Activation:
-        """An input that is computed from the tokens."""
+        """Return an input that must be computed from the tokens."""
         if (value := self.input(number)) is None or value not in self.context.activations:
             raise self.refuse(f"input {number} should be computed from the embedding of input_ids")
         return self.context.activations[value]
 
     def flat(self, number: int) -> ops.Rows:
-        """An activation of shape [batch, tokens, features]."""
+        """Return an input that must be an activation of shape [batch, tokens, features]."""
         activation = self.activation(number)
         self.require(len(activation.shape) == 1, f"input {number} should have three axes")
         return activation.rows
 
     def constant(self, number: int) -> ir.Value:
-        """An input that is known at compile time."""
+        """Return an input that must be known at compile time."""
         if (value := self.input(number)) is None or not is_constant(value):
             raise self.refuse(f"input {number} should be a constant")
         return value
 
     def integers(self, number: int) -> list[int] | None:
-        """An optional constant input, such as a shape or axes."""
+        """Return the values of an optional constant input, such as a shape or axes."""
         return None if self.input(number) is None else [int(x) for x in evaluate(self.constant(number)).ravel()]
 
     def matrix(self, number: int, *, transposed: bool) -> ops.MatrixOperand:
-        """A constant input with two axes."""
+        """Return the operand for an input that must be a constant with two axes."""
         self.require(len(constant_shape(self.constant(number))) == 2, f"input {number} should have two axes")
         return self.context.constants.matrix(self.constant(number), transposed=transposed)
 
     def feature_shape(self, number: int, rank: int) -> tuple[int, ...]:
-        """An input's shape for each token, as it is broadcast against activations with `rank` feature axes."""
+        """Return an input's shape for one token, as broadcast against activations with `rank` feature axes."""
         if self.is_activation(number):
             self.require(
                 len(self.activation(number).shape) == rank, "its inputs should have as many axes as each other"
@@ -121,23 +128,26 @@ class Node:
         return (1,) * (rank - len(shape)) + shape[len(leading) :]
 
     def broadcast(self, number: int, shape: tuple[int, ...]) -> ops.Array:
-        """A constant input, spread over `shape` and flattened."""
+        """Return the operand for a constant input, broadcast to `shape` and flattened."""
         own = self.feature_shape(number, len(shape))
         self.require(all(a in (1, b) for a, b in zip(own, shape, strict=True)), f"input {number} has the wrong shape")
         return self.context.constants.array(self.constant(number), shape)
 
     def feature_axis(self, axis: int, rank: int) -> int:
-        """An ONNX axis, counted among the `rank` feature axes. Tokens of many requests share the first two."""
+        """Return an ONNX axis's index among the `rank` feature axes.
+
+        The batch and token axes are refused, since a step mixes the tokens of many requests along them.
+        """
         counted = axis + rank if axis < 0 else axis - 2
         self.require(0 <= counted < rank, "it works across tokens, which only Attention may do")
         return counted
 
     def emit(self, shape: Sequence[int], make: Callable[[tuple[ops.Rows]], ops.Op], output: int = 0) -> None:
-        """Add the operation that `make` builds from its outputs, as the meaning of one of the node's."""
+        """Append the operation `make(outputs)`, and bind the node's output number `output` to its result."""
         rows = self.context.new_rows(math.prod(shape))
         self.context.ops.append(make((rows,)))
         self.alias(Activation(rows, tuple(shape)), output)
 
     def alias(self, activation: Activation, output: int = 0) -> None:
-        """Say that one of the node's outputs is something already computed."""
+        """Bind the node's output number `output` to an activation that is already computed."""
         self.context.activations[self.onnx.outputs[output]] = activation

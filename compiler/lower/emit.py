@@ -14,14 +14,14 @@ from precast.targets.interface import Layout, Target
 
 _LENGTHS = dict.fromkeys(ops.STEP_INPUTS, "num_tokens") | {
     ops.PAGE_TABLES: "num_table_entries",
-    ops.WANTED: "num_logits",
+    ops.LOGITS_INDICES: "num_logits",
 }
 STEP_INPUTS = tuple(Argument(x.name, "int32", (length,)) for x, length in _LENGTHS.items())
-"""As the manifest declares them."""
+"""The inputs of `step`, as the manifest declares them."""
 
 
 def constant_tensors(constant: ops.Array | ops.MatrixOperand, layout: Layout) -> list[TensorType]:
-    """The tensors that a constant is stored as."""
+    """Return the types of the tensors that a constant is stored as."""
     return (
         layout.matrix_tensors(constant)
         if isinstance(constant, ops.MatrixOperand)
@@ -30,41 +30,56 @@ def constant_tensors(constant: ops.Array | ops.MatrixOperand, layout: Layout) ->
 
 
 def emit_module(program: Program, target: Target) -> tvm.IRModule:
-    """`step(tokens, positions, table_starts, page_tables, logits_indices, logits, caches, weights)` fills `logits`.
+    """Return a module whose function `step` computes the logits.
 
-    A target that asks for it also gets `select(logits, best)`.
+    Its signature is `step(tokens, positions, table_starts, page_tables, logits_indices, logits, caches, weights)`.
+    A target that lists the entry also gets `select(logits, best)`, a greedy argmax.
     """
     return _Emitter(program, target).emit()
 
 
 class _Emitter:
+    """Builds one module. It remembers the kernel of each operation, and the Relax value of each operand."""
+
     def __init__(self, program: Program, target: Target) -> None:
         self._program = program
         self._target = target
         self._builder = relax.BlockBuilder()
         self._kernels: dict[ops.Op, Any] = {}
-        self._tensors: dict[ops.Operand, list[Any]] = {}
-        self._lengths: dict[ops.Operand, Any] = {}  # of activations and step inputs
+        sizes = {name: tirx.Var(name, "int64") for name in dict.fromkeys(_LENGTHS.values())}
+        # The first axis of each step input, and of each activation emitted so far.
+        self._lengths: dict[ops.Operand, Any] = {x: sizes[name] for x, name in _LENGTHS.items()}
+        self._tensors: dict[ops.Operand, list[Any]] = {
+            x: [relax.Var(x.name, relax.TensorType((self._lengths[x],), "int32"))] for x in ops.STEP_INPUTS
+        }
 
     def emit(self) -> tvm.IRModule:
-        program, layout, builder = self._program, self._target.layout, self._builder
-        tokens, tables, wanted, pages = (tirx.Var(name, "int64") for name in ("n", "n_tables", "n_wanted", "n_pages"))
-        self._lengths = dict.fromkeys(ops.STEP_INPUTS, tokens) | {ops.PAGE_TABLES: tables, ops.WANTED: wanted}
-        inputs = [relax.Var(x.name, relax.TensorType((self._lengths[x],), "int32")) for x in ops.STEP_INPUTS]
-        self._tensors = {x: [variable] for x, variable in zip(ops.STEP_INPUTS, inputs, strict=True)}
+        self._emit_step()
+        if "select" in self._target.entries:
+            self._emit_select()
+        return self._builder.finalize()
 
+    def _emit_step(self) -> None:
+        program = self._program
+        layout = self._target.layout
+        limits = self._target.limits
+        builder = self._builder
+        inputs = [self._tensors[x][0] for x in ops.STEP_INPUTS]
+        num_pages = tirx.Var("num_pages", "int64")
         page_types = {op.cache: layout.page(op.cache) for op in program.attentions}
-        caches = {x: [relax.TensorType((pages, *page.shape), page.dtype)] for x, page in page_types.items()}
+        caches = {x: [relax.TensorType((num_pages, *page.shape), page.dtype)] for x, page in page_types.items()}
         weights = {
             x: [relax.TensorType(tensor.shape, tensor.dtype) for tensor in constant_tensors(x, layout)]
             for x in program.constants
         }
         state = [_tuple_parameter("caches", caches), _tuple_parameter("weights", weights)]
-        logits = relax.Var("logits", relax.TensorType((wanted, program.vocabulary), "float32"))
+        logits = relax.Var(
+            "logits", relax.TensorType((self._lengths[ops.LOGITS_INDICES], program.vocab_size), "float32")
+        )
         attributes = {
             "num_input": len(inputs) + 2,  # the weights' shapes are not checked again at every step
-            "tir_var_upper_bound": {"n": self._target.limits.max_tokens, "n_wanted": self._target.limits.max_logits},
-            "tir_non_negative_var": ["n", "n_wanted"],
+            "tir_var_upper_bound": {"num_tokens": limits.max_tokens, "num_logits": limits.max_logits},
+            "tir_non_negative_var": ["num_tokens", "num_logits"],
         }
         with builder.function("step", [*inputs, logits, *state], attrs=attributes, pure=False):
             self._unpack(state[0], caches)
@@ -78,18 +93,14 @@ class _Emitter:
             ]
             builder.emit(relax.Call(self._kernel(last), [*self._arguments(last), logits, *scratch]))
             builder.emit_func_output(relax.Tuple([]))
-        if "select" in self._target.entries:
-            self._emit_select()
-        return builder.finalize()
 
     def _emit_select(self) -> None:
-        rows, vocabulary = tirx.Var("rows", "int64"), self._program.vocabulary
-        logits = relax.Var("logits", relax.TensorType((rows, vocabulary), "float32"))
+        rows = tirx.Var("rows", "int64")
+        vocab_size = self._program.vocab_size
+        logits = relax.Var("logits", relax.TensorType((rows, vocab_size), "float32"))
         best = relax.Var("best", relax.TensorType((rows,), "int32"))
         with self._builder.function("select", [logits, best], pure=False):
-            self._builder.emit(
-                relax.Call(self._kernel(ops.SelectBest((), ops.Rows("logits", vocabulary))), [logits, best])
-            )
+            self._builder.emit(relax.Call(self._kernel(ops.Argmax((), ops.Rows("logits", vocab_size))), [logits, best]))
             self._builder.emit_func_output(relax.Tuple([]))
 
     def _scratch(self, op: ops.Op) -> list[TensorType]:
@@ -101,25 +112,29 @@ class _Emitter:
             self._tensors[operand] = [self._builder.emit(relax.TupleGetItem(parameter, next(fields))) for _ in own]
 
     def _call(self, op: ops.Op) -> None:
-        counted = [op.wanted] if isinstance(op, ops.TakeWanted) else ops.inputs(op)
+        counted = [op.indices] if isinstance(op, ops.GatherRows) else ops.inputs(op)
         length = next(self._lengths[x] for x in counted if x in self._lengths)
         results = [self._call_generic(op, length)] if isinstance(op, Generic) else self._call_kernel(op, length)
         for output, result in zip(op.outputs, results, strict=True):
-            self._tensors[output], self._lengths[output] = [result], length
+            self._tensors[output] = [result]
+            self._lengths[output] = length
 
     def _call_kernel(self, op: ops.Op, length: Any) -> Sequence[Any]:
-        """Attention writes to its cache, which Relax takes for a plain input: safe, as no other call reads it."""
-        emit, types = self._builder.emit, [relax.TensorType((length, output.width), "float32") for output in op.outputs]
+        """Emit a call of the operation's kernel, and return its outputs.
+
+        Attention writes to its cache, which Relax takes for a plain input. That is safe, as no other call reads it.
+        """
+        emit = self._builder.emit
+        types = [relax.TensorType((length, output.width), "float32") for output in op.outputs]
         types += [relax.TensorType(kind.shape, kind.dtype) for kind in self._scratch(op)]
         results = emit(relax.call_tir(self._kernel(op), self._arguments(op), types if len(types) > 1 else types[0]))
         return [emit(relax.TupleGetItem(results, i)) for i in range(len(op.outputs))] if len(types) > 1 else [results]
 
     def _kernel(self, op: ops.Op) -> Any:
+        """Return the operation's kernel, which is built once for all operations that differ only in names."""
         if (shared := ops.anonymous(op)) not in self._kernels:
-            name = f"{type(op).__name__.lower()}_{len(self._kernels)}"
-            self._kernels[shared] = self._builder.add_func(
-                self._target.kernel(shared, self._target.limits.max_tokens), name
-            )
+            kernel = self._target.kernel(shared, self._target.limits.max_tokens)
+            self._kernels[shared] = self._builder.add_func(kernel, f"{_kernel_kind(op)}_{len(self._kernels)}")
         return self._kernels[shared]
 
     def _arguments(self, op: ops.Op) -> list[Any]:
@@ -132,6 +147,11 @@ class _Emitter:
             for x, shape in zip(op.arguments, op.shapes, strict=True)
         ]
         return emit(relax.op.reshape(emit(op.build(*arguments)), (length, op.outputs[0].width)))
+
+
+def _kernel_kind(op: ops.Op) -> str:
+    """Return the start of a kernel's name. A profile finds `linear`, `attend` and `experts` by it, in any release."""
+    return "experts" if isinstance(op, ops.MoE) else type(op).__name__.lower()
 
 
 def _tuple_parameter(name: str, types: dict[Any, list[Any]]) -> Any:

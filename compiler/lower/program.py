@@ -1,4 +1,4 @@
-"""Read a canonical graph, node by node, into a list of fused operations."""
+"""Lower a canonical graph, node by node, to a list of fused operations."""
 
 from dataclasses import dataclass
 
@@ -20,24 +20,24 @@ OLDEST_OPSET = 23
 PASSES = (
     fuse.remove_dead_ops,
     fuse.end_with_kernel,
-    fuse.take_wanted_rows,
-    fuse.inline_formulas,
-    fuse.absorb_products,
-    fuse.skip_unchosen_experts,
-    fuse.merge_siblings,
-    fuse.absorb_norms,
-    fuse.absorb_rotations,
+    fuse.gather_logits_rows,
+    fuse.inline_elementwise,
+    fuse.fuse_epilogues,
+    fuse.fuse_moe,
+    fuse.merge_matmuls,
+    fuse.fuse_norms,
+    fuse.fuse_rope,
 )
 """Every pass over the operations, in order. The Relax passes that follow are listed in `targets/codegen/passes.py`."""
 
 
 @dataclass(frozen=True)
 class Program:
-    """A model as kernel calls, the same for every target. The last is to a kernel, and gives the logits."""
+    """A model as kernel calls, the same for every target. The last call is not `Generic`, and gives the logits."""
 
     calls: list[ops.Op]
     constants: dict[ops.Array | ops.MatrixOperand, Origin]  # in the order that `step` takes them
-    vocabulary: int
+    vocab_size: int
 
     @property
     def attentions(self) -> list[ops.Attend]:
@@ -79,7 +79,7 @@ def _lower_nodes(graph: ir.Graph, max_context: int, kv_dtype: str) -> Context:
 def _find_logits(graph: ir.Graph, context: Context) -> ops.Rows:
     logits = next((context.activations.get(value) for value in graph.outputs if value.name == "logits"), None)
     if logits is None or len(logits.shape) != 1:
-        raise ModelError("The graph has no output `logits` of shape [batch, tokens, vocabulary]. Is it a decoder?")
+        raise ModelError("The graph has no output `logits` of shape [batch, tokens, vocab_size]. Is it a decoder?")
     return logits.rows
 
 
@@ -98,6 +98,6 @@ def _find_origins(calls: list[ops.Op], context: Context) -> dict[ops.Array | ops
     origins = dict(context.constants.origins)
     by_name = {constant.name: origin for constant, origin in origins.items()}
     for op in calls:
-        if isinstance(op, ops.Experts):
+        if isinstance(op, ops.MoE):
             origins[op.down] = split_origin(by_name[op.down.name], op.routing.width)
     return {x: origins[x] for x in ops.operands(tuple(calls)) if isinstance(x, ops.Array | ops.MatrixOperand)}

@@ -36,7 +36,7 @@ def regroup_weights(model: ir.Model) -> None:
 
 
 def _exact_conversion(root: ir.Value, transposed: bool) -> Conversion | None:
-    """Return None if the matrix needs no conversion, or if no format holds its values exactly."""
+    """Return a matrix's conversion, or None if it needs none or no format holds its values exactly."""
     node = root.producer()
     if not node or node.op_type != "DequantizeLinear" or not is_constant(root) or find_initializers(root, transposed):
         return None

@@ -10,29 +10,34 @@ from precast.compiler.graph.fold import constant_shape, evaluate
 from precast.compiler.lower import generic, routing
 from precast.compiler.lower.context import Activation, Node
 from precast.targets import ops
-from precast.targets.ops import Apply, Formula
+from precast.targets.ops import Apply, Epilogue
 
 
 def _gather(node: Node) -> None:
     if node.is_activation(0):
         generic.lower(node)
         return
-    by_position, context = node.is_graph_input(1, "position_ids"), node.context.max_context
+    by_position = node.is_graph_input(1, "position_ids")
+    max_context = node.context.max_context
     embeds = (by_position or node.is_graph_input(1, "input_ids")) and node.attribute("axis", 0) == 0
     node.require(embeds, "it should embed input_ids or position_ids")
     table = node.matrix(0, transposed=False)
-    node.require(not by_position or table.outputs >= context, f"its table should have {context} or more positions")
+    node.require(
+        not by_position or table.outputs >= max_context, f"its table should have {max_context} or more positions"
+    )
     node.emit([table.inputs], lambda outputs: ops.Embed(outputs, table, ops.POSITIONS if by_position else ops.TOKENS))
 
 
 def _matmul(node: Node) -> None:
-    x, matrix = node.flat(0), node.matrix(1, transposed=True)
+    x = node.flat(0)
+    matrix = node.matrix(1, transposed=True)
     node.require(x.width == matrix.inputs, f"it multiplies {x.width} features by a matrix of {matrix.inputs} rows")
     node.emit([matrix.outputs], lambda outputs: ops.Linear(outputs, x, (matrix,)))
 
 
 def _normalization(node: Node) -> None:
-    x, centred = node.activation(0), node.onnx.op_type == "LayerNormalization"
+    x = node.activation(0)
+    centred = node.onnx.op_type == "LayerNormalization"
     node.attribute("stash_type")  # sums are always float32
     shape = x.shape[node.feature_axis(node.attribute("axis", -1), len(x.shape)) :]
     norm = ops.Norm(node.broadcast(1, shape), node.attribute("epsilon", 1e-5))
@@ -41,39 +46,47 @@ def _normalization(node: Node) -> None:
 
 
 def _layer_normalization(node: Node) -> None:
-    """Its scale and bias may be computed, or vary along axes that it does not normalize."""
+    """Lower a LayerNorm, generically if its scale or bias is computed or varies along other axes."""
     rank = len(node.activation(0).shape)
     first = node.feature_axis(node.attribute("axis", -1), rank)
     given = [i for i in (1, 2) if node.input(i) is not None]
     usual = all(not node.is_activation(i) and math.prod(node.feature_shape(i, rank)[:first]) == 1 for i in given)
-    (_normalization if usual else generic.lower)(node)
+    if usual:
+        _normalization(node)
+    else:
+        generic.lower(node)
 
 
 def _rotary_embedding(node: Node) -> None:
-    x, heads = node.flat(0), node.attribute("num_heads", 0)
+    x = node.flat(0)
+    heads = node.attribute("num_heads", 0)
     node.require(heads > 0 and x.width % heads == 0, "num_heads should divide its features")
-    turned = node.attribute("rotary_embedding_dim", 0) or x.width // heads
-    node.require(turned % 2 == 0 and turned <= x.width // heads, "it should rotate an even number of a head's features")
-    cos, sin = (_rotary_operand(node, number, turned // 2) for number in (1, 2))
+    rotary_dim = node.attribute("rotary_embedding_dim", 0) or x.width // heads
+    node.require(
+        rotary_dim % 2 == 0 and rotary_dim <= x.width // heads, "it should rotate an even number of a head's features"
+    )
+    cos, sin = (_rotary_operand(node, number, rotary_dim // 2) for number in (1, 2))
     rotary = ops.Rotary(cos, sin, x.width // heads, bool(node.attribute("interleaved", 0)))
     node.emit([x.width], lambda outputs: ops.Rotate(outputs, x, rotary))
 
 
 def _rotary_operand(node: Node, number: int, pairs: int) -> ops.Rows | ops.Array:
-    """Cosines and sines are given for each token, or else as a table that the positions index."""
+    """Return RoPE's cosines or sines: an activation, or else a table that the positions index."""
     if node.input(3) is None:
         node.require(node.flat(number).width == pairs, f"input {number} should have {pairs} features")
         return node.flat(number)
     node.require(node.is_graph_input(3, "position_ids"), "its positions should be the graph's position_ids")
-    shape, context = constant_shape(node.constant(number)), node.context.max_context
-    fits = len(shape) == 2 and shape[0] >= context and shape[1] == pairs
-    node.require(fits, f"its tables should be [{context} or more, {pairs}], not {list(shape)}")
+    shape = constant_shape(node.constant(number))
+    max_context = node.context.max_context
+    fits = len(shape) == 2 and shape[0] >= max_context and shape[1] == pairs
+    node.require(fits, f"its tables should be [{max_context} or more, {pairs}], not {list(shape)}")
     return node.context.constants.array(node.constant(number))
 
 
 def _attention(node: Node) -> None:
     query, key, value = (node.flat(i) for i in range(3))
-    heads, kv_heads = node.attribute("q_num_heads", 0), node.attribute("kv_num_heads", 0)
+    heads = node.attribute("q_num_heads", 0)
+    kv_heads = node.attribute("kv_num_heads", 0)
     node.require(
         node.attribute("is_causal") == 1 and node.attribute("right_window_size", -1) <= 0, "it should be causal"
     )
@@ -87,7 +100,8 @@ def _attention(node: Node) -> None:
     node.attribute("softmax_precision")  # always float32
     window = node.attribute("left_window_size", -1)
     cache = ops.Cache(f"cache{len(node.context.ops)}", kv_heads, head_dim, node.context.kv_dtype)
-    scale, softcap = node.attribute("scale", head_dim**-0.5), node.attribute("softcap", 0.0) or None
+    scale = node.attribute("scale", head_dim**-0.5)
+    softcap = node.attribute("softcap", 0.0) or None
     node.emit(
         [query.width],
         lambda outputs: ops.Attend(outputs, query, key, value, cache, scale, softcap, window if window >= 0 else None),
@@ -95,7 +109,8 @@ def _attention(node: Node) -> None:
 
 
 def _reshape(node: Node) -> None:
-    x, target = node.activation(0), node.integers(1) or []
+    x = node.activation(0)
+    target = node.integers(1) or []
     keeps_tokens = len(target) > 2 and target[:2] == [0, 0] and not node.attribute("allowzero", 0)
     node.require(keeps_tokens, "its shape should start [0, 0] and so leave the batch and token axes alone")
     try:
@@ -115,8 +130,8 @@ def _cast(node: Node) -> None:
     _identity(node)
 
 
-def _elementwise(make: Callable[..., Formula]) -> Callable[[Node], None]:
-    """The rule for an operator whose formula is `make(node, *arguments)`."""
+def _elementwise(make: Callable[..., Epilogue]) -> Callable[[Node], None]:
+    """Return the rule for an operator whose expression is `make(node, *arguments)`."""
 
     def rule(node: Node) -> None:
         numbers = range(len(node.onnx.inputs))
@@ -126,23 +141,24 @@ def _elementwise(make: Callable[..., Formula]) -> Callable[[Node], None]:
             generic.lower(node)
             return
         arguments = [node.activation(i).rows if node.is_activation(i) else _operand(node, i, shape) for i in numbers]
-        formula = make(node, *arguments)
-        node.emit(shape, lambda outputs: ops.Map(outputs, formula))
+        epilogue = make(node, *arguments)
+        node.emit(shape, lambda outputs: ops.Map(outputs, epilogue))
 
     return rule
 
 
-def _operand(node: Node, number: int, shape: tuple[int, ...]) -> Formula:
+def _operand(node: Node, number: int, shape: tuple[int, ...]) -> Epilogue:
     if math.prod(constant_shape(node.constant(number))) == 1:
         return float(evaluate(node.constant(number)).item())
     return node.broadcast(number, shape)
 
 
-def _apply(function: str, *arguments: Formula) -> Formula:
+def _apply(function: str, *arguments: Epilogue) -> Epilogue:
     return Apply(function, arguments)
 
 
-def _same_name(node: Node, first: Formula, *rest: Formula) -> Formula:
+def _same_name(node: Node, first: Epilogue, *rest: Epilogue) -> Epilogue:
+    """Apply the function that has the operator's name, folding it over any further inputs."""
     if node.onnx.op_type in ("Sigmoid", "Tanh"):
         return _apply(node.onnx.op_type, first)
     for argument in rest:
@@ -150,15 +166,18 @@ def _same_name(node: Node, first: Formula, *rest: Formula) -> Formula:
     return first
 
 
-def _tanh_gelu(node: Node, x: Formula) -> Formula:
-    """(1 + tanh(u)) / 2 is sigmoid(2u)."""
+def _tanh_gelu(node: Node, x: Epilogue) -> Epilogue:
+    """Return GELU's tanh approximation, using the identity (1 + tanh(u)) / 2 = sigmoid(2u)."""
     slope = 2 * math.sqrt(2 / math.pi)
     inner = _apply("Mul", x, _apply("Add", _apply("Mul", _apply("Mul", x, x), 0.044715 * slope), slope))
     return _apply("Mul", x, _apply("Sigmoid", inner))
 
 
 def _gelu(node: Node) -> None:
-    (_elementwise(_tanh_gelu) if node.attribute("approximate") == "tanh" else generic.lower)(node)
+    if node.attribute("approximate") == "tanh":
+        _elementwise(_tanh_gelu)(node)
+    else:
+        generic.lower(node)
 
 
 RULES: dict[str, Callable[[Node], None]] = {
@@ -173,11 +192,11 @@ RULES: dict[str, Callable[[Node], None]] = {
     "LayerNormalization": _layer_normalization,
     "RotaryEmbedding": _rotary_embedding,
     "Attention": _attention,
-    "TopK": routing.top_k,
+    "TopK": routing.check_top_k,
     "Softmax": routing.softmax,
     "ScatterElements": routing.scatter_elements,
     "Reshape": _reshape,
     "Identity": _identity,
     "Cast": _cast,
 }
-"""By operator, in ONNX's default domain."""
+"""The rule for each operator of ONNX's default domain."""

@@ -42,7 +42,7 @@ class Build:
             program = read_program(graph, context, KV_DTYPES[self.options["kv_dtype"]])
             _note_formats(program, self.display)
             plan = PlanWriter(folder, program, self.display)
-            plan.write_tokenizer(checked_tokenizer_files(source, program.vocabulary))
+            plan.write_tokenizer(checked_tokenizer_files(source, program.vocab_size))
             plan.write_targets(self.targets)
             plan.write_graph(graph)
             plan.write_manifest(source.folder.describe(), self.options, context)
@@ -54,6 +54,6 @@ def _note_formats(program: Program, display: Progress) -> None:
         display.note(f"Matrix sizes {', '.join(map(str, odd))} are padded with zeros to a multiple of {GROUP}.")
     if computed := sum(not origin.initializers for origin in matrices.values()):
         display.note(f"{computed} matrices are in a form that no kernel reads, so they are stored as float32.")
-    used = {op.routing for op in program.calls if isinstance(op, ops.Experts)}
+    used = {op.routing for op in program.calls if isinstance(op, ops.MoE)}
     if dense := sum(isinstance(op, ops.Route) and op.outputs[0] not in used for op in program.calls):
         display.note(f"{dense} mixtures are in a form that no kernel reads, so they run every expert for every token.")

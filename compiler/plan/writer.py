@@ -32,7 +32,6 @@ from precast.runtime.plan.manifest import (
     WeightRecord,
 )
 from precast.targets import ops
-from precast.targets.codegen.epilogue import matrices
 from precast.targets.interface import Layout, Target
 
 WRITE_BYTES = 32 << 20  # Linux caches large writes in huge pages, which the kernels read faster
@@ -43,7 +42,7 @@ def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
     """Where each of a program's constants goes in its weights file."""
     shares = {x: 1.0 for op in program.calls if isinstance(op, ops.Linear) for x in ops.operands(op)}
     shares |= {
-        x: op.chosen / op.routing.width for op in program.calls if isinstance(op, ops.Experts) for x in matrices(op)
+        x: op.top_k / op.routing.width for op in program.calls if isinstance(op, ops.MoE) for x in ops.matrices(op)
     }
     weights, end = [], 0
     for constant, origin in program.constants.items():
@@ -141,8 +140,8 @@ class PlanWriter:
             options=options,
             task="generate",
             inputs=STEP_INPUTS,
-            outputs=(Argument("logits", "float32", ("num_logits", self._program.vocabulary)),),
-            vocab_size=self._program.vocabulary,
+            outputs=(Argument("logits", "float32", ("num_logits", self._program.vocab_size)),),
+            vocab_size=self._program.vocab_size,
             max_context=max_context,
             page_size=manifest.PAGE_SIZE,
             state=tuple(

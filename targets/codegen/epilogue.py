@@ -1,4 +1,4 @@
-"""The parts of a kernel that are the same on every target: evaluating formulas, and finding a task's output."""
+"""Evaluate a matmul's epilogue, and find which of its outputs a task computes. Every target does both alike."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -8,6 +8,7 @@ from tvm import tirx
 
 from precast.targets import ops
 from precast.targets.codegen.tir import Expr, let, splat, when
+from precast.targets.layout.tiling import ceil_div
 
 Function = Callable[..., Expr]
 ARITHMETIC: dict[str, Function] = {
@@ -20,13 +21,8 @@ ARITHMETIC: dict[str, Function] = {
 }
 
 
-def matrices(tree: object) -> list[ops.MatrixOperand]:
-    """The matrices whose products a formula, or a whole operation, uses."""
-    return [operand for operand in ops.operands(tree) if isinstance(operand, ops.MatrixOperand)]
-
-
 def evaluate(
-    formula: ops.Formula,
+    epilogue: ops.Epilogue,
     products: Mapping[ops.MatrixOperand, Expr],
     read: Function,
     token: Expr,
@@ -35,11 +31,14 @@ def evaluate(
     *,
     lanes: int,
 ) -> Expr:
-    """`read(rows, token)` and `read(array)` load the features at hand. A repeated term is computed once."""
+    """Return the epilogue's value for `lanes` features of one token, computing a repeated term once.
+
+    `read(rows, token)` and `read(array)` load those features of an operand.
+    """
     known: dict[Any, Expr] = dict(products)
     functions = {**ARITHMETIC, "Sigmoid": sigmoid, "Tanh": tanh}
 
-    def value(term: ops.Formula) -> Expr:
+    def value(term: ops.Epilogue) -> Expr:
         if term not in known:
             match term:
                 case ops.Apply(function, arguments):
@@ -52,14 +51,18 @@ def evaluate(
                     known[term] = splat(term, lanes)
         return known[term]
 
-    return value(formula)
+    return value(epilogue)
 
 
-def branches(op: ops.Linear, task: Expr, width: int) -> Iterator[tuple[ops.Rows, ops.Formula, Expr]]:
-    """Tasks take `width` features of each output in turn. The loop's body runs only for the output that `task` has."""
+def output_tiles(op: ops.Linear, task: Expr, tile_size: int) -> Iterator[tuple[ops.Rows, ops.Epilogue, Expr]]:
+    """Yield each output, its epilogue, and the index of `task` among its tiles of `tile_size` features.
+
+    Tasks are numbered through the outputs in turn. The caller's loop body is written once for each output, under a
+    condition, so it runs only for the output that `task` belongs to.
+    """
     first = 0
-    for output, formula in zip(op.outputs, op.formulas, strict=True):
-        end = first + -(-output.width // width)
+    for output, epilogue in zip(op.outputs, op.epilogues, strict=True):
+        end = first + ceil_div(output.width, tile_size)
         with when(tirx.all(first <= task, task < end)):
-            yield output, formula, let(task - first)
+            yield output, epilogue, let(task - first)
         first = end

@@ -11,8 +11,13 @@ from precast.targets.interface import Dump
 
 # The kernels place their own variables. Merging their storage would keep LLVM from holding them in registers, and
 # shrinking it to a step's tokens would keep it off the stack.
-DISABLED_PASSES = ["s_tir.CompactBufferAllocation"]
-DISABLED_PASSES += ["s_tir.HoistIfThenElse", "s_tir.InjectPermutedLayout", "s_tir.InjectVirtualThread"]  # only slow
+DISABLED_PASSES = [
+    "s_tir.CompactBufferAllocation",
+    # These three only slow the build down.
+    "s_tir.HoistIfThenElse",
+    "s_tir.InjectPermutedLayout",
+    "s_tir.InjectVirtualThread",
+]
 PASS_CONFIG = {"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": True}
 
 
@@ -23,10 +28,10 @@ def relax_pipeline(
     after_planning: Sequence[Any] = (),
     dump: Dump | None = None,
 ) -> tvm.transform.Pass:
-    """TVM's default order, less two passes.
+    """Return TVM's default pipeline less two passes, with a target's own passes inserted.
 
-    Its search for reshapes cannot read kernels that were not made from blocks, and killing each tensor after its last
-    use frees nothing once memory is planned.
+    The search for reshapes is left out because it cannot read kernels that were not made from blocks. Killing each
+    tensor after its last use is left out because it frees nothing once memory is planned.
     """
     passes = [
         transform.LegalizeOps(legalize),
@@ -61,15 +66,16 @@ def _dump_pass(dump: Dump, name: str) -> tvm.transform.Pass:
 
 
 def calls(binding: Any, operator: str) -> bool:
-    """Whether a binding's value is a call of that Relax operator."""
+    """Return whether a binding's value is a call of that Relax operator."""
     return isinstance(binding.value, relax.Call) and binding.value.op == tvm.ir.Op.get(operator)
 
 
 def _share_views(module: tvm.IRModule, _: object) -> tvm.IRModule:
-    """Every layer lays the same few tensors over the planned memory, so let later layers take the first one's."""
+    """Let later layers reuse the first layer's views of the planned memory, since they are all the same."""
     if "step" not in module:
         return module
-    step, rewritten = module["step"], []
+    step = module["step"]
+    rewritten = []
     views: dict[tuple[Any, ...], Any] = {}
     for binding in (binding for block in step.body.blocks for binding in block.bindings):
         view = binding.var
@@ -77,7 +83,8 @@ def _share_views(module: tvm.IRModule, _: object) -> tvm.IRModule:
             storage, offset, shape, dtype = binding.value.args[:4]
             view = views.setdefault((storage, str(offset), *map(str, shape.values), str(dtype.value)), view)
         rewritten.append(binding if view.same_as(binding.var) else relax.VarBinding(binding.var, view))
-    body, builder = relax.SeqExpr([relax.BindingBlock(rewritten)], step.body.body), relax.BlockBuilder(module)
+    body = relax.SeqExpr([relax.BindingBlock(rewritten)], step.body.body)
+    builder = relax.BlockBuilder(module)
     function = relax.Function(step.params, body, step.ret_ty, is_pure=False, attrs=step.attrs)
     builder.update_func(module.get_global_var("step"), builder.normalize(function))
     return builder.get()

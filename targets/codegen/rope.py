@@ -15,14 +15,14 @@ def sinusoid_value(op: ops.Sinusoid, args: Arguments, token: Expr, pair: Expr) -
     float64. No library is called: AMD targets link none, and a GPU's own instructions are right only near zero.
     """
     angle = let(cast("float32", load(args[op.positions], token)) * load(args[op.frequencies], pair))
-    turns = let(cast("float64", angle) * _wide(1 / math.tau))
+    turns = let(cast("float64", angle) * _float64(1 / math.tau))
     turns = let(turns - _truncate(turns))
-    x = let((turns - _truncate(turns + turns)) * _wide(math.tau))
+    x = let((turns - _truncate(turns + turns)) * _float64(math.tau))
     square = let(x * x)
     odd = int(op.function == "Sin")
-    total = _wide(0.0)
+    total = _float64(0.0)
     for term in reversed(range(TAYLOR_TERMS)):
-        total = let(total * square + _wide((-1) ** term / math.factorial(2 * term + odd)))
+        total = let(total * square + _float64((-1) ** term / math.factorial(2 * term + odd)))
     return cast("float32", total * x if odd else total)
 
 
@@ -31,7 +31,7 @@ def rotary_row(rotary: ops.Rotary, args: Arguments, token: Expr) -> Expr:
     return let(index(load(args[rotary.positions], token))) if isinstance(rotary.cos, ops.Array) else token
 
 
-def _wide(value: float) -> Expr:
+def _float64(value: float) -> Expr:
     return splat(value, 1, "float64")
 
 

@@ -1,4 +1,4 @@
-"""A few words for writing TIR from Python.
+"""A small vocabulary for writing TIR from Python.
 
 Kernels are built rather than parsed: a Python `for` unrolls, a `with loop(...)` becomes a loop in the kernel,
 and a Python function is inlined where it is called.
@@ -20,7 +20,7 @@ from precast.targets.interface import Layout
 Expr: TypeAlias = Any
 Buffer: TypeAlias = Any
 
-SMALLEST_PEAK = 1e-30  # added to a largest magnitude, so that its reciprocal is finite
+ABSMAX_EPSILON = 1e-30  # added to an absolute maximum, so that its reciprocal is finite
 
 
 class Arguments:
@@ -37,14 +37,15 @@ class Arguments:
         return buffer
 
     def packed(self, matrix: ops.MatrixOperand) -> list[Buffer]:
-        """The tensors that the layout packs `matrix` into."""
+        """Return the buffers that the layout packs `matrix` into."""
         return self._buffers[matrix]
 
     def _declare(self, operand: ops.Operand, op: ops.Op) -> list[Buffer]:
-        name, own_length = operand.name, tirx.Var(f"{operand.name}_length", "int64")
+        name = operand.name
+        own_length = tirx.Var(f"{operand.name}_length", "int64")
         match operand:
             case ops.Rows(width=width):
-                shrinks = isinstance(op, ops.TakeWanted) and operand == op.input
+                shrinks = isinstance(op, ops.GatherRows) and operand == op.input
                 return [_parameter(name, (own_length if shrinks else self.tokens, width), "float32")]
             case ops.Array(shape=shape):
                 return [_parameter(name, shape, "float32")]
@@ -60,7 +61,7 @@ class Arguments:
 def build_kernel(
     op: ops.Op, layout: Layout, body: Callable[[Arguments], None], scratch: Sequence[TensorType] = ()
 ) -> tvm.tirx.PrimFunc:
-    """The function whose statements `body` writes."""
+    """Return the kernel for `op`, with the statements that `body` writes."""
     with IRBuilder() as builder, T.prim_func(is_private=True, s_tir=True):
         T.func_name("kernel")
         T.func_attr({"tirx.noalias": True, "tirx.is_scheduled": True})
@@ -73,7 +74,7 @@ def _parameter(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:
 
 
 def index(value: Expr) -> Expr:
-    """`value` as an int64, since an offset into a large tensor overflows 32 bits."""
+    """Return `value` as an int64, since an offset into a large tensor overflows 32 bits."""
     return tirx.const(value, "int64") if isinstance(value, int) else cast("int64", value)
 
 
@@ -97,12 +98,12 @@ def let(value: Expr) -> Expr:
 
 
 def opaque(value: Expr) -> Expr:
-    """As `let`, but hidden from TVM's simplifier, which takes minutes over a few nested divisions by variables."""
+    """Compute `value` once, hidden from TVM's simplifier, which takes minutes over nested divisions by variables."""
     return let(Variable(value).get())
 
 
 def allocate(shape: Sequence[int], dtype: str, scope: str = "local") -> Buffer:
-    """Uninitialized memory: `local` to the thread, `shared` by a GPU block, or `global` to a CPU kernel's phases."""
+    """Allocate uninitialized memory: `local` to a thread, `shared` by a GPU block, or `global` to a CPU kernel."""
     # Without the annotation, TVM takes even a local scalar from its workspace pool rather than the stack.
     annotations = {"disable_lower_builtin": True} if scope != "global" else None
     return T.alloc_buffer([index(extent) for extent in shape], dtype, scope=scope, annotations=annotations)
@@ -114,7 +115,7 @@ def _indices(position: Sequence[Expr], lanes: int) -> list[Expr]:
 
 
 def load(buffer: Buffer, *position: Expr, lanes: int = 1) -> Expr:
-    """`lanes` consecutive elements."""
+    """Load `lanes` consecutive elements."""
     return tirx.BufferLoad(buffer, _indices(position, lanes))
 
 
@@ -124,7 +125,7 @@ def store(buffer: Buffer, *position: Expr, value: Expr) -> None:
 
 
 def lanes_of(value: Expr) -> int:
-    """1 for a scalar."""
+    """Return a vector's number of lanes, or 1 for a scalar."""
     return int(value.ty.dtype.lanes)
 
 
@@ -133,30 +134,33 @@ def _shaped(dtype: str, lanes: int) -> str:
 
 
 def cast(dtype: str, value: Expr) -> Expr:
-    """Convert each lane."""
+    """Convert each lane to `dtype`."""
     shaped = _shaped(dtype, lanes_of(value))
     return value if str(value.ty.dtype) == shaped else tirx.Cast(shaped, value)
 
 
 def bitcast(dtype: str, value: Expr) -> Expr:
-    """The same bits, as however many lanes of `dtype` they fill."""
+    """Reinterpret the bits of `value` as however many lanes of `dtype` they fill."""
     lanes = lanes_of(value) * value.ty.dtype.bits // tvm.DataType(dtype).bits
     return value if str(value.ty.dtype) == _shaped(dtype, lanes) else tirx.reinterpret(_shaped(dtype, lanes), value)
 
 
 def splat(value: Expr, lanes: int, dtype: str = "float32") -> Expr:
-    """A scalar in every lane. A Python number becomes a `dtype`."""
+    """Broadcast a scalar to every lane. A Python number becomes a constant of `dtype`."""
     scalar = tirx.const(value, dtype) if isinstance(value, int | float) else value
     return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
 
 
 def magnitude_bits(value: Expr) -> Expr:
-    """Absolute values as int32. They order as the floats do, but a NaN is the largest, so it cannot vanish in a max."""
+    """Return the bits of absolute values, as int32.
+
+    They order as the floats do, except that a NaN is the largest, so it cannot vanish in a maximum.
+    """
     return bitcast("int32", value) & splat(0x7FFFFFFF, lanes_of(value), "int32")
 
 
 def page_number(args: Arguments, token: Expr, number: Expr) -> Expr:
-    """Which page of the pool holds page `number` of a token's sequence."""
+    """Look up page `number` of a token's sequence in the page tables."""
     return let(index(load(args[ops.PAGE_TABLES], index(load(args[ops.TABLE_STARTS], token)) + number)))
 
 
@@ -168,9 +172,9 @@ class Variable:
         self.set(initial)
 
     def get(self) -> Expr:
-        """Its value at the point where the result is used."""
+        """Return an expression that reads the variable at the point where the expression is used."""
         return tirx.BufferLoad(self._buffer, [0])
 
     def set(self, value: Expr) -> None:
-        """Assign."""
+        """Assign `value` to the variable."""
         T.buffer_store(self._buffer, value, [0])

@@ -28,13 +28,13 @@ def link(library: str | Path, objects: Sequence[str | Path]) -> None:
 
 
 def link_code_object(output: Path, relocatable: Path) -> None:
-    """Link AMD GPU kernels. Nothing will be there to resolve a symbol at load."""
+    """Link AMD GPU kernels, refusing undefined symbols, since nothing resolves them at load."""
     _zig("ld.lld", "-shared", "--no-undefined", "-o", str(output), str(relocatable))
 
 
 @contextmanager
 def hiding(*warnings: str) -> Iterator[None]:
-    """Drop the lines of standard error that contain these. TVM's C++ has no other way to silence one."""
+    """Drop the lines of standard error that contain these warnings, which TVM's C++ cannot be told to omit."""
     original = os.dup(2)
     with tempfile.TemporaryFile("w+", errors="replace") as held:
         try:

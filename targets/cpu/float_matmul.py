@@ -1,13 +1,20 @@
-"""Float weights times float32 activations. Each product is added up input by input, in a tile or alone."""
+"""The inner loops for float weights times float32 activations.
+
+    weights    [panel, input, 32 outputs], or for scaled 8-bit floats [panel, group, word, 32 outputs]
+    rows       [token, input] float32
+    products   [token, output] float32
+
+A vector's lanes are outputs, so each product is added up input by input, to the same bits in a tile or alone.
+"""
 
 from collections.abc import Sequence
 
 from precast.quantize.formats import GROUP, Packing, count_groups
+from precast.targets.codegen.loads import Panel, e4m3_value
 from precast.targets.codegen.tir import Buffer, Expr, Variable, let, load, loop, splat, store
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.split import Part
 from precast.targets.cpu.vector import fma
-from precast.targets.layout.loads import Panel, e4m3_value
 from precast.targets.layout.panels import PANEL
 from precast.targets.ops import MatrixOperand
 
@@ -17,7 +24,8 @@ def multiply(
 ) -> None:
     """Fill `products[token, feature]` for a part that is made of whole panels."""
     tile = isa.tiles[Packing.PLAIN]
-    tiles, width = let(part.tokens // tile.tokens), tile.vectors * isa.lanes
+    tiles = let(part.tokens // tile.tokens)
+    width = tile.vectors * isa.lanes
     with loop(part.strips // 2) as number:
         panel = Panel(matrix, tensors, let(part.panel(2 * number)), isa.lanes)
 
@@ -37,6 +45,7 @@ def multiply(
 
 
 def _multiply_tile(panel: Panel, rows: Buffer, tokens: list[Expr], columns: Sequence[Expr]) -> list[list[Variable]]:
+    """Return the sums of a tile, as [token][vector of outputs], which stay in registers throughout."""
     totals = [[Variable(splat(0.0, panel.lanes)) for _ in columns] for _ in tokens]
 
     def add(input: Expr, weights: list[Expr]) -> None:

@@ -14,25 +14,25 @@ UNSIGNED_OFFSET = 128
 
 
 class Dot(Protocol):
-    """Sums a group's products exactly. Each int32 lane of `weights` and `inputs` holds four bytes."""
+    """A dot product that sums a group exactly. Each int32 lane of `weights` and `inputs` holds four bytes."""
 
     @property
     def unsigned(self) -> bool:
         """Whether `add` reads weights as unsigned, so that signed ones need `UNSIGNED_OFFSET` added."""
 
     def start(self, lanes: int) -> Expr:
-        """An empty sum."""
+        """Return an empty sum."""
 
     def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
-        """`total` plus the four products of each lane."""
+        """Return `total` plus the four products of each lane."""
 
     def finish(self, total: Expr) -> Expr:
-        """The sum as int32 lanes."""
+        """Return the sum as int32 lanes."""
 
 
 @dataclass(frozen=True)
 class PortableDot:
-    """Plain arithmetic, for any CPU."""
+    """A dot product in plain arithmetic, for any CPU."""
 
     unsigned: bool = False
 
@@ -53,7 +53,7 @@ class PortableDot:
 
 @dataclass(frozen=True)
 class VnniDot(PortableDot):
-    """One `vpdpbusd`."""
+    """A dot product in one `vpdpbusd` instruction."""
 
     unsigned: bool = True
 
@@ -62,10 +62,14 @@ class VnniDot(PortableDot):
 
 
 class X86ByteDot(PortableDot):
-    """`vpmaddubsw` saturates on unsigned weights, so each weight's sign moves to its input: 2 * 128 * 127 fits."""
+    """A dot product of 8-bit codes by `vpmaddubsw`.
+
+    It saturates on unsigned weights, so each weight's sign moves to its input: 2 * 128 * 127 fits an int16.
+    """
 
     def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
-        weights, inputs = let(bitcast("int8", weights)), let(bitcast("int8", inputs))
+        weights = let(bitcast("int8", weights))
+        inputs = let(bitcast("int8", inputs))
         lanes = lanes_of(weights)
         magnitudes = tirx.call_llvm_pure_intrin(f"int8x{lanes}", "llvm.abs", weights, tirx.const(False, "bool"))
         if lanes == 32:
@@ -77,7 +81,7 @@ class X86ByteDot(PortableDot):
 
 
 class X86NibbleDot(PortableDot):
-    """Half a group of nibble products fits an int16 (16 * 15 * 127), so the sum widens only once."""
+    """A dot product of 4-bit codes. Half a group's products fit an int16 (16 * 15 * 127), so it widens only once."""
 
     def start(self, lanes: int) -> Expr:
         return splat(0, 2 * lanes, "int16")
@@ -90,7 +94,7 @@ class X86NibbleDot(PortableDot):
 
 
 class ArmDot(PortableDot):
-    """One `sdot`."""
+    """A dot product in one `sdot` instruction."""
 
     def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
         operands = bitcast("int8", weights), bitcast("int8", inputs)
@@ -122,7 +126,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class InstructionSet:
-    """One CPU target."""
+    """All that distinguishes one CPU target from another."""
 
     name: str
     needs: Needs

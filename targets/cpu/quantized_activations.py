@@ -1,4 +1,9 @@
-"""A matmul's input, rounded to int8 in groups."""
+"""A matmul's input, quantized to int8 with a scale for each group of 32 inputs.
+
+    words   [group, token, RECORD] int32: the group's codes, four to a word, and then SCALE, MINUS_SUM and START
+
+Groups come first because they are the matmul's outer loop: all that it needs for one group of weights lies together.
+"""
 
 from collections.abc import Sequence
 
@@ -6,7 +11,7 @@ from tvm import tirx
 
 from precast.quantize.formats import GROUP, count_groups
 from precast.targets.codegen.tir import (
-    SMALLEST_PEAK,
+    ABSMAX_EPSILON,
     Expr,
     allocate,
     bitcast,
@@ -19,45 +24,45 @@ from precast.targets.codegen.tir import (
     store,
 )
 from precast.targets.cpu.isa import UNSIGNED_OFFSET
-from precast.targets.cpu.vector import across_lanes, nearest_integer
+from precast.targets.cpu.vector import nearest_integer, reduce_lanes
 
-# The words of one token's group: its codes, four to a word, and then
-QUADS = GROUP // 4
-SCALE = QUADS  # a float
-MINUS_SUM = QUADS + 1  # of the codes, as a float
+QUADS = GROUP // 4  # words of codes
+SCALE = QUADS  # a float32
+MINUS_SUM = QUADS + 1  # minus the sum of the codes, as a float32, which multiplies the weights' zero points
 START = QUADS + 2  # the integer that a sum starts from, to cancel an `UNSIGNED_OFFSET` in the weights
-RECORD = QUADS + 3
+RECORD = QUADS + 3  # words in all
 
 
-class RoundedRows:
-    """Activations as [group, row]: the int8 codes, their scale and their sum."""
+class QuantizedActivations:
+    """The buffer of quantized activations for `count` rows."""
 
     def __init__(self, count: Expr, max_count: int, inputs: int) -> None:
         self._count = count
         self._words = allocate((count_groups(inputs) * max_count * RECORD,), "int32", "global")
 
     def read(self, token: Expr, group: Expr, word: int) -> Expr:
-        """A quad of codes, or the bits of one of the words after them."""
+        """Return one word of a record: four codes, or the bits of one of the fields after them."""
         return load(self._words, self._offset(token, group) + word)
 
     def _offset(self, token: Expr, group: Expr) -> Expr:
         return (group * self._count + token) * RECORD
 
     def write(self, token: Expr, group: Expr, vectors: Sequence[Expr]) -> None:
-        """Round one group, given as float vectors."""
+        """Quantize and store one group, given as float vectors."""
         lanes = lanes_of(vectors[0])
         magnitudes = [magnitude_bits(vector) for vector in vectors]
         largest = magnitudes[0]
         for magnitude in magnitudes[1:]:
             largest = tirx.max(largest, magnitude)
-        peak = let(bitcast("float32", across_lanes(tirx.max, largest)) + splat(SMALLEST_PEAK, 1))
-        per_unit = let(splat(127.0, 1) / peak)
-        total, offset = splat(0, lanes, "int32"), let(self._offset(token, group))
+        absmax = let(bitcast("float32", reduce_lanes(tirx.max, largest)) + splat(ABSMAX_EPSILON, 1))
+        inverse_scale = let(splat(127.0, 1) / absmax)
+        total = splat(0, lanes, "int32")
+        offset = let(self._offset(token, group))
         for i, vector in enumerate(vectors):
-            codes = let(nearest_integer(vector * splat(per_unit, lanes)))
+            codes = let(nearest_integer(vector * splat(inverse_scale, lanes)))
             store(self._words, offset + i * lanes // 4, value=bitcast("int32", cast("int8", codes)))
             total += codes
-        store(self._words, offset + SCALE, value=bitcast("int32", peak * splat(1 / 127, 1)))
-        minus_sum = let(-across_lanes(tirx.Add, total))
+        store(self._words, offset + SCALE, value=bitcast("int32", absmax * splat(1 / 127, 1)))
+        minus_sum = let(-reduce_lanes(tirx.Add, total))
         store(self._words, offset + MINUS_SUM, value=bitcast("int32", cast("float32", minus_sum)))
         store(self._words, offset + START, value=minus_sum * UNSIGNED_OFFSET)

@@ -1,4 +1,8 @@
-"""Kernels that take one token at a time, and the pieces of them that the larger kernels fuse."""
+"""CPU kernels that treat each token by itself, and the pieces of them that the matmul and attention fuse.
+
+Activations are float32 [tokens, features], with no padding. A task is one token, whose features are contiguous, so
+they are read as vectors, with any that are left over read one by one.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -7,6 +11,7 @@ from tvm import tirx
 from precast.quantize.formats import GROUP, count_groups
 from precast.targets import ops
 from precast.targets.codegen.epilogue import evaluate
+from precast.targets.codegen.loads import Panel, e4m3_value
 from precast.targets.codegen.rope import rotary_row, sinusoid_value
 from precast.targets.codegen.tir import (
     Arguments,
@@ -24,13 +29,13 @@ from precast.targets.codegen.tir import (
     when,
 )
 from precast.targets.cpu import vector
-from precast.targets.cpu.vector import across_lanes, fma, load_padded, parallel, store_clipped
-from precast.targets.layout.loads import Panel, e4m3_value
+from precast.targets.cpu.vector import fma, load_padded, parallel, reduce_lanes, store_clipped
 from precast.targets.layout.panels import PANEL
+from precast.targets.layout.tiling import ceil_div
 
 
-def formula_value(
-    formula: ops.Formula,
+def epilogue_value(
+    epilogue: ops.Epilogue,
     products: Mapping[ops.MatrixOperand, Expr],
     args: Arguments,
     token: Expr,
@@ -38,46 +43,48 @@ def formula_value(
     lanes: int,
     width: int,
 ) -> Expr:
-    """Evaluate `formula`, which is `width` features wide, for one vector of one token."""
+    """Return the value of an epilogue that is `width` features wide, for one vector of one token."""
 
     def read(operand: ops.Operand, *row: Expr) -> Expr:
         return load_padded(args[operand], *row, column, lanes=lanes, end=width)
 
-    return evaluate(formula, products, read, token, vector.sigmoid, vector.tanh, lanes=lanes)
+    return evaluate(epilogue, products, read, token, vector.sigmoid, vector.tanh, lanes=lanes)
 
 
-def write_formula(
+def write_epilogue(
     output: ops.Rows,
-    formula: ops.Formula,
+    epilogue: ops.Epilogue,
     products: Mapping[ops.MatrixOperand, Expr],
     args: Arguments,
     token: Expr,
     column: Expr,
     lanes: int,
 ) -> None:
-    """Store that value."""
-    value = formula_value(formula, products, args, token, column, lanes, output.width)
+    """Evaluate an epilogue for one vector of one token, and store it in `output`."""
+    value = epilogue_value(epilogue, products, args, token, column, lanes, output.width)
     store_clipped(args[output], token, column, value=value, end=output.width)
 
 
 def inverse_rms(rows: Buffer, token: Expr, start: Expr, norm: ops.Norm, lanes: int, mean: Expr = None) -> Expr:
-    """What `norm` multiplies the run of features from `start` by, once any `mean` is taken off and before its scale."""
+    """Return 1 / RMS of the features from `start` that `norm` covers, after subtracting any `mean`."""
     (size,) = norm.scale.shape
 
     def add_square(value: Expr, total: Expr) -> Expr:
         value = let(value if mean is None else value - splat(mean, lanes_of(value)))
         return fma(value, value, total)
 
-    squares = _add_up(rows, token, start, size, lanes, add_square)
+    squares = _sum_features(rows, token, start, size, lanes, add_square)
     return let(splat(1.0, 1) / tirx.sqrt(squares / splat(size, 1) + splat(norm.epsilon, 1)))
 
 
-def _add_up(rows: Buffer, token: Expr, start: Expr, size: int, lanes: int, add: Callable[[Expr, Expr], Expr]) -> Expr:
-    """`add(features, total)` is given vectors, and then the scalars left over."""
+def _sum_features(
+    rows: Buffer, token: Expr, start: Expr, size: int, lanes: int, add: Callable[[Expr, Expr], Expr]
+) -> Expr:
+    """Reduce `size` features with `add(features, total)`, which is given vectors and then the scalars left over."""
     totals = Variable(splat(0.0, lanes))
     with loop(size // lanes) as v:
         totals.set(add(load(rows, token, start + v * lanes, lanes=lanes), totals.get()))
-    total = across_lanes(tirx.Add, totals.get())
+    total = reduce_lanes(tirx.Add, totals.get())
     for feature in range(size - size % lanes, size):
         total = add(load(rows, token, start + feature), total)
     return total
@@ -92,8 +99,9 @@ def read_head(
     args: Arguments,
     write: Callable[[Expr, Expr], None],
 ) -> None:
-    """Call `write(feature, value)` for each feature of one head, rotated if there is a `rotary`."""
-    start, pairs = head * head_dim, rotary.pairs if rotary else 0
+    """Call `write(feature, value)` for each feature of one head, with RoPE applied if there is a `rotary`."""
+    start = head * head_dim
+    pairs = rotary.pairs if rotary else 0
     if rotary:
         row = rotary_row(rotary, args, token)
         with loop(pairs) as pair:
@@ -108,18 +116,19 @@ def read_head(
 
 
 def map_rows(op: ops.Map, args: Arguments, lanes: int) -> None:
-    """An element-wise formula."""
+    """Write the kernel for an element-wise expression."""
     (output,) = op.outputs
-    with parallel(args.tokens) as token, loop(-(-output.width // lanes)) as v:
-        write_formula(output, op.formula, {}, args, token, v * lanes, lanes)
+    with parallel(args.tokens) as token, loop(ceil_div(output.width, lanes)) as v:
+        write_epilogue(output, op.epilogue, {}, args, token, v * lanes, lanes)
 
 
 def normalize(op: ops.Normalize, args: Arguments, lanes: int) -> None:
-    """RMS or layer normalization."""
-    rows, (size,) = args[op.input], op.norm.scale.shape
+    """Write the kernel for RMSNorm or LayerNorm."""
+    rows = args[op.input]
+    (size,) = op.norm.scale.shape
     with parallel(args.tokens) as token, loop(op.input.width // size) as run:
         start = let(run * size)
-        mean = let(_add_up(rows, token, start, size, lanes, tirx.Add) / splat(size, 1)) if op.centred else None
+        mean = let(_sum_features(rows, token, start, size, lanes, tirx.Add) / splat(size, 1)) if op.centred else None
         factor = inverse_rms(rows, token, start, op.norm, lanes, mean)
         for first, count, step in ((0, size // lanes, lanes), (size - size % lanes, size % lanes, 1)):
             with loop(count) as turn:
@@ -132,8 +141,9 @@ def normalize(op: ops.Normalize, args: Arguments, lanes: int) -> None:
 
 
 def rotate(op: ops.Rotate, args: Arguments) -> None:
-    """Rotary position embedding."""
-    head_dim, output = op.rotary.head_dim, args[op.outputs[0]]
+    """Write the kernel that applies RoPE."""
+    head_dim = op.rotary.head_dim
+    output = args[op.outputs[0]]
     with parallel(args.tokens) as token, loop(op.input.width // head_dim) as head:
 
         def write(feature: Expr, value: Expr) -> None:
@@ -143,24 +153,26 @@ def rotate(op: ops.Rotate, args: Arguments) -> None:
 
 
 def sinusoid(op: ops.Sinusoid, args: Arguments) -> None:
-    """Compute RoPE's cosines or sines for the step's tokens."""
+    """Write the kernel that computes RoPE's cosines or sines for the step's tokens."""
     (output,) = op.outputs
     with parallel(args.tokens) as token, loop(output.width) as pair:
         store(args[output], token, pair, value=sinusoid_value(op, args, token, pair))
 
 
-def take_wanted(op: ops.TakeWanted, args: Arguments) -> None:
-    """Copy the wanted rows."""
+def gather_rows(op: ops.GatherRows, args: Arguments) -> None:
+    """Write the kernel that copies the rows in `logits_indices`."""
     with loop(args.tokens) as row, loop(op.input.width) as feature:
-        store(args[op.outputs[0]], row, feature, value=load(args[op.input], load(args[op.wanted], row), feature))
+        store(args[op.outputs[0]], row, feature, value=load(args[op.input], load(args[op.indices], row), feature))
 
 
 def embed(op: ops.Embed, args: Arguments) -> None:
-    """Read rows out of the matmul layout, so that a tied output head needs no second copy."""
-    table, output = op.table, args[op.outputs[0]]
+    """Write the embedding kernel. It reads the matmul's layout, so that a tied output head needs no second copy."""
+    table = op.table
+    output = args[op.outputs[0]]
     with parallel(args.tokens) as token:
         row = let(index(load(args[op.tokens], token)))
-        panel, column = Panel(table, args.packed(table), row // PANEL, lanes=1), row % PANEL
+        panel = Panel(table, args.packed(table), row // PANEL, lanes=1)
+        column = row % PANEL
         if not table.format.is_quantized:
             with loop(table.inputs) as feature:
                 store(output, token, feature, value=panel.floats(feature, column))
@@ -170,6 +182,7 @@ def embed(op: ops.Embed, args: Arguments) -> None:
             zero = let(panel.zeros(group, column)) if table.format.has_zeros else splat(0.0, 1)
             for quad in range(GROUP // 4):
                 with loop(4) as byte, when((feature := group * GROUP + quad * 4 + byte) < table.inputs):
-                    word, place = panel.codes(group, quad, column), cast("int32", byte)
+                    word = panel.codes(group, quad, column)
+                    place = cast("int32", byte)
                     code = cast("int8", word >> place * 8) if table.format.is_integer else e4m3_value(word, place)
                     store(output, token, feature, value=(cast("float32", code) - zero) * scale)

@@ -15,21 +15,21 @@ from precast.targets import ops
 from precast.targets.codegen import toolchain
 from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
 from precast.targets.codegen.tir import Arguments, build_kernel
-from precast.targets.cpu import experts, rowwise
+from precast.targets.cpu import moe, rowwise
 from precast.targets.cpu.attention import attend
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.linear import linear
-from precast.targets.cpu.sample import draw_kernel
+from precast.targets.cpu.sample import SAMPLE_ENTRY, sample_kernel
 from precast.targets.interface import Dump, Layout
 from precast.targets.layout.panels import PanelLayout
 
 
 @dataclass(frozen=True)
 class CpuTarget:
-    """See `Target`."""
+    """The `Target` for one instruction set."""
 
     isa: InstructionSet
-    entries = ("step", "draw")
+    entries = ("step", SAMPLE_ENTRY)
     # 256 tokens bring prefill to full speed, and are the longest that a prompt can hold up other requests.
     limits = StepLimits(max_tokens=256, max_sequences=256, max_logits=256)
 
@@ -46,7 +46,7 @@ class CpuTarget:
         return PanelLayout()
 
     def check_toolchain(self) -> None:
-        """It all comes with Precast."""
+        """Do nothing, since LLVM and Zig are installed with Precast."""
 
     def scratch(self, op: ops.Op, max_tokens: int) -> list[TensorType]:
         return []
@@ -59,9 +59,9 @@ class CpuTarget:
                 case ops.Attend():
                     attend(op, args, self.isa)
                 case ops.Route():
-                    experts.route(op, args)
-                case ops.Experts():
-                    experts.mix(op, args, self.isa, max_tokens)
+                    moe.route(op, args)
+                case ops.MoE():
+                    moe.moe(op, args, self.isa, max_tokens)
                 case ops.Embed():
                     rowwise.embed(op, args)
                 case ops.Map():
@@ -72,8 +72,8 @@ class CpuTarget:
                     rowwise.rotate(op, args)
                 case ops.Sinusoid():
                     rowwise.sinusoid(op, args)
-                case ops.TakeWanted():
-                    rowwise.take_wanted(op, args)
+                case ops.GatherRows():
+                    rowwise.gather_rows(op, args)
                 case _:
                     raise TypeError(f"no CPU kernel for {type(op).__name__}")
 
@@ -84,7 +84,7 @@ class CpuTarget:
         options: dict[str, Any] = {"kind": "llvm", "mtriple": triple, "mcpu": self.isa.llvm_cpu}
         if self.isa.llvm_features:
             options["mattr"] = list(self.isa.llvm_features)
-        module["draw"] = draw_kernel()
+        module[SAMPLE_ENTRY] = sample_kernel()
         config = {**PASS_CONFIG, "tirx.disable_assert": True}  # `step` checks its inputs, and the rest is hashed
         with tvm.transform.PassContext(config=config, disabled_pass=DISABLED_PASSES):
             stamp = tirx.transform.prim_func_pass(_stamp, opt_level=0, name="Stamp")

@@ -24,6 +24,7 @@ from precast.targets.codegen.tir import (
     splat,
     store,
 )
+from precast.targets.layout.tiling import ceil_div
 
 CACHE_LINE = 64
 ROUNDING_BIAS = 1.5 * 2**23  # adding it leaves a float's nearest integer in the low bits of the sum
@@ -39,13 +40,16 @@ def parallel(tasks: Expr) -> Iterator[Expr]:
 
 
 def pool_threads() -> Expr:
-    """How many threads share a parallel loop. Ask outside one."""
+    """Return how many threads share a parallel loop. It must be called outside such a loop."""
     return let(index(tirx.call_extern("int32", "precast_pool_threads")))
 
 
 def allocate_lines(shape: Sequence[int]) -> Buffer:
-    """Floats on the stack that start on a cache line. TVM aligns to only 16 bytes, unless the elements are wider."""
-    lines = allocate((-(-4 * math.prod(shape) // CACHE_LINE),), f"float32x{CACHE_LINE // 4}")
+    """Allocate floats on the stack, aligned to a cache line.
+
+    TVM aligns to only 16 bytes unless the elements are wider, so they are allocated as line-sized vectors.
+    """
+    lines = allocate((ceil_div(4 * math.prod(shape), CACHE_LINE),), f"float32x{CACHE_LINE // 4}")
     return T.decl_buffer([index(extent) for extent in shape], "float32", data=lines.data, scope="local")
 
 
@@ -56,14 +60,14 @@ def prefetch(buffer: Buffer, *position: Expr) -> None:
 
 
 def pinned(value: Expr) -> Expr:
-    """`value`, computed here. Otherwise LLVM regroups a tile's integer sums into an order that spills its registers."""
+    """Force `value` to be computed here, or LLVM regroups a tile's integer sums into an order that spills registers."""
     value = let(value)
     T.evaluate(tirx.call_llvm_intrin("void", "llvm.fake.use", value))
     return value
 
 
 def fma(a: Expr, b: Expr, c: Expr) -> Expr:
-    """a * b + c."""
+    """Return a * b + c."""
     return tirx.call_llvm_pure_intrin(str(c.ty.dtype), "llvm.fmuladd", a, b, c)
 
 
@@ -74,7 +78,7 @@ def nearest_integer(x: Expr) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    """e**x to about one unit in the last place, with x held to the range of normal floats."""
+    """Return e**x to about one unit in the last place, with x clamped so that the result is a normal float."""
     lanes = lanes_of(x)
     x = let(tirx.min(splat(88.0, lanes), tirx.max(splat(-87.0, lanes), x)))
     exponent = let(nearest_integer(x * splat(1 / math.log(2), lanes)))
@@ -88,18 +92,18 @@ def exp(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    """1 / (1 + e**-x)."""
+    """Return 1 / (1 + e**-x)."""
     one = splat(1.0, lanes_of(x))
     return one / (one + exp(splat(0.0, lanes_of(x)) - x))
 
 
 def tanh(x: Expr) -> Expr:
-    """To an absolute error of about 1e-7."""
+    """Return tanh(x), to an absolute error of about 1e-7."""
     lanes = lanes_of(x)
     return fma(sigmoid(x * splat(2.0, lanes)), splat(2.0, lanes), splat(-1.0, lanes))
 
 
-def across_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
+def reduce_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
     """Reduce a vector to a scalar by halving it."""
     while (lanes := lanes_of(vector)) > 1:
         whole = let(vector)
@@ -109,9 +113,9 @@ def across_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
 
 
 def load_padded(buffer: Buffer, *position: Expr, lanes: int, end: int, reach: int = 0) -> Expr:
-    """A vector from a multiple of `lanes` along a last axis of length `end`, with zeros past that end.
+    """Load a vector at a multiple of `lanes` along a last axis of length `end`, with zeros past that end.
 
-    It starts before `end`, unless `reach` says how far the caller goes.
+    The vector must start before `end`, unless `reach` says how far the caller reads.
     """
     *outer, start = position
     if end % lanes == 0 and reach <= end:
@@ -124,7 +128,7 @@ def load_padded(buffer: Buffer, *position: Expr, lanes: int, end: int, reach: in
 
 
 def store_clipped(buffer: Buffer, *position: Expr, value: Expr, end: int) -> None:
-    """The store that matches `load_padded`."""
+    """Store a vector along a last axis of length `end`, dropping the lanes past that end."""
     *outer, start = position
     lanes = lanes_of(value)
     if end % lanes == 0:

@@ -13,7 +13,7 @@ using cuda::std::uint8_t, cuda::std::uint16_t, cuda::std::uint32_t, cuda::std::u
 
 
 def headers() -> list[Path]:
-    """The folders to include from. Raises if any part of the `cuda` extra is missing."""
+    """Return the folders to include from, or raise if any part of the `cuda` extra is missing."""
     parts = [
         cuda_package(name) for name in ("include/cuda_fp16.h", "include/cccl", "include/crt", "lib/libnvrtc.so.13")
     ]
@@ -23,7 +23,7 @@ def headers() -> list[Path]:
 
 
 def compile_cubin(source: str, architecture: str) -> bytes:
-    """Fast maths stays off: fp8 weights pass through subnormal floats."""
+    """Compile CUDA source for one architecture. Fast maths stays off, since weights may pass through subnormals."""
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device", *(f"-I{x}" for x in headers())]
     from cuda.bindings import nvrtc
 

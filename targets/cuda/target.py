@@ -22,7 +22,7 @@ SHARED_BYTES = 48 << 10  # what a block may have on every CUDA GPU without askin
 
 @dataclass(frozen=True)
 class Nvidia:
-    """See `Vendor`."""
+    """The `Vendor` for NVIDIA GPUs."""
 
     max_threads: int = 512
     tensor_cores: bool = True
@@ -30,14 +30,14 @@ class Nvidia:
     def barrier(self) -> None:
         T.evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
 
-    def exchange(self, value: Expr, distance: int) -> Expr:
+    def shuffle_xor(self, value: Expr, distance: int) -> Expr:
         return tirx.call_extern(
             str(value.ty.dtype), "__shfl_xor_sync", tirx.const(2**32 - 1, "uint32"), value, distance
         )
 
 
 class CudaTarget(GpuTarget):
-    """See `Target`."""
+    """The `Target` for one CUDA architecture."""
 
     def check_toolchain(self) -> None:
         nvrtc.headers()
@@ -51,7 +51,7 @@ class CudaTarget(GpuTarget):
         }
 
     def machine_code(self, source: str) -> bytes:
-        """What the driver is given."""
+        """Compile CUDA source to the image that the driver loads."""
         return nvrtc.compile_cubin(source, self.gpu)
 
     def compile(
@@ -65,7 +65,7 @@ class CudaTarget(GpuTarget):
             packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(root).numpy().tobytes()[8:]
             (kernels,) = root._collect_from_import_tree(lambda imported: imported.kind == "cuda")
             source = kernels.inspect_source("cuda")
-            packed = _counted(replace_source(packed, source.encode(), self.machine_code(source)))
+            packed = _length_prefixed(replace_source(packed, source.encode(), self.machine_code(source)))
             path = f"{folder}/imports.o"
             tvm.get_global_func("codegen.codegen_blob")(
                 packed, is_system_library, str(target.host), prefix
@@ -77,7 +77,8 @@ class CudaTarget(GpuTarget):
 
 @contextmanager
 def _environment(name: str, value: str) -> Iterator[None]:
-    previous, os.environ[name] = os.environ.get(name), value
+    previous = os.environ.get(name)
+    os.environ[name] = value
     try:
         yield
     finally:
@@ -85,19 +86,26 @@ def _environment(name: str, value: str) -> Iterator[None]:
         os.environ.update({} if previous is None else {name: previous})
 
 
-def _counted(content: bytes) -> bytes:
+def _length_prefixed(content: bytes) -> bytes:
     return struct.pack("<Q", len(content)) + content
 
 
 def replace_source(packed: bytes, source: bytes, cubin: bytes) -> bytes:
-    """Swap the code in TVM's serialized CUDA module, which is `kind, counted(format, signatures, code)`."""
-    kind = format = _counted(b"cuda")
-    end = packed.index(_counted(source)) + len(_counted(source))
+    """Put `cubin` in the place of `source` in TVM's serialized CUDA module.
+
+    The module is a kind followed by (format, signatures, code), where all but the signatures are length-prefixed.
+    """
+    kind = format = _length_prefixed(b"cuda")
+    end = packed.index(_length_prefixed(source)) + len(_length_prefixed(source))
     start = packed.rindex(kind, 0, packed.rindex(format, 0, end - len(source))) + len(kind)
-    signatures = packed[start + 8 + len(format) : end - len(_counted(source))]
-    if packed[start:end] != _counted(format + signatures + _counted(source)):
+    signatures = packed[start + 8 + len(format) : end - len(_length_prefixed(source))]
+    if packed[start:end] != _length_prefixed(format + signatures + _length_prefixed(source)):
         raise RuntimeError("TVM has changed how it serializes a CUDA module")
-    return packed[:start] + _counted(_counted(b"cubin") + signatures + _counted(cubin)) + packed[end:]
+    return (
+        packed[:start]
+        + _length_prefixed(_length_prefixed(b"cubin") + signatures + _length_prefixed(cubin))
+        + packed[end:]
+    )
 
 
 CUDA_TARGETS = [CudaTarget(f"cuda-sm{number}", f"sm_{number}", Nvidia()) for number in (90, 89, 80)]

@@ -1,9 +1,15 @@
-"""Paged causal attention, in three launches: store keys and values, attend, and join the splits.
+"""Paged causal attention on a GPU, in three launches: store keys and values, attend, and merge the splits.
 
-A block takes a few consecutive tokens of one sequence and the query heads that share a key head, and walks tiles of
-pages through shared memory with an online softmax. A step of few tokens would leave the GPU idle, so each sequence's
-tiles are split among several blocks. The grid depends only on the number of tokens, so a step can be replayed.
+    query, output   [tokens, heads * head_dim]
+    cache           [pages, kv_heads, keys or values, page], so that a head's page is copied by whole 16-byte loads
+    partials        [tokens * splits, heads, head_dim + 2]: the weighted values, the maximum score, the weights' sum
+
+A block takes a span of consecutive tokens of one sequence and the query heads that share a KV head, and walks tiles of
+pages through shared memory with an online softmax. A decode step would leave the GPU idle, so each sequence's tiles
+are split among several blocks. The grid depends only on the number of tokens, so a step can be replayed as a graph.
 """
+
+from dataclasses import dataclass
 
 from tvm import tirx
 
@@ -11,7 +17,7 @@ from precast.runtime.errors import ModelError
 from precast.runtime.plan.manifest import PAGE_SIZE, TensorType
 from precast.targets import ops
 from precast.targets.codegen.tir import (
-    SMALLEST_PEAK,
+    ABSMAX_EPSILON,
     Arguments,
     Buffer,
     Expr,
@@ -29,106 +35,139 @@ from precast.targets.codegen.tir import (
     store,
     when,
 )
-from precast.targets.gpu.device import TEAM, Thread, Vendor, launch, tanh
+from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch, tanh
 from precast.targets.gpu.rowwise import head_feature
-from precast.targets.layout.panels import KEYS, VALUES, PanelLayout, cached_offset, largest_divisor, scale_offset
+from precast.targets.layout.panels import KEYS, VALUES, PanelLayout, cached_offset, scale_offset
+from precast.targets.layout.tiling import ceil_div, largest_divisor
 
 THREADS = 128
 MAX_SPLITS = 32
-MAX_HEADS, MAX_ROWS = 8, 32  # to a block, where a row is one head of one token
-QUERY_FLOATS, TILE_BYTES = 2048, 34 << 10  # of the 48 KiB of shared memory
-MASKED = -1e30
-PEAK, TOTAL, SHRINK = range(3)
+MAX_HEADS = 8  # query heads in a block
+MAX_SPAN = 8  # tokens in a block
+MAX_ROWS = 32  # heads times tokens in a block
+MAX_TILE_PAGES = 4
+QUERY_FLOATS = 2048  # the queries' part of the 48 KiB of shared memory
+TILE_BYTES = 34 << 10  # the keys' and values' part
+LOAD_BYTES = 16  # the widest load of one thread
+MASKED = -1e30  # the score of a key that a query cannot see
+MAX, SUM, RESCALE = range(3)  # the fields of a row's online softmax
 
 
 def scratch(op: ops.Attend, max_tokens: int) -> list[TensorType]:
-    """For each token, split and head: the weighted values, then the peak and the total of the softmax."""
+    """Return the type of `partials`. Its rows suffice because tokens times splits is at most `max_tokens`."""
     return [TensorType((max_tokens, op.query.width // op.cache.head_dim, op.cache.head_dim + 2), "float32")]
 
 
 def attend(op: ops.Attend, args: Arguments, vendor: Vendor, max_tokens: int) -> None:
-    """Write the three launches."""
+    """Write the three launches of the attention kernel."""
     head_dim = op.cache.head_dim
     heads = largest_divisor(op.query.width // op.key.width, min(MAX_HEADS, QUERY_FLOATS // head_dim))
     splits = let(tirx.min(index(MAX_SPLITS), max_tokens // tirx.max(args.tokens, index(1))))
-    _append(op, args, vendor)
+    _store_kv(op, args, vendor)
     with launch(vendor, [args.tokens, op.query.width // head_dim // heads, splits], THREADS) as thread:
-        _Block(op, args, thread, heads, splits).run()
-    _join(op, args, vendor, splits)
+        _attend_span(op, args, thread, heads, splits)
+    _merge_splits(op, args, vendor, splits)
 
 
-def _append(op: ops.Attend, args: Arguments, vendor: Vendor) -> None:
-    cache, head_dim = args[op.cache], op.cache.head_dim
-    with launch(vendor, [args.tokens, op.cache.heads], TEAM) as thread:
+def _store_kv(op: ops.Attend, args: Arguments, vendor: Vendor) -> None:
+    """Apply RoPE to the step's keys, and store its keys and values in their pages, with a warp for each head."""
+    cache = args[op.cache]
+    head_dim = op.cache.head_dim
+    with launch(vendor, [args.tokens, op.cache.heads], WARP_SIZE) as thread:
         token, head = thread.block
         position = let(index(load(args[ops.POSITIONS], token)))
-        page, slot = page_number(args, token, position // PAGE_SIZE), position % PAGE_SIZE
+        page = page_number(args, token, position // PAGE_SIZE)
+        slot = position % PAGE_SIZE
         for kind, rows, rotary in ((KEYS, op.key, op.key_rotary), (VALUES, op.value, None)):
             scale = None
             if op.cache.dtype == "int8":
                 largest = Variable(splat(0, 1, "int32"))
-                with thread.share_of(head_dim) as i:
+                with thread.strided(head_dim) as i:
                     value = head_feature(args[rows], token, head * head_dim, i, rotary, args)
                     largest.set(tirx.max(largest.get(), magnitude_bits(value)))
-                peak = bitcast("float32", thread.across_team(tirx.max, largest.get()))
-                scale = let((peak + splat(SMALLEST_PEAK, 1)) / splat(127.0, 1))
+                absmax = bitcast("float32", thread.warp_reduce(tirx.max, largest.get()))
+                scale = let((absmax + splat(ABSMAX_EPSILON, 1)) / splat(127.0, 1))
                 with when(thread.lane < 4):
                     byte = cast("int8", bitcast("int32", scale) >> cast("int32", 8 * thread.lane))
                     store(cache, page, head, kind, scale_offset(op.cache, slot) + thread.lane, value=byte)
-            with thread.share_of(head_dim) as i:
+            with thread.strided(head_dim) as i:
                 value = head_feature(args[rows], token, head * head_dim, i, rotary, args)
                 value = value if scale is None else cast("int32", tirx.nearbyint(value / scale))
-                store(
-                    cache, page, head, kind, cached_offset(op.cache, kind, slot, i), value=cast(op.cache.dtype, value)
-                )
+                offset = cached_offset(op.cache, kind, slot, i)
+                store(cache, page, head, kind, offset, value=cast(op.cache.dtype, value))
 
 
-class _Block:
-    """There is a block for every token, but only the first token of each run of `span` does anything."""
+class _SharedMemory:
+    """A block's tiles in shared memory, and their sizes."""
 
-    def __init__(self, op: ops.Attend, args: Arguments, thread: Thread, heads: int, splits: Expr) -> None:
-        self.op, self.args, self.thread, self.heads, self.splits = op, args, thread, heads, splits
-        self.token, self.first_head = thread.block[0], let(thread.block[1] * heads)
-        self.head_dim, page = op.cache.head_dim, PanelLayout().page(op.cache)
-        fitting = TILE_BYTES // (page.nbytes // op.cache.heads)
+    def __init__(self, cache: ops.Cache, heads: int) -> None:
+        page = PanelLayout().page(cache)
+        fitting = TILE_BYTES // (page.nbytes // cache.heads)
         if not fitting:
-            raise ModelError(f"Heads of {self.head_dim} features do not fit a GPU's shared memory. Use a CPU target.")
-        self.pages = largest_divisor(4, fitting)
+            raise ModelError(f"Heads of {cache.head_dim} features do not fit a GPU's shared memory. Use a CPU target.")
+        self.pages = largest_divisor(MAX_TILE_PAGES, fitting)
         self.keys = self.pages * PAGE_SIZE
-        self.span = largest_divisor(8, min(QUERY_FLOATS // self.head_dim, MAX_ROWS) // heads)
-        self.tile = allocate((self.pages, *page.shape[1:]), page.dtype, "shared")
-        self.queries = allocate((self.span, self.head_dim, heads), "float32", "shared")
-        self.scores = allocate((self.span, self.keys, heads), "float32", "shared")  # and then their weights
-        self.softmax = allocate((3, self.span * heads), "float32", "shared")
+        self.span = largest_divisor(MAX_SPAN, min(QUERY_FLOATS // cache.head_dim, MAX_ROWS) // heads)
+        self.kv = allocate((self.pages, *page.shape[1:]), page.dtype, "shared")  # [page, KEYS or VALUES, offset]
+        self.queries = allocate((self.span, cache.head_dim, heads), "float32", "shared")  # [token, feature, head]
+        self.scores = allocate((self.span, self.keys, heads), "float32", "shared")  # [token, key, head]
+        self.softmax = allocate((3, self.span * heads), "float32", "shared")  # [field, token * heads + head]
 
-    def run(self) -> None:
-        args, op, token = self.args, self.op, self.token
-        starts = args[ops.TABLE_STARTS]
-        self.position = let(index(load(args[ops.POSITIONS], token)))
-        follows = tirx.all(token > 0, load(starts, tirx.max(token - 1, index(0))) == load(starts, token))
-        with when(tirx.any(self.position % self.span == 0, tirx.Not(follows))):
-            count = Variable(index(1))
-            room = tirx.min(self.span - self.position % self.span, args.tokens - token)
-            with loop(room - 1) as i, when(load(starts, token + i + 1) == load(starts, token)):
-                count.set(count.get() + 1)
-            self.count = let(count.get())
-            earliest = index(0) if op.window is None else tirx.max(self.position - op.window, index(0))
-            end = let(tirx.ceildiv(self.position + self.count, self.keys))
-            share = let(tirx.ceildiv(end - earliest // self.keys, self.splits))
-            first = let(earliest // self.keys + self.thread.block[2] * share)
-            self._walk(first, let(tirx.min(share, end - first)))
 
-    def _walk(self, first_tile: Expr, tiles: Expr) -> None:
-        thread, heads, barrier = self.thread, range(self.heads), self.thread.vendor.barrier
-        places = [let(turn * THREADS + thread.number) for turn in range(-(-self.span * self.head_dim // THREADS))]
-        owned = [
-            (place // self.head_dim, place % self.head_dim, [Variable(splat(0.0, 1)) for _ in heads])
-            for place in places
-        ]
-        self._start()
+def _attend_span(op: ops.Attend, args: Arguments, thread: Thread, heads: int, splits: Expr) -> None:
+    """Find a block's tokens and its split of their key tiles, and attend.
+
+    There is a block for every token, but only the block of the first token of each span does any work.
+    """
+    token = thread.block[0]
+    first_head = let(thread.block[1] * heads)
+    shared = _SharedMemory(op.cache, heads)
+    starts = args[ops.TABLE_STARTS]
+    position = let(index(load(args[ops.POSITIONS], token)))
+    follows = tirx.all(token > 0, load(starts, tirx.max(token - 1, index(0))) == load(starts, token))
+    with when(tirx.any(position % shared.span == 0, tirx.Not(follows))):
+        counter = Variable(index(1))
+        room = tirx.min(shared.span - position % shared.span, args.tokens - token)
+        with loop(room - 1) as i, when(load(starts, token + i + 1) == load(starts, token)):
+            counter.set(counter.get() + 1)
+        count = let(counter.get())
+        earliest = index(0) if op.window is None else tirx.max(position - op.window, index(0))
+        end_tile = let(ceil_div(position + count, shared.keys))
+        split_tiles = let(ceil_div(end_tile - earliest // shared.keys, splits))
+        first_tile = let(earliest // shared.keys + thread.block[2] * split_tiles)
+        block = _Block(op, args, thread, shared, splits, first_head, heads, token, position, count)
+        block.run(first_tile, let(tirx.min(split_tiles, end_tile - first_tile)))
+
+
+@dataclass(frozen=True)
+class _Block:
+    """The online softmax of `heads` query heads of `count` consecutive tokens of one sequence."""
+
+    op: ops.Attend
+    args: Arguments
+    thread: Thread
+    shared: _SharedMemory
+    splits: Expr
+    first_head: Expr
+    heads: int
+    token: Expr  # the first, as a row of the step
+    position: Expr  # of that token in its sequence
+    count: Expr
+
+    def run(self, first_tile: Expr, tiles: Expr) -> None:
+        """Attend to `tiles` tiles of keys from `first_tile` on, and store the softmax states in `partials`."""
+        thread = self.thread
+        heads = range(self.heads)
+        barrier = self.thread.vendor.barrier
+        head_dim = self.op.cache.head_dim
+        turns = ceil_div(self.shared.span * head_dim, THREADS)
+        places = [let(turn * THREADS + thread.number) for turn in range(turns)]
+        # The token and the feature of each output that this thread accumulates, with a sum for each head.
+        owned = [(place // head_dim, place % head_dim, [Variable(splat(0.0, 1)) for _ in heads]) for place in places]
+        self._load_queries()
         with loop(tiles) as i:
-            origin = let((first_tile + i) * self.keys)
-            self._load(origin)
+            origin = let((first_tile + i) * self.shared.keys)
+            self._load_tile(origin)
             barrier()
             self._score(origin)
             barrier()
@@ -140,126 +179,140 @@ class _Block:
             barrier()
         for row, feature, sums in owned:
             with when(row < self.count):
-                slot, (partials,) = (self.token + row) * self.splits + thread.block[2], self.args.scratch
+                slot = (self.token + row) * self.splits + thread.block[2]
+                (partials,) = self.args.scratch
                 for head, total in enumerate(sums):
                     store(partials, slot, self.first_head + head, feature, value=total.get())
                     with when(feature < 2):
-                        state = load(self.softmax, feature, row * self.heads + head)  # PEAK and TOTAL
-                        store(partials, slot, self.first_head + head, self.head_dim + feature, value=state)
+                        state = load(self.shared.softmax, feature, row * self.heads + head)  # MAX and SUM
+                        store(partials, slot, self.first_head + head, head_dim + feature, value=state)
 
-    def _start(self) -> None:
-        op, head_dim = self.op, self.head_dim
-        with self.thread.share_of(self.count * self.heads * head_dim) as i:
-            row, head, feature = i // (self.heads * head_dim), i // head_dim % self.heads, i % head_dim
+    def _load_queries(self) -> None:
+        """Copy the queries to shared memory, scaled and with RoPE applied, and reset the softmax states."""
+        op = self.op
+        head_dim = self.op.cache.head_dim
+        with self.thread.strided(self.count * self.heads * head_dim) as i:
+            row = i // (self.heads * head_dim)
+            head = i // head_dim % self.heads
+            feature = i % head_dim
             start = (self.first_head + head) * head_dim
             value = head_feature(self.args[op.query], self.token + row, start, feature, op.query_rotary, self.args)
-            store(self.queries, row, feature, head, value=value * splat(op.scale, 1))
-        with when(self.thread.number < self.span * self.heads):
-            store(self.softmax, PEAK, self.thread.number, value=splat(MASKED, 1))
-            store(self.softmax, TOTAL, self.thread.number, value=splat(0.0, 1))
+            store(self.shared.queries, row, feature, head, value=value * splat(op.scale, 1))
+        with when(self.thread.number < self.shared.span * self.heads):
+            store(self.shared.softmax, MAX, self.thread.number, value=splat(MASKED, 1))
+            store(self.shared.softmax, SUM, self.thread.number, value=splat(0.0, 1))
         self.thread.vendor.barrier()
 
-    def _load(self, origin: Expr) -> None:
-        """Past the sequence's last page, that page repeats."""
-        op, size = self.op, int(self.tile.shape[2])
-        lanes, key_head = 16 if op.cache.dtype == "int8" else 8, self.first_head // (op.query.width // op.key.width)
+    def _load_tile(self, origin: Expr) -> None:
+        """Copy the tile that starts at position `origin` to shared memory. Past its last page, that page repeats."""
+        op = self.op
+        size = int(self.shared.kv.shape[2])
+        lanes = LOAD_BYTES // (1 if op.cache.dtype == "int8" else 2)
+        key_head = self.first_head // (op.query.width // op.key.width)
         last = (self.position + self.count - 1) // PAGE_SIZE
-        for number in range(self.pages):
+        for number in range(self.shared.pages):
             page = page_number(self.args, self.token, tirx.min(origin // PAGE_SIZE + number, last))
-            with self.thread.share_of(2 * size // lanes) as i:
-                kind, offset = i // (size // lanes), i % (size // lanes) * lanes
-                store(
-                    self.tile,
-                    number,
-                    kind,
-                    offset,
-                    value=load(self.args[op.cache], page, key_head, kind, offset, lanes=lanes),
-                )
+            with self.thread.strided(2 * size // lanes) as i:
+                kind = i // (size // lanes)
+                offset = i % (size // lanes) * lanes
+                cached = load(self.args[op.cache], page, key_head, kind, offset, lanes=lanes)
+                store(self.shared.kv, number, kind, offset, value=cached)
 
     def _visible(self, origin: Expr, row: Expr) -> tuple[Expr, Expr]:
-        """The keys of the tile that a token sees. The others may hold anything, so they are never multiplied."""
+        """Return the range of the tile's keys that a token sees. The others may hold anything, even NaNs."""
         own = self.position + row - origin
         start = index(0) if self.op.window is None else tirx.max(own - self.op.window, index(0))
-        return let(start), let(tirx.min(own + 1, index(self.keys)))
+        return let(start), let(tirx.min(own + 1, index(self.shared.keys)))
 
     def _score(self, origin: Expr) -> None:
-        with self.thread.share_of(self.count * self.keys) as i:
-            row, key = i // self.keys, i % self.keys
+        """Fill `scores` with each query's product with each key of the tile, or `MASKED` where it is not visible."""
+        with self.thread.strided(self.count * self.shared.keys) as i:
+            row = i // self.shared.keys
+            key = i % self.shared.keys
             start, stop = self._visible(origin, row)
             for head in range(self.heads):
-                store(self.scores, row, key, head, value=splat(MASKED, 1))
+                store(self.shared.scores, row, key, head, value=splat(MASKED, 1))
             with when(tirx.all(start <= key, key < stop)):
                 sums = [Variable(splat(0.0, 1)) for _ in range(self.heads)]
-                with loop(self.head_dim) as feature:
+                with loop(self.op.cache.head_dim) as feature:
                     cached = self._cached(KEYS, key, feature)
                     for head, total in enumerate(sums):
-                        total.set(cached * load(self.queries, row, feature, head) + total.get())
+                        total.set(cached * load(self.shared.queries, row, feature, head) + total.get())
                 scale = self._scale(KEYS, key)
                 for head, total in enumerate(sums):
                     score = total.get() * scale
                     if cap := self.op.softcap:
                         score = tanh(score / splat(cap, 1)) * splat(cap, 1)
-                    store(self.scores, row, key, head, value=score)
+                    store(self.shared.scores, row, key, head, value=score)
 
     def _exponentiate(self) -> None:
-        """A team to a row."""
-        thread, teams = self.thread, THREADS // TEAM
-        with loop(tirx.ceildiv(self.count * self.heads - thread.team, teams)) as turn:
-            number = let(turn * teams + thread.team)
-            row, head = number // self.heads, number % self.heads
-            keys = [thread.lane + start for start in range(0, self.keys, TEAM)]
+        """Turn the tile's scores into weights and update the softmax states, with a warp for each row."""
+        thread = self.thread
+        warps = THREADS // WARP_SIZE
+        with loop(ceil_div(self.count * self.heads - thread.warp, warps)) as turn:
+            number = let(turn * warps + thread.warp)
+            row = number // self.heads
+            head = number % self.heads
+            keys = [thread.lane + start for start in range(0, self.shared.keys, WARP_SIZE)]
             scores = [Variable(splat(MASKED, 1)) for _ in keys]
-            old_peak, old_total = (let(load(self.softmax, part, number)) for part in (PEAK, TOTAL))
-            highest, total = old_peak, Variable(splat(0.0, 1))
+            old_max, old_sum = (let(load(self.shared.softmax, part, number)) for part in (MAX, SUM))
+            highest = old_max
+            total = Variable(splat(0.0, 1))
             for key, score in zip(keys, scores, strict=True):
-                with when(key < self.keys):
-                    score.set(load(self.scores, row, key, head))
+                with when(key < self.shared.keys):
+                    score.set(load(self.shared.scores, row, key, head))
                 highest = tirx.max(highest, score.get())
-            peak = thread.across_team(tirx.max, highest)
+            max_score = thread.warp_reduce(tirx.max, highest)
             for key, score in zip(keys, scores, strict=True):
                 with when(score.get() != splat(MASKED, 1)):
-                    weight = let(tirx.exp(score.get() - peak))
+                    weight = let(tirx.exp(score.get() - max_score))
                     total.set(total.get() + weight)
-                    store(self.scores, row, key, head, value=weight * self._scale(VALUES, key))
-            shrink, added = let(tirx.exp(old_peak - peak)), thread.across_team(tirx.Add, total.get())
+                    store(self.shared.scores, row, key, head, value=weight * self._scale(VALUES, key))
+            rescale = let(tirx.exp(old_max - max_score))
+            added = thread.warp_reduce(tirx.Add, total.get())
             with when(thread.lane == 0):
-                for part, value in ((PEAK, peak), (TOTAL, old_total * shrink + added), (SHRINK, shrink)):
-                    store(self.softmax, part, number, value=value)
+                for part, value in ((MAX, max_score), (SUM, old_sum * rescale + added), (RESCALE, rescale)):
+                    store(self.shared.softmax, part, number, value=value)
 
     def _add_values(self, origin: Expr, row: Expr, feature: Expr, sums: list[Variable]) -> None:
+        """Rescale one output feature's sums to the new maximum, and add the tile's weighted values to them."""
         for head, total in enumerate(sums):
-            total.set(total.get() * load(self.softmax, SHRINK, row * self.heads + head))
+            total.set(total.get() * load(self.shared.softmax, RESCALE, row * self.heads + head))
         start, stop = self._visible(origin, row)
         with loop(stop - start) as i:
             cached = self._cached(VALUES, start + i, feature)
             for head, total in enumerate(sums):
-                total.set(cached * load(self.scores, row, start + i, head) + total.get())
+                total.set(cached * load(self.shared.scores, row, start + i, head) + total.get())
 
     def _cached(self, kind: int, key: Expr, feature: Expr) -> Expr:
         offset = cached_offset(self.op.cache, kind, key % PAGE_SIZE, feature)
-        return let(cast("float32", load(self.tile, key // PAGE_SIZE, kind, offset)))
+        return let(cast("float32", load(self.shared.kv, key // PAGE_SIZE, kind, offset)))
 
     def _scale(self, kind: int, key: Expr) -> Expr:
+        """Return the scale of a key or value in the tile, which is 1 unless the cache is quantized."""
         if self.op.cache.dtype != "int8":
             return splat(1.0, 1)
-        offset, bits = scale_offset(self.op.cache, key % PAGE_SIZE), splat(0, 1, "int32")
+        offset = scale_offset(self.op.cache, key % PAGE_SIZE)
+        bits = splat(0, 1, "int32")
         for byte in range(4):
-            bits |= (cast("int32", load(self.tile, key // PAGE_SIZE, kind, offset + byte)) & 255) << 8 * byte
+            bits |= (cast("int32", load(self.shared.kv, key // PAGE_SIZE, kind, offset + byte)) & 255) << 8 * byte
         return let(bitcast("float32", bits))
 
 
-def _join(op: ops.Attend, args: Arguments, vendor: Vendor, splits: Expr) -> None:
-    """A split that saw no key has a total of zero and the lowest peak, so it adds nothing."""
+def _merge_splits(op: ops.Attend, args: Arguments, vendor: Vendor, splits: Expr) -> None:
+    """Merge each token's splits. One that saw no key has a sum of zero and the lowest maximum, so adds nothing."""
     head_dim = op.cache.head_dim
     partials: Buffer = args.scratch[0]
-    with launch(vendor, [args.tokens, op.query.width // head_dim], THREADS) as thread, thread.share_of(head_dim) as i:
+    with launch(vendor, [args.tokens, op.query.width // head_dim], THREADS) as thread, thread.strided(head_dim) as i:
         token, head = thread.block
-        peak, weighted, total = Variable(splat(MASKED, 1)), Variable(splat(0.0, 1)), Variable(splat(0.0, 1))
+        max_score = Variable(splat(MASKED, 1))
+        weighted = Variable(splat(0.0, 1))
+        total = Variable(splat(0.0, 1))
         with loop(splits) as split:
-            peak.set(tirx.max(peak.get(), load(partials, token * splits + split, head, head_dim + PEAK)))
+            max_score.set(tirx.max(max_score.get(), load(partials, token * splits + split, head, head_dim + MAX)))
         with loop(splits) as split:
             slot = token * splits + split
-            weight = let(tirx.exp(load(partials, slot, head, head_dim + PEAK) - peak.get()))
+            weight = let(tirx.exp(load(partials, slot, head, head_dim + MAX) - max_score.get()))
             weighted.set(weight * load(partials, slot, head, i) + weighted.get())
-            total.set(weight * load(partials, slot, head, head_dim + TOTAL) + total.get())
+            total.set(weight * load(partials, slot, head, head_dim + SUM) + total.get())
         store(args[op.outputs[0]], token, head * head_dim + i, value=weighted.get() / total.get())

@@ -1,6 +1,6 @@
 """Turn one output's group of packed weights into floats, in registers.
 
-The layout puts 32 outputs side by side, so a team that takes a panel reads whole lines. Integer-to-float conversion
+The layout puts 32 outputs side by side, so a warp that takes a panel reads whole lines. Integer-to-float conversion
 is slow on GPUs, so a code is instead masked into the mantissa of a power of two, which is then subtracted.
 """
 
@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from precast.quantize.formats import GROUP, Packing
+from precast.targets.codegen.loads import Panel, e4m3_value
 from precast.targets.codegen.tir import Expr, bitcast, index, let, splat
-from precast.targets.layout.loads import Panel, e4m3_value
 from precast.targets.layout.panels import WORDS_PER_GROUP, packing_of
 
 
 @dataclass(frozen=True)
 class Group:
-    """Weight i of the group is `code(i) * scale`."""
+    """One output's group of weights, where weight i is `code(i) * scale`."""
 
     code: Callable[[int], Expr]
     scale: Expr
@@ -42,10 +42,11 @@ def load_group(panel: Panel, group: Expr, column: Expr) -> Group:
 
 
 def _field(word: Expr, position: int, bits: int, zero: Expr) -> Expr:
-    """The unsigned field at that bit, less `zero`, exactly."""
+    """Return the unsigned field of `bits` bits at bit `position`, minus `zero`, as an exact float32."""
     if position >= 16:
-        word, position = word >> 16, position - 16
+        word = word >> 16
+        position -= 16
     exponent = 23 - position  # at which the mantissa's bit `position` is worth one
-    return bitcast("float32", word & ((1 << bits) - 1 << position) | 127 + exponent << 23) - (
-        zero + splat(2.0**exponent, 1)
-    )
+    mask = ((1 << bits) - 1) << position
+    biased = bitcast("float32", (word & mask) | ((127 + exponent) << 23))
+    return biased - (zero + splat(2.0**exponent, 1))

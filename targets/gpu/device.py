@@ -1,7 +1,7 @@
-"""What the GPU kernels need of a vendor, and the words for threads that they are written in.
+"""What the GPU kernels need of a vendor, and the threads, warps and launches that they are written with.
 
-Threads cooperate in teams of 32: a warp, a wavefront on RDNA, or half a wavefront on CDNA. So the same kernels serve
-all three, and emulating one says something of the others.
+A warp here is always 32 threads: NVIDIA's warp, a wavefront on RDNA, or half a wavefront on CDNA. So the same kernels
+serve all three, and emulating one says something of the others.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,8 +13,9 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from precast.targets.codegen.tir import Buffer, Expr, cast, index, let, load, loop, splat, when
+from precast.targets.layout.tiling import ceil_div
 
-TEAM = 32
+WARP_SIZE = 32
 
 
 class Vendor(Protocol):
@@ -22,7 +23,7 @@ class Vendor(Protocol):
 
     @property
     def max_threads(self) -> int:
-        """In a block."""
+        """The most threads that a block may have."""
 
     @property
     def tensor_cores(self) -> bool:
@@ -31,8 +32,8 @@ class Vendor(Protocol):
     def barrier(self) -> None:
         """Wait for the whole block, and see what it wrote to shared memory."""
 
-    def exchange(self, value: Expr, distance: int) -> Expr:
-        """The 32-bit `value` of the lane whose number is this one's xor `distance`. The whole team must call it."""
+    def shuffle_xor(self, value: Expr, distance: int) -> Expr:
+        """Return the 32-bit `value` of lane `own lane ^ distance`. The whole warp must call it."""
 
 
 @dataclass(frozen=True)
@@ -40,30 +41,30 @@ class Thread:
     """A thread's place in a launch."""
 
     vendor: Vendor
-    block: list[Expr]
-    number: Expr
-    count: int
+    block: list[Expr]  # blockIdx
+    number: Expr  # threadIdx.x
+    count: int  # blockDim.x
 
     @property
     def lane(self) -> Expr:
-        return self.number % TEAM
+        return self.number % WARP_SIZE
 
     @property
-    def team(self) -> Expr:
-        return self.number // TEAM
+    def warp(self) -> Expr:
+        return self.number // WARP_SIZE
 
-    def across_team(self, combine: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:
-        """Every lane gets the reduction of all lanes' values."""
+    def warp_reduce(self, combine: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:
+        """Reduce `value` over the warp, and return the result in every lane."""
         value = let(value)
         for distance in (16, 8, 4, 2, 1):
-            value = let(combine(value, let(self.vendor.exchange(value, distance))))
+            value = let(combine(value, let(self.vendor.shuffle_xor(value, distance))))
         return value
 
     @contextmanager
-    def share_of(self, count: Expr) -> Iterator[Expr]:
-        """Loop over this thread's part of `count` items, with neighbouring threads on neighbouring items."""
+    def strided(self, count: Expr) -> Iterator[Expr]:
+        """Loop over this thread's share of `count` items, with neighbouring threads on neighbouring items."""
         with (
-            loop(tirx.ceildiv(index(count), self.count)) as turn,
+            loop(ceil_div(index(count), self.count)) as turn,
             when((item := let(turn * self.count + self.number)) < count),
         ):
             yield item
@@ -71,7 +72,7 @@ class Thread:
 
 @contextmanager
 def launch(vendor: Vendor, blocks: Sequence[Expr], threads: int) -> Iterator[Thread]:
-    """The block is one GPU kernel."""
+    """Make the body of the `with` statement one GPU kernel, on a grid of `blocks`."""
     with ExitStack() as stack:
         axes = [(f"blockIdx.{axis}", extent) for axis, extent in zip("xyz", blocks, strict=False)]
         *block, number = (
@@ -84,16 +85,16 @@ def launch(vendor: Vendor, blocks: Sequence[Expr], threads: int) -> Iterator[Thr
 
 
 def load_four(buffer: Buffer, *position: Expr) -> list[Expr]:
-    """Four floats by one 16-byte load."""
+    """Load four floats with one 16-byte instruction."""
     vector = let(load(buffer, *position, lanes=4))
     return [tirx.Shuffle([vector], [i]) for i in range(4)]
 
 
 def sigmoid(x: Expr) -> Expr:
-    """1 / (1 + e**-x)."""
+    """Return 1 / (1 + e**-x)."""
     return splat(1.0, 1) / (splat(1.0, 1) + tirx.exp(splat(0.0, 1) - x))
 
 
 def tanh(x: Expr) -> Expr:
-    """Through `exp`, since ROCm has no maths library at hand."""
+    """Return tanh(x), computed from `exp`, since ROCm targets link no maths library."""
     return sigmoid(x * splat(2.0, 1)) * splat(2.0, 1) - splat(1.0, 1)

@@ -1,7 +1,11 @@
-"""The matmul for many tokens: float16 tiles in shared memory, multiplied on tensor cores where there are any.
+"""The GEMM on a GPU: float16 tiles in shared memory, multiplied on tensor cores where there are any.
 
-Sums are float32. A first launch normalizes each row and scales it so that its largest value fits float16 however
-large the residual has grown; the epilogue undoes that scale.
+    inputs     [token, input] float16     both with inputs last, as the tensor cores load them, and with rows padded
+    weights    [output, input] float16    so that they start in different banks
+    products   [token, output] float32
+
+A first launch normalizes each row and scales it so that its largest value fits float16, however large the residual has
+grown. The epilogue undoes that scale.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,9 +17,10 @@ from tvm.tirx.script import builder as T
 from precast.quantize.formats import GROUP, count_groups
 from precast.runtime.plan.manifest import TensorType
 from precast.targets import ops
-from precast.targets.codegen.epilogue import branches, matrices
+from precast.targets.codegen.epilogue import output_tiles
+from precast.targets.codegen.loads import Panel
 from precast.targets.codegen.tir import (
-    SMALLEST_PEAK,
+    ABSMAX_EPSILON,
     Arguments,
     Buffer,
     Expr,
@@ -35,85 +40,97 @@ from precast.targets.codegen.tir import (
 from precast.targets.gpu.dequantize import load_group
 from precast.targets.gpu.device import Thread, Vendor, launch
 from precast.targets.gpu.rowwise import THREADS as ROW_THREADS
-from precast.targets.gpu.rowwise import across_block, inverse_rms, write_formula
-from precast.targets.layout.loads import Panel
-from precast.targets.layout.panels import PANEL, count_panels, round_up
+from precast.targets.gpu.rowwise import block_reduce, inverse_rms, write_epilogue
+from precast.targets.layout.panels import PANEL, count_panels
+from precast.targets.layout.tiling import ceil_div, round_up
 
-TILE = 64  # tokens, outputs and inputs alike
-THREADS = TILE * TILE // GROUP  # one group of weights each
-STRIDE = TILE + 8  # so that the rows of a tile start in different banks
-FRAGMENT = 16
-HALVES_PER_LOAD = 8
-SCALED_PEAK = 1024.0
+TILE_SIZE = 64  # in tokens, outputs and inputs alike
+THREADS = TILE_SIZE * TILE_SIZE // GROUP  # each dequantizes one group of weights
+STRIDE = TILE_SIZE + 8  # so that the rows of a tile start in different banks
+FRAGMENT = 16  # the side of a tensor-core fragment
+HALVES_PER_LOAD = 8  # 16 bytes
+SCALED_ABSMAX = 1024.0
+THREAD_TOKENS = 8  # a thread's part of the tile, without tensor cores
+THREAD_OUTPUTS = 4
 
 
-def multiply_many(op: ops.Linear, args: Arguments, vendor: Vendor) -> None:
-    """Each block computes a tile of each product that an output's formula has."""
-    scaled = Scaled(*args.scratch)
+def gemm(op: ops.Linear, args: Arguments, vendor: Vendor) -> None:
+    """Write the two launches. A block computes one tile of each product in an output's epilogue."""
+    scaled = ScaledActivations(*args.scratch)
     with launch(vendor, [args.tokens], ROW_THREADS) as thread:
         scaled.write(args, thread, args[op.input], thread.block[0], op.input.width, op.norm)
-    blocks = [tirx.ceildiv(args.tokens, TILE), sum(-(-output.width // TILE) for output in op.outputs)]
+    blocks = [ceil_div(args.tokens, TILE_SIZE), sum(ceil_div(output.width, TILE_SIZE) for output in op.outputs)]
     with launch(vendor, blocks, THREADS) as thread:
-        tile = Tile(args, thread, scaled, let(thread.block[0] * TILE), args.tokens)
-        for output, formula, number in branches(op, thread.block[1], TILE):
-            for products, token, column in tile.multiply(matrices(formula), number * (TILE // PANEL)):
-                write_formula(output, formula, products, args, token, number * TILE + column)
+        tile = GemmTile(args, thread, scaled, let(thread.block[0] * TILE_SIZE), args.tokens)
+        for output, epilogue, number in output_tiles(op, thread.block[1], TILE_SIZE):
+            for products, token, column in tile.multiply(ops.matrices(epilogue), number * (TILE_SIZE // PANEL)):
+                write_epilogue(output, epilogue, products, args, token, number * TILE_SIZE + column)
 
 
 @dataclass(frozen=True)
-class Scaled:
-    """The input as float16, and what each row must be multiplied by."""
+class ScaledActivations:
+    """The input as float16, and the factor that restores each row's magnitude."""
 
-    halves: Buffer
-    factors: Buffer
+    halves: Buffer  # [row, input]
+    factors: Buffer  # [row]
 
     @staticmethod
     def types(rows: int, width: int) -> list[TensorType]:
-        """Of the scratch that holds them."""
-        return [TensorType((rows, round_up(width, TILE)), "float16"), TensorType((rows,), "float32")]
+        """Return the types of the scratch that holds `halves` and `factors`."""
+        return [TensorType((rows, round_up(width, TILE_SIZE)), "float16"), TensorType((rows,), "float32")]
 
     def write(
         self, args: Arguments, thread: Thread, rows: Buffer, token: Expr, width: int, norm: ops.Norm | None
     ) -> None:
-        """Each block fills the row of its own number, from `rows[token]`."""
-        squares, largest = Variable(splat(0.0, 1)), Variable(splat(0, 1, "int32"))
+        """Normalize and scale `rows[token]` into the row that has this block's index."""
+        squares = Variable(splat(0.0, 1))
+        largest = Variable(splat(0, 1, "int32"))
 
         def weighted(i: Expr) -> Expr:
             x = load(rows, token, i)
             return let(x * load(args[norm.scale], i) if norm else x)
 
-        with thread.share_of(width) as i:
+        with thread.strided(width) as i:
             squares.set(squares.get() + load(rows, token, i) * load(rows, token, i))
             largest.set(tirx.max(largest.get(), magnitude_bits(weighted(i))))
-        peak = bitcast("float32", across_block(thread, tirx.max, largest.get())) + splat(SMALLEST_PEAK, 1)
-        unit = let(peak / splat(SCALED_PEAK, 1))
-        factor = unit * inverse_rms(across_block(thread, tirx.Add, squares.get()), norm) if norm else unit
+        absmax = bitcast("float32", block_reduce(thread, tirx.max, largest.get())) + splat(ABSMAX_EPSILON, 1)
+        unit = let(absmax / splat(SCALED_ABSMAX, 1))
+        factor = unit * inverse_rms(block_reduce(thread, tirx.Add, squares.get()), norm) if norm else unit
         with when(thread.number == 0):
             store(self.factors, thread.block[0], value=factor)
-        with thread.share_of(round_up(width, TILE)) as i:
+        with thread.strided(round_up(width, TILE_SIZE)) as i:
             value = Variable(splat(0.0, 1))
             with when(i < width):
                 value.set(weighted(i) / unit)
             store(self.halves, thread.block[0], i, value=cast("float16", value.get()))
 
 
-class Tile:
-    """Multiplies a tile of the `scaled` rows from `first_token`, as far as they come before `end`."""
+class GemmTile:
+    """One block's tile of the `scaled` rows: those from `first_token` on that come before `end`."""
 
-    def __init__(self, args: Arguments, thread: Thread, scaled: Scaled, first_token: Expr, end: Expr) -> None:
-        self.args, self.thread, self.scaled, self.first_token, self.end = args, thread, scaled, first_token, end
-        self.inputs = allocate((TILE, STRIDE), "float16", "shared")  # [token, input]
-        self.weights = allocate((TILE, STRIDE), "float16", "shared")  # [output, input]
-        self.products = allocate((TILE, TILE), "float32", "shared")  # [token, output]
+    def __init__(
+        self, args: Arguments, thread: Thread, scaled: ScaledActivations, first_token: Expr, end: Expr
+    ) -> None:
+        self.args = args
+        self.thread = thread
+        self.scaled = scaled
+        self.first_token = first_token
+        self.end = end
+        self.inputs = allocate((TILE_SIZE, STRIDE), "float16", "shared")  # [token, input]
+        self.weights = allocate((TILE_SIZE, STRIDE), "float16", "shared")  # [output, input]
+        self.products = allocate((TILE_SIZE, TILE_SIZE), "float32", "shared")  # [token, output]
 
     def multiply(
         self, used: Sequence[ops.MatrixOperand], panel: Expr
     ) -> Iterator[tuple[dict[ops.MatrixOperand, Expr], Expr, Expr]]:
-        """By a tile of each matrix from that panel on. The loop's body is given the products, their row and their
-        column in the tile. A thread finishes one column for every other row.
+        """Multiply by a tile of each matrix from `panel` on, and yield the products, their row and their column.
+
+        The column is counted within the tile. A thread runs the caller's loop body for one column of every other row.
         """
-        thread, rows = self.thread, TILE * TILE // THREADS
-        column, first_row = thread.number % TILE, thread.number // TILE
+        thread = self.thread
+        rows = TILE_SIZE * TILE_SIZE // THREADS
+        column = thread.number % TILE_SIZE
+        first_row = thread.number // TILE_SIZE
         kept = {matrix: allocate((rows,), "float32") for matrix in used}
         for matrix, own in kept.items():
             self._multiply(matrix, panel)
@@ -128,7 +145,7 @@ class Tile:
     def _multiply(self, matrix: ops.MatrixOperand, panel: Expr) -> None:
         vendor = self.thread.vendor
         sums = (_Fragments if vendor.tensor_cores else _Registers)(self.thread)
-        with loop(round_up(matrix.inputs, TILE) // TILE) as step:
+        with loop(round_up(matrix.inputs, TILE_SIZE) // TILE_SIZE) as step:
             self._stage(matrix, panel, step)
             vendor.barrier()
             sums.add(self.inputs, self.weights)
@@ -137,40 +154,43 @@ class Tile:
         vendor.barrier()
 
     def _stage(self, matrix: ops.MatrixOperand, first_panel: Expr, step: Expr) -> None:
-        """Past the last token, panel or group, that one repeats: its products are dropped or meet zeros."""
-        thread, args = self.thread, self.args
-        row, half = thread.number % TILE, thread.number // TILE
+        """Copy one step's inputs and dequantized weights to shared memory.
+
+        Past the last token, panel or group, that one repeats: its products are dropped or meet zeros.
+        """
+        thread = self.thread
+        args = self.args
+        row = thread.number % TILE_SIZE
+        half = thread.number // TILE_SIZE
         panel = tirx.min(first_panel + row // PANEL, index(count_panels(matrix.outputs) - 1))
-        group = tirx.min(step * (TILE // GROUP) + half, index(count_groups(matrix.inputs) - 1))
+        group = tirx.min(step * (TILE_SIZE // GROUP) + half, index(count_groups(matrix.inputs) - 1))
         weights = load_group(Panel(matrix, args.packed(matrix), let(panel), lanes=1), let(group), row % PANEL)
-        for turn in range(TILE * TILE // HALVES_PER_LOAD // THREADS):
+        for turn in range(TILE_SIZE * TILE_SIZE // HALVES_PER_LOAD // THREADS):
             item = turn * THREADS + thread.number
-            token, start = item // (TILE // HALVES_PER_LOAD), item % (TILE // HALVES_PER_LOAD) * HALVES_PER_LOAD
+            token = item // (TILE_SIZE // HALVES_PER_LOAD)
+            start = item % (TILE_SIZE // HALVES_PER_LOAD) * HALVES_PER_LOAD
             source = tirx.min(self.first_token + token, self.end - 1)
-            store(
-                self.inputs,
-                token,
-                start,
-                value=load(self.scaled.halves, source, step * TILE + start, lanes=HALVES_PER_LOAD),
-            )
+            halves = load(self.scaled.halves, source, step * TILE_SIZE + start, lanes=HALVES_PER_LOAD)
+            store(self.inputs, token, start, value=halves)
         for i in range(GROUP):  # the backend merges these into 16-byte stores
             store(self.weights, row, half * GROUP + i, value=cast("float16", weights.code(i) * weights.scale))
 
 
 class _Fragments:
-    """Each of the four warps keeps a quarter of the tile, as two by two tensor-core fragments."""
+    """A tile's sums on tensor cores. Each of the four warps keeps a quarter of the tile, as 2 x 2 fragments."""
 
     SHAPE = (FRAGMENT, FRAGMENT, FRAGMENT)
 
     def __init__(self, thread: Thread) -> None:
-        self._token, self._output = thread.team // 2 * 2 * FRAGMENT, thread.team % 2 * 2 * FRAGMENT
+        self._token = thread.warp // 2 * 2 * FRAGMENT
+        self._output = thread.warp % 2 * 2 * FRAGMENT
         self._sums = allocate((4 * FRAGMENT**2,), "float32", "wmma.accumulator")
         for i in range(4):
             T.evaluate(tirx.tvm_fill_fragment(self._sums.data, *self.SHAPE, i, splat(0.0, 1)))
 
     def add(self, inputs: Buffer, weights: Buffer) -> None:
         a, b = (allocate((2 * FRAGMENT**2,), "float16", f"wmma.matrix_{side}") for side in "ab")
-        for start in range(0, TILE, FRAGMENT):
+        for start in range(0, TILE_SIZE, FRAGMENT):
             for fragments, tile, first, order in (
                 (a, inputs, self._token, "row_major"),
                 (b, weights, self._output, "col_major"),
@@ -184,19 +204,21 @@ class _Fragments:
     def write(self, products: Buffer) -> None:
         for i in range(4):
             address = tirx.address_of(load(products, self._token + i // 2 * FRAGMENT, self._output + i % 2 * FRAGMENT))
-            T.evaluate(tirx.tvm_store_matrix_sync(self._sums.data, *self.SHAPE, i, address, TILE, "row_major"))
+            T.evaluate(tirx.tvm_store_matrix_sync(self._sums.data, *self.SHAPE, i, address, TILE_SIZE, "row_major"))
 
 
 class _Registers:
-    """Each thread keeps 8 tokens by 4 outputs, spread out so that neighbours read neighbouring rows."""
+    """A tile's sums without tensor cores. A thread's are spread out, so that neighbours read neighbouring rows."""
 
     def __init__(self, thread: Thread) -> None:
-        self._tokens = [thread.number // 16 + 8 * i for i in range(8)]
-        self._outputs = [thread.number % 16 + 16 * i for i in range(4)]
+        token_stride = TILE_SIZE // THREAD_TOKENS
+        output_stride = TILE_SIZE // THREAD_OUTPUTS
+        self._tokens = [thread.number // output_stride + token_stride * i for i in range(THREAD_TOKENS)]
+        self._outputs = [thread.number % output_stride + output_stride * i for i in range(THREAD_OUTPUTS)]
         self._sums = [[Variable(splat(0.0, 1)) for _ in self._outputs] for _ in self._tokens]
 
     def add(self, inputs: Buffer, weights: Buffer) -> None:
-        with loop(TILE) as k:
+        with loop(TILE_SIZE) as k:
             column = [let(cast("float32", load(weights, output, k))) for output in self._outputs]
             for token, sums in zip(self._tokens, self._sums, strict=True):
                 x = let(cast("float32", load(inputs, token, k)))

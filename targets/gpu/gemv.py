@@ -1,17 +1,20 @@
-"""The matmul for a few tokens, which is bound by memory. It is all float32, and one launch with its norm.
+"""The GEMV on a GPU, for steps of a few tokens.
 
-A block takes one panel: a lane is an output, and the teams share out the groups of inputs. The input is staged in
-shared memory, where a whole team reads each value at once.
+    weights   one panel for each block; a lane is an output, so a warp's loads are coalesced
+    staged    [token, input] in shared memory, where a whole warp reads each value at once
+    partial   [token, warp, output] in shared memory, since the warps share out the groups of inputs
+
+It is bound by memory, so it stays in float32, and is one launch in_flight with its norm.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from tvm import tirx
 
 from precast.quantize.formats import GROUP, Packing, count_groups
 from precast.targets import ops
-from precast.targets.codegen.epilogue import branches, matrices
+from precast.targets.codegen.epilogue import output_tiles
+from precast.targets.codegen.loads import Panel
 from precast.targets.codegen.tir import (
     Arguments,
     Buffer,
@@ -27,75 +30,84 @@ from precast.targets.codegen.tir import (
     when,
 )
 from precast.targets.gpu.dequantize import load_group
-from precast.targets.gpu.device import TEAM, Thread, Vendor, launch, load_four
-from precast.targets.gpu.rowwise import across_block, inverse_rms, write_formula
-from precast.targets.layout.loads import Panel
-from precast.targets.layout.panels import PANEL, count_panels, packing_of, round_up
+from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch, load_four
+from precast.targets.gpu.rowwise import block_reduce, inverse_rms, write_epilogue
+from precast.targets.layout.panels import PANEL, count_panels, packing_of
+from precast.targets.layout.tiling import ceil_div, largest_divisor, round_up
 
-FEW_TOKENS = 8  # up to here, rereading weights from the GPU's cache should cost less than a mostly empty tile
-STAGED_FLOATS = 8192
+GEMV_MAX_TOKENS = 8  # up to here, rereading weights from the GPU's cache should cost less than a mostly empty tile
+STAGED_FLOATS = 8192  # the input's part of shared memory
 GROUPS_IN_FLIGHT = {Packing.PLAIN: 1, Packing.BYTES: 2, Packing.NIBBLES: 4}  # at least 64 bytes a thread
 
 
-def multiply_few(op: ops.Linear, args: Arguments, vendor: Vendor, tokens: int) -> None:
-    """Each block computes `tokens` rows."""
-    blocks = [sum(count_panels(output.width) for output in op.outputs), tirx.ceildiv(args.tokens, tokens)]
+def gemv(op: ops.Linear, args: Arguments, vendor: Vendor, tokens: int) -> None:
+    """Write the launch. A block computes one panel of outputs for `tokens` rows."""
+    blocks = [sum(count_panels(output.width) for output in op.outputs), ceil_div(args.tokens, tokens)]
     with launch(vendor, blocks, vendor.max_threads) as thread:
         first = let(thread.block[1] * tokens)
-        block = Block(args, thread, args[op.input], op.input.width, op.norm, tokens, first, args.tokens)
-        for output, formula, panel in branches(op, thread.block[0], PANEL):
-            for products, token, column in block.multiply(matrices(formula), panel):
-                write_formula(output, formula, products, args, token, panel * PANEL + column)
+        block = GemvBlock(args, thread, args[op.input], op.input.width, op.norm, tokens, first, args.tokens)
+        for output, epilogue, panel in output_tiles(op, thread.block[0], PANEL):
+            for products, token, column in block.multiply(ops.matrices(epilogue), panel):
+                write_epilogue(output, epilogue, products, args, token, panel * PANEL + column)
 
 
-@dataclass
-class Block:
-    """Multiplies `tokens` of the `rows` from `first_token`, as far as they come before `end`."""
+class GemvBlock:
+    """One block's part of a GEMV: the `tokens` rows from `first_token` on, as far as they come before `end`."""
 
-    args: Arguments
-    thread: Thread
-    rows: Buffer
-    width: int
-    norm: ops.Norm | None
-    tokens: int
-    first_token: Expr
-    end: Expr
-
-    def __post_init__(self) -> None:
-        self.teams = self.thread.count // TEAM
+    def __init__(
+        self,
+        args: Arguments,
+        thread: Thread,
+        rows: Buffer,
+        width: int,
+        norm: ops.Norm | None,
+        tokens: int,
+        first_token: Expr,
+        end: Expr,
+    ) -> None:
+        self.args = args
+        self.thread = thread
+        self.rows = rows
+        self.width = width
+        self.norm = norm
+        self.tokens = tokens
+        self.first_token = first_token
+        self.end = end
+        self.warps = self.thread.count // WARP_SIZE
         self.groups = count_groups(self.width)
-        self.chunk_groups = min(round_up(self.groups, self.teams), STAGED_FLOATS // GROUP // self.tokens)
-        self.staged = allocate((self.tokens, self.chunk_groups * GROUP), "float32", "shared")
-        self.partial = allocate((self.tokens, self.teams, PANEL), "float32", "shared")
+        self.chunk_groups = min(round_up(self.groups, self.warps), STAGED_FLOATS // GROUP // self.tokens)
+        self.staged = allocate((self.tokens, self.chunk_groups * GROUP), "float32", "shared")  # [token, input]
+        self.partial = allocate((self.tokens, self.warps, PANEL), "float32", "shared")  # [token, warp, output]
 
     def multiply(
         self, used: Sequence[ops.MatrixOperand], number: Expr
     ) -> Iterator[tuple[dict[ops.MatrixOperand, Expr], Expr, Expr]]:
-        """By one panel of each matrix. The loop's body is given the products, their row and their column in it."""
-        thread, rows, norm = self.thread, range(self.tokens), self.norm
+        """Multiply by panel `number` of each matrix, and yield the products, their row and their column in it."""
+        thread = self.thread
+        rows = range(self.tokens)
+        norm = self.norm
         sums = {matrix: [Variable(splat(0.0, 1)) for _ in rows] for matrix in used}
         squares = [Variable(splat(0.0, 1)) for _ in rows]
-        with loop(-(-self.groups // self.chunk_groups)) as chunk:
+        with loop(ceil_div(self.groups, self.chunk_groups)) as chunk:
             self._stage(chunk * self.chunk_groups * GROUP, squares)
             for matrix, own in sums.items():
-                self._accumulate(
-                    Panel(matrix, self.args.packed(matrix), number, lanes=1), chunk * self.chunk_groups, own
-                )
+                panel = Panel(matrix, self.args.packed(matrix), number, lanes=1)
+                self._accumulate(panel, chunk * self.chunk_groups, own)
             thread.vendor.barrier()
-        factor = Variable(splat(1.0, 1))  # team i finishes token i
-        for row in rows if norm else ():
-            assert norm
-            total = across_block(thread, tirx.Add, squares[row].get())
-            with when(thread.team == row):
-                factor.set(inverse_rms(total, norm))
-        products = {matrix: let(self._across_teams(own) * factor.get()) for matrix, own in sums.items()}
-        token = self.first_token + thread.team
-        with when(tirx.all(thread.team < self.tokens, token < self.end)):
+        factor = Variable(splat(1.0, 1))  # warp i finishes token i
+        if norm:
+            for row in rows:
+                total = block_reduce(thread, tirx.Add, squares[row].get())
+                with when(thread.warp == row):
+                    factor.set(inverse_rms(total, norm))
+        products = {matrix: let(self._sum_warps(own) * factor.get()) for matrix, own in sums.items()}
+        token = self.first_token + thread.warp
+        with when(tirx.all(thread.warp < self.tokens, token < self.end)):
             yield products, token, thread.lane
 
     def _stage(self, start: Expr, squares: list[Variable]) -> None:
-        """Rows and inputs past the end are zeros."""
-        with self.thread.share_of(self.chunk_groups * GROUP) as i:
+        """Copy a chunk of the input to shared memory, with zeros past its end, and add to its sums of squares."""
+        with self.thread.strided(self.chunk_groups * GROUP) as i:
             for row, square in enumerate(squares):
                 value = Variable(splat(0.0, 1))
                 with when(tirx.all(start + i < self.width, self.first_token + row < self.end)):
@@ -106,13 +118,15 @@ class Block:
         self.thread.vendor.barrier()
 
     def _accumulate(self, panel: Panel, first_group: Expr, sums: list[Variable]) -> None:
-        thread, turns = self.thread, self.chunk_groups // self.teams
+        """Add this warp's groups of the staged chunk to each token's sum."""
+        thread = self.thread
+        turns = self.chunk_groups // self.warps
         # More tokens than one need the registers.
-        wanted = GROUPS_IN_FLIGHT[packing_of(panel.matrix.format)] if self.tokens == 1 else 1
-        together = max(count for count in range(1, wanted + 1) if turns % count == 0)
-        left = tirx.min(index(turns // together), tirx.ceildiv(self.groups - first_group, self.teams * together))
+        most_in_flight = GROUPS_IN_FLIGHT[packing_of(panel.matrix.format)] if self.tokens == 1 else 1
+        in_flight = largest_divisor(turns, at_most=most_in_flight)
+        left = tirx.min(index(turns // in_flight), ceil_div(self.groups - first_group, self.warps * in_flight))
         with loop(left) as turn:
-            places = [let((turn * together + i) * self.teams + thread.team) for i in range(together)]
+            places = [let((turn * in_flight + i) * self.warps + thread.warp) for i in range(in_flight)]
             # Past the last group, read it again: it meets only zeros, and the loop stays free of branches.
             loaded = [
                 load_group(panel, tirx.min(first_group + place, index(self.groups - 1)), thread.lane)
@@ -129,13 +143,14 @@ class Block:
                 for dot, total in zip(dots, sums, strict=True):
                     total.set(dot * weights.scale + total.get())
 
-    def _across_teams(self, sums: list[Variable]) -> Expr:
+    def _sum_warps(self, sums: list[Variable]) -> Expr:
+        """Add up the warps' sums. Warp i gets the total for token i."""
         thread = self.thread
         for row, own in enumerate(sums):
-            store(self.partial, row, thread.team, thread.lane, value=own.get())
+            store(self.partial, row, thread.warp, thread.lane, value=own.get())
         thread.vendor.barrier()
         total = Variable(splat(0.0, 1))
-        with when(thread.team < self.tokens), loop(self.teams) as team:
-            total.set(total.get() + load(self.partial, thread.team, team, thread.lane))
+        with when(thread.warp < self.tokens), loop(self.warps) as warp:
+            total.set(total.get() + load(self.partial, thread.warp, warp, thread.lane))
         thread.vendor.barrier()
         return total.get()

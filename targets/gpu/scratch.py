@@ -15,7 +15,10 @@ CREATE_VIEW = "runtime.TVMTensorCreateView"
 
 
 def pass_in_scratch(record: Callable[[list[int]], None]) -> tvm.transform.Pass:
-    """Runs after memory planning. `record` is told the sizes of the byte tensors that `step` now takes last."""
+    """Return a pass, to run after memory planning, that makes `step` take its storage as a last argument.
+
+    The pass calls `record` with the size in bytes of each tensor in that argument.
+    """
 
     def rewrite(module: tvm.IRModule, _: object) -> tvm.IRModule:
         step = module["step"]

@@ -1,5 +1,6 @@
 """What a CUDA and a ROCm target have in common: every kernel, and most of the build."""
 
+import math
 import platform
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -17,19 +18,18 @@ from precast.targets import ops
 from precast.targets.catalog import NEEDS
 from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
 from precast.targets.codegen.tir import Arguments, build_kernel, when
-from precast.targets.gpu import attention, experts, gemm, rowwise
+from precast.targets.gpu import attention, gemm, gemv, moe, rowwise
 from precast.targets.gpu.device import Vendor
-from precast.targets.gpu.gemv import FEW_TOKENS, multiply_few
 from precast.targets.gpu.scratch import pass_in_scratch
 from precast.targets.interface import Dump, Layout
 from precast.targets.layout.panels import PanelLayout
 
-TOKENS_PER_BLOCK = 4
+GEMV_BLOCK_TOKENS = 4  # for a step of several tokens
 
 
 @dataclass(frozen=True)
 class GpuTarget(ABC):
-    """See `Target`."""
+    """The part of a `Target` that is the same for every vendor."""
 
     name: str
     gpu: str  # the vendor's name for the architecture
@@ -48,20 +48,20 @@ class GpuTarget(ABC):
     def scratch(self, op: ops.Op, max_tokens: int) -> list[TensorType]:
         if isinstance(op, ops.Attend):
             return attention.scratch(op, max_tokens)
-        if isinstance(op, ops.Experts):
-            return experts.scratch(op, max_tokens)
-        return gemm.Scaled.types(max_tokens, op.input.width) if isinstance(op, ops.Linear) else []
+        if isinstance(op, ops.MoE):
+            return moe.scratch(op, max_tokens)
+        return gemm.ScaledActivations.types(max_tokens, op.input.width) if isinstance(op, ops.Linear) else []
 
     def kernel(self, op: ops.Op, max_tokens: int) -> tirx.PrimFunc:
         def body(args: Arguments) -> None:
             match op:
                 case ops.Linear():
                     with when(args.tokens == 1):
-                        multiply_few(op, args, self.vendor, 1)
-                    with when(tirx.all(args.tokens > 1, args.tokens <= FEW_TOKENS)):
-                        multiply_few(op, args, self.vendor, TOKENS_PER_BLOCK)
-                    with when(args.tokens > FEW_TOKENS):
-                        gemm.multiply_many(op, args, self.vendor)
+                        gemv.gemv(op, args, self.vendor, 1)
+                    with when(tirx.all(args.tokens > 1, args.tokens <= gemv.GEMV_MAX_TOKENS)):
+                        gemv.gemv(op, args, self.vendor, GEMV_BLOCK_TOKENS)
+                    with when(args.tokens > gemv.GEMV_MAX_TOKENS):
+                        gemm.gemm(op, args, self.vendor)
                 case ops.Attend():
                     attention.attend(op, args, self.vendor, max_tokens)
                 case _:
@@ -85,13 +85,13 @@ class GpuTarget(ABC):
 
     @abstractmethod
     def target_options(self) -> dict[str, Any]:
-        """TVM's description of the GPU."""
+        """Return TVM's description of the GPU."""
 
     @abstractmethod
     def compile(
         self, module: tvm.IRModule, target: tvm.target.Target, pipeline: tvm.transform.Pass, library: Path
     ) -> None:
-        """Build, and write a library that has the GPU's machine code in it."""
+        """Build the module, and write a library that holds the GPU's machine code."""
 
 
 _KERNELS: dict[type, Any] = {
@@ -100,23 +100,23 @@ _KERNELS: dict[type, Any] = {
     ops.Normalize: rowwise.normalize,
     ops.Rotate: rowwise.rotate,
     ops.Sinusoid: rowwise.sinusoid,
-    ops.Route: experts.route,
-    ops.Experts: experts.mix,
-    ops.TakeWanted: rowwise.take_wanted,
-    ops.SelectBest: rowwise.select_best,
+    ops.Route: moe.route,
+    ops.MoE: moe.moe,
+    ops.GatherRows: rowwise.gather_rows,
+    ops.Argmax: rowwise.argmax,
 }
 
 
 def _mean(builder: relax.BlockBuilder, call: Any) -> Any:
-    (x,), axes = call.args, [int(axis) for axis in call.attrs.axis]
-    count = 1
-    for axis in axes:
-        count *= int(x.ty.shape[axis])
+    (x,) = call.args
+    axes = [int(axis) for axis in call.attrs.axis]
+    count = math.prod(int(x.ty.shape[axis]) for axis in axes)
     return relax.op.sum(x, axes, keepdims=bool(call.attrs.keepdims)) / relax.const(float(count))
 
 
 def _log_softmax(builder: relax.BlockBuilder, call: Any) -> Any:
-    (x,), axis = call.args, int(call.attrs.axis)
+    (x,) = call.args
+    axis = int(call.attrs.axis)
     shifted = builder.normalize(x - relax.op.max(x, axis, keepdims=True))
     return shifted - relax.op.log(relax.op.sum(relax.op.exp(shifted), axis, keepdims=True))
 
@@ -126,4 +126,4 @@ _SINGLE_LAUNCHES = {
     "relax.nn.log_softmax": _log_softmax,
     "relax.nn.softmax": lambda builder, call: relax.op.exp(_log_softmax(builder, call)),
 }
-"""TVM's own kernels for these allocate between their launches, so they are spelled in simpler operators."""
+"""TVM's own kernels for these operators allocate between their launches, so they are spelled in simpler operators."""

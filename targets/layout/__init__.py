@@ -1,1 +1,1 @@
-"""How weights lie in memory, and how kernels load them."""
+"""How weights and the KV cache lie in memory."""

@@ -24,11 +24,12 @@ from onnx_ir import DataType
 from precast.quantize.formats import GROUP, Format, Packing, count_groups
 from precast.quantize.weight import Weight
 from precast.runtime.plan.manifest import PAGE_SIZE, TensorType
+from precast.targets.layout.tiling import ceil_div, round_up
 from precast.targets.ops import Cache, MatrixOperand
 
-PANEL = 32
+PANEL = 32  # outputs
 WORDS_PER_GROUP = {Packing.BYTES: GROUP // 4, Packing.NIBBLES: GROUP // 8}
-WIDEST_VECTOR = 16
+WIDEST_VECTOR = 16  # float32 lanes; a cached head is padded to a multiple of this
 KEYS, VALUES = 0, 1
 
 DECODED = {
@@ -50,33 +51,23 @@ def packing_of(format: Format) -> Packing:
     return format.packing
 
 
-def round_up(value: int, multiple: int) -> int:
-    """The least multiple that is not below `value`."""
-    return -(-value // multiple) * multiple
-
-
-def largest_divisor(number: int, at_most: int) -> int:
-    """For cutting work into equal tiles. It is at least 1."""
-    return max(divisor for divisor in range(1, max(at_most, 1) + 1) if number % divisor == 0)
-
-
 def cached_offset(cache: Cache, kind: int, slot: Any, feature: Any) -> Any:
-    """Where a feature lies among one head's keys or values in a page."""
+    """Return where a feature lies among one head's keys or values in a page."""
     return feature * PAGE_SIZE + slot if kind == KEYS else slot * round_up(cache.head_dim, WIDEST_VECTOR) + feature
 
 
 def scale_offset(cache: Cache, slot: Any) -> Any:
-    """Where the bytes of a slot's scale start, in an int8 cache."""
+    """Return where the bytes of a slot's scale start, in an int8 cache."""
     return PAGE_SIZE * round_up(cache.head_dim, WIDEST_VECTOR) + 4 * slot
 
 
 def count_panels(outputs: int) -> int:
-    """How many panels hold `outputs` rows of a matrix."""
-    return -(-outputs // PANEL)
+    """Return how many panels hold `outputs` rows of a matrix."""
+    return ceil_div(outputs, PANEL)
 
 
 class PanelLayout:
-    """The layout above, and its inverse."""
+    """The `Layout` that packs weights into panels."""
 
     name = "panels"
     version = 1
@@ -92,7 +83,7 @@ class PanelLayout:
             return [TensorType((panels, matrix.inputs, PANEL), dtype)]
         codes = TensorType((panels, groups, WORDS_PER_GROUP[packing], PANEL), "int32")
         scales = TensorType((panels, groups, PANEL), "float16")
-        zeros = TensorType((panels, round_up(groups, 2) // 2, PANEL), "uint8")
+        zeros = TensorType((panels, ceil_div(groups, 2), PANEL), "uint8")
         return [codes, scales, zeros] if format.has_zeros else [codes, scales]
 
     def pack(self, matrix: MatrixOperand, weight: Weight) -> list[NDArray[Any]]:
@@ -121,9 +112,10 @@ class PanelLayout:
         return Weight.of(format, codes[:, : matrix.inputs], *by_group)
 
     def page(self, cache: Cache) -> TensorType:
-        """[head, keys or values, ...]: keys as [feature, slot] and values as [slot, feature].
+        """Return a page's type: [head, keys or values, ...].
 
-        In an int8 cache, each is followed by the bytes of a float32 scale for each slot.
+        Keys are [feature, slot] and values [slot, feature]. In an int8 cache, each is followed by the bytes of a
+        float32 scale for each slot.
         """
         size = PAGE_SIZE * (round_up(cache.head_dim, WIDEST_VECTOR) + (4 if cache.dtype == "int8" else 0))
         return TensorType((cache.heads, 2, size), cache.dtype)

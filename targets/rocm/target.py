@@ -19,7 +19,7 @@ WAVEFRONTS = {"gfx942": 64, "gfx90a": 64, "gfx1100": 32}
 
 @dataclass(frozen=True)
 class Amd:
-    """See `Vendor`."""
+    """The `Vendor` for AMD GPUs."""
 
     max_threads: int = 256  # TVM declares this limit in every kernel
     tensor_cores: bool = False
@@ -27,8 +27,8 @@ class Amd:
     def barrier(self) -> None:
         T.evaluate(tirx.call_extern("int32", "precast_barrier"))
 
-    def exchange(self, value: Expr, distance: int) -> Expr:
-        """A team may be the upper half of a wavefront, so the lane is counted within that."""
+    def shuffle_xor(self, value: Expr, distance: int) -> Expr:
+        """Shuffle by the lane's index in its wavefront, since a warp may be the upper half of one."""
         within = tirx.const(0, "int32")
         for half in ("lo", "hi"):
             within = tirx.call_llvm_pure_intrin("int32", f"llvm.amdgcn.mbcnt.{half}", -1, within)
@@ -39,10 +39,10 @@ class Amd:
 
 
 class RocmTarget(GpuTarget):
-    """See `Target`."""
+    """The `Target` for one AMD architecture."""
 
     def check_toolchain(self) -> None:
-        """It all comes with Precast."""
+        """Do nothing, since LLVM and Zig are installed with Precast."""
 
     def build(self, module: tvm.IRModule, library: Path, dump: Dump | None = None) -> tuple[int, ...]:
         with toolchain.hiding("Unable to detect ROCm version", "Cannot get maximum number of threads for AMD"):
@@ -63,7 +63,8 @@ class RocmTarget(GpuTarget):
 
 def _link_code_object(content: bytes) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        relocatable, linked = Path(folder) / "kernels.o", Path(folder) / "kernels.hsaco"
+        relocatable = Path(folder) / "kernels.o"
+        linked = Path(folder) / "kernels.hsaco"
         relocatable.write_bytes(content)
         toolchain.link_code_object(linked, relocatable)
         return linked.read_bytes()

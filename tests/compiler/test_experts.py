@@ -42,7 +42,7 @@ def test_experts_are_found_by_their_wiring_and_only_the_router_stays_float(graph
     edit = Editor(graph.parent, tmp_path / "onnx")
     edit.forget_names()
     program = calls(edit.save())
-    layer = "Linear Sinusoid Sinusoid Attend Linear Normalize Linear Route Experts"
+    layer = "Linear Sinusoid Sinusoid Attend Linear Normalize Linear Route MoE"
     assert " ".join(type(op).__name__ for op in program[2:11]) == layer
     formats = [[x.format.name for x in ops.inputs(op) if isinstance(x, ops.MatrixOperand)] for op in program[8:11]]
     assert formats == [["float32"], [], ["int4"] * 3]
@@ -51,7 +51,7 @@ def test_experts_are_found_by_their_wiring_and_only_the_router_stays_float(graph
 def test_a_mixture_that_no_kernel_reads_runs_every_expert(graph, tmp_path):
     edit = Editor(graph.parent, tmp_path / "onnx")
     edit.rewire(f"{BLOCK}.weighted", 1, lambda op, weights: op("Add", weights, 0.1))
-    assert sum(isinstance(op, ops.Experts) for op in calls(edit.save())) == 1
+    assert sum(isinstance(op, ops.MoE) for op in calls(edit.save())) == 1
 
 
 @pytest.mark.parametrize(

@@ -96,11 +96,11 @@ def test_attention_that_is_not_causal_is_refused(tiny_onnx, tmp_path):
         compile_model(edit.save(), tmp_path / "plan")
 
 
-def test_a_layer_fuses_into_five_calls_and_only_wanted_rows_pass_the_last_attention(tiny_onnx):
+def test_a_layer_fuses_into_five_calls_and_only_the_rows_of_logits_indices_pass_the_last_attention(tiny_onnx):
     program = read_program(load_onnx(ModelFolder(tiny_onnx("int4")), "model.onnx"), 1024)
     assert " ".join(type(op).__name__ for op in program.calls) == (
         "Embed Linear Sinusoid Sinusoid Attend Linear Linear Linear "
-        "Linear Attend TakeWanted TakeWanted Linear Linear Linear Linear"
+        "Linear Attend GatherRows GatherRows Linear Linear Linear Linear"
     )
 
 
@@ -111,7 +111,7 @@ def test_a_dump_shows_the_operations_one_a_line_after_each_pass(tiny_onnx):
     first, *_, last = (text.splitlines() for text in dumps.values())
     assert len(first) > len(last) == len(program.calls)
     assert last[0].startswith("value0[72] = Embed(table=constant0:int")
-    assert "Sigmoid(constant" in dumps["absorb_products"] and "Sigmoid(constant" not in dumps["lowered"]
+    assert "Sigmoid(constant" in dumps["fuse_epilogues"] and "Sigmoid(constant" not in dumps["lowered"]
 
 
 @pytest.mark.parametrize("name", ["cpu", "rocm-gfx1100"])
@@ -119,7 +119,7 @@ def test_a_dump_shows_the_module_after_each_relax_pass_and_changes_no_code(name,
     (target,) = find_targets([name])
     table = ops.Array("frequencies", (4,))
     rows = ops.Rows("rows", 4)
-    calls = [ops.Sinusoid((rows,), "Cos", table), ops.TakeWanted((ops.Rows("logits", 4),), rows)]
+    calls = [ops.Sinusoid((rows,), "Cos", table), ops.GatherRows((ops.Rows("logits", 4),), rows)]
     program = Program(calls, {table: None}, 4)
     dumps = {}
     target.build(emit_module(program, target), tmp_path / "dumped.so", dumps.__setitem__)

@@ -24,7 +24,7 @@ from precast.runtime.plan.folder import Plan
 from precast.targets import ops
 
 TOKENS = tiny.TOKENS[:100]  # past the windows of 40, and llama3's original length of 64
-FIVE_CALLS = "Embed Linear Attend Linear Linear Linear Linear Attend TakeWanted TakeWanted Linear Linear Linear Linear"
+FIVE_CALLS = "Embed Linear Attend Linear Linear Linear Linear Attend GatherRows GatherRows Linear Linear Linear Linear"
 
 
 @pytest.fixture

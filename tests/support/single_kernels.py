@@ -9,6 +9,7 @@ from precast.runtime.executor import native
 from precast.runtime.executor.cpu.threads import ThreadPool
 from precast.runtime.plan.manifest import PAGE_SIZE
 from precast.runtime.system.memory import reserve
+from precast.targets.layout.tiling import ceil_div
 
 MAX_TOKENS = 256
 
@@ -29,7 +30,7 @@ def random_weights(matrix, random):
     return Weight.of(format, codes, scales / 4, zeros)
 
 
-def round_activations(rows):
+def fake_quantize_activations(rows):
     padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % GROUP))).reshape(len(rows), -1, GROUP)
     peaks = np.abs(padded).max(axis=-1, keepdims=True) + np.float32(1e-30)
     codes = np.rint(padded.astype(np.float64) * (np.float32(127) / peaks))
@@ -56,7 +57,7 @@ def attention(queries, keys, values, scale, softcap, window, dtype):
 
 
 def scattered_tables(lengths, random):
-    counts = [-(-length // PAGE_SIZE) for length in lengths]
+    counts = [ceil_div(length, PAGE_SIZE) for length in lengths]
     return random.permutation(sum(counts)).astype(np.int32), np.cumsum([0, *counts[:-1]]).astype(np.int32)
 
 

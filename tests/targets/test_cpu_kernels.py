@@ -16,8 +16,8 @@ from single_kernels import (
     aligned,
     attention,
     build_library,
+    fake_quantize_activations,
     random_weights,
-    round_activations,
     scattered_tables,
 )
 
@@ -85,10 +85,14 @@ def multiply(kernels, format, rows, weights):
 def test_a_product_matches_numpy_and_is_the_same_alone(kernels, format, tokens, scale, seed):
     random = np.random.default_rng(seed)
     weights, rows = random_weights(MATRICES[format], random), random.normal(size=(tokens, 172)) * scale
-    rows = (0.1 * rows + 0.9 * round_activations(rows)).astype(np.float32)  # clear of ties, which may round either way
+    rows = (0.1 * rows + 0.9 * fake_quantize_activations(rows)).astype(
+        np.float32
+    )  # clear of ties, which may round either way
     rows[0, :32] = 0
     actual = multiply(kernels, format, rows, weights)
-    expected = (round_activations(rows) if FORMATS[format].is_integer else rows) @ weights.dequantize().T.astype("f8")
+    expected = (
+        fake_quantize_activations(rows) if FORMATS[format].is_integer else rows
+    ) @ weights.dequantize().T.astype("f8")
     assert np.linalg.norm(actual - expected) < 2e-6 * np.linalg.norm(expected)
     for token in (0, tokens // 2, tokens - 1):
         assert np.array_equal(multiply(kernels, format, rows[token : token + 1], weights)[0], actual[token])
@@ -102,7 +106,7 @@ def test_the_largest_codes_do_not_saturate(kernels, format, code):
     np.testing.assert_allclose(multiply(kernels, format, rows, weights), rows[:, :100] * 172.0 * code, rtol=1e-6)
 
 
-def test_a_nan_is_not_rounded_away(kernels):
+def test_a_nan_survives_the_quantization_of_activations(kernels):
     rows = np.ones((2, 172), np.float32)
     rows[1, 40] = np.nan
     result = multiply(kernels, "int4", rows, random_weights(MATRICES["int4"], np.random.default_rng(0)))
@@ -178,7 +182,7 @@ def test_a_product_is_the_same_however_it_is_cut_into_tasks(by_threads, tokens, 
     for kernels in by_threads:
         first = aligned(np.full((tokens, WIDE[0].outputs), np.nan, "f4"))
         results.append(np.hstack([first, kernels.call("wide", [rows, *packed, first], (tokens, WIDE[1].outputs))]))
-    expected = round_activations(rows) @ np.vstack([w.dequantize() for w in weights]).T
+    expected = fake_quantize_activations(rows) @ np.vstack([w.dequantize() for w in weights]).T
     assert np.linalg.norm(results[0] - expected) < 1e-3 * np.linalg.norm(expected)
     assert all(np.array_equal(results[0], other) for other in results[1:])
 

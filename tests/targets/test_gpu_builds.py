@@ -20,10 +20,10 @@ from precast.targets import ops
 from precast.targets.cuda import nvrtc
 from precast.targets.registry import TARGETS
 
-WITH_EXPERTS = ("cuda-sm90", "rocm-gfx942")  # they are slow to build, and are made of the same matmuls
+WITH_MOE = ("cuda-sm90", "rocm-gfx942")  # they are slow to build, and are made of the same matmuls
 
 
-def every_format(*, experts):
+def every_format(*, moe):
     """A Llama-8B's widths and heads, with a matmul in each format, two in one kernel, and both kinds of cache."""
     x, y, keys = ops.Rows("x", 4096), ops.Rows("y", 4096), ops.Rows("keys", 1024)
     gate, up = (
@@ -34,7 +34,7 @@ def every_format(*, experts):
     calls = [ops.Embed((x,), ops.MatrixOperand("table", FORMATS["int8"], 64, 4096))]
     calls += [ops.Linear((keys,), x, (ops.Apply("Mul", (ops.Apply("Sigmoid", (gate,)), up)),), norm)]
     calls += [ops.Attend((y,), x, keys, keys, ops.Cache(dtype, 8, 128, dtype), 0.1) for dtype in ("float16", "int8")]
-    if experts:
+    if moe:
         scores, routing, down = (
             ops.Rows("scores", 8),
             ops.Rows("routing", 8),
@@ -44,7 +44,7 @@ def every_format(*, experts):
             ops.Embed((scores,), ops.MatrixOperand("scores", FORMATS["float32"], 64, 8)),
             ops.Route((routing,), scores, 2, True),
         ]
-        calls += [ops.Experts((y,), x, routing, 2, ops.Apply("Mul", (gate, up)), down, down)]
+        calls += [ops.MoE((y,), x, routing, 2, ops.Apply("Mul", (gate, up)), down, down)]
     calls += [
         ops.Linear((y,), x, (ops.MatrixOperand(f, FORMATS[f], 4096, 4096),))
         for f in ("int8", "fp8", "float32", "float16", "bfloat16")
@@ -56,7 +56,7 @@ def every_format(*, experts):
 
 
 def built(name, folder):
-    program = every_format(experts=name in WITH_EXPERTS)
+    program = every_format(moe=name in WITH_MOE)
     TARGETS[name].build(emit_module(program, TARGETS[name]), folder / "kernels.so")
     return folder / "kernels.so"
 
@@ -73,7 +73,7 @@ def test_cuda_code_uses_tensor_cores_fits_shared_memory_and_never_spills(name, t
         r"\.section\s+\.(text|nv\.shared)\.(\w+),(.*?)(?=\.section\s|\Z)", text, re.DOTALL
     ):
         sections[kind][kernel] = body
-    assert sum("HMMA" in code for code in sections["text"].values()) == (8 if name in WITH_EXPERTS else 6)
+    assert sum("HMMA" in code for code in sections["text"].values()) == (8 if name in WITH_MOE else 6)
     assert [kernel for kernel, code in sections["text"].items() if re.search(r"\b(STL|LDL)\b", code)] == []
     shared = [sum(map(int, re.findall(r"\.zero\s+(\d+)", body))) for body in sections["nv.shared"].values()]
     assert 32 << 10 < max(shared) <= 48 << 10

@@ -46,7 +46,7 @@ def assert_close(expected, actual, tolerance):
     [("none", "cuda"), ("fp8", "cuda"), ("int8", "cuda"), ("int4", "cuda"), ("int4", "rocm-shaped")],
 )
 def test_every_format_matches_the_cpu_plan(quant, vendor, drivers, tiny_plan, tiny_onnx, emulated_int4, tmp_path):
-    """Only the CPU rounds activations for integer weights, such as fp8's head, so the tight check is in float."""
+    """Only the CPU quantizes activations for integer weights, such as fp8's head, so the tight check is in float."""
     plan = (
         emulated_int4
         if (quant, vendor) == ("int4", "cuda")

@@ -40,12 +40,12 @@ def calibration_text_for(build: Build, given: GivenText | None, scratch: Path) -
     program, length = read_program(graph, context), min(LENGTH, context)
     if all(weight.at_edge for weight in find_weights(graph.graph)):
         raise OptionError("This model's layers are already quantized. Leave out --calibrate.", field="calibrate")
-    tokenizer = Tokenizer(checked_tokenizer_files(build.model.source, program.vocabulary))
+    tokenizer = Tokenizer(checked_tokenizer_files(build.model.source, program.vocab_size))
     widest = max(matrix.inputs for matrix in program.constants if isinstance(matrix, ops.MatrixOperand))
     fewest, most = (count * widest for count in TOKENS_PER_INPUT)
     wanted, own = max(min(USUAL_TOKENS, most), fewest), []
     if given:
-        own = spread(tokenize_given(given.path, given.content, tokenizer, length, program.vocabulary), wanted)
+        own = spread(tokenize_given(given.path, given.content, tokenizer, length, program.vocab_size), wanted)
     count = sum(map(len, own))
     missing = 0 if count > 0.9 * wanted else -((count - wanted) // length)
     parts = [f"{count:,} tokens of {given.path.name}"] if given else []

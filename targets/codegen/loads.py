@@ -1,4 +1,4 @@
-"""Read vectors of weights out of the layout in `panels.py`."""
+"""Load vectors of weights from the layout in `layout/panels.py`."""
 
 from dataclasses import dataclass
 
@@ -19,25 +19,25 @@ class Panel:
     lanes: int
 
     def floats(self, input: Expr, column: Expr) -> Expr:
-        """The weights of one input, for a float format."""
+        """Load the weights of one input as float32, for a format that is not quantized."""
         stored = load(self.tensors[0], self.number, input, column, lanes=self.lanes)
         if self.matrix.format.code_type == DataType.BFLOAT16:
             return bitcast("float32", cast("uint32", stored) << splat(16, self.lanes, "uint32"))
         return cast("float32", stored)
 
     def word(self, group: Expr, number: Expr, column: Expr) -> Expr:
-        """One of a group's int32 words of codes."""
+        """Load one of a group's int32 words of codes."""
         return load(self.tensors[0], self.number, group, number, column, lanes=self.lanes)
 
     def codes(self, group: Expr, quad: int, column: Expr) -> Expr:
-        """The codes of a group's inputs `4 * quad` to `4 * quad + 3`, a byte each."""
+        """Load the codes of a group's inputs `4 * quad` to `4 * quad + 3`, a byte each."""
         if self.matrix.format.packing is Packing.BYTES:
             return self.word(group, quad, column)
         word = self.word(group, quad // 2, column)
         return (word >> self._ints(4) if quad % 2 else word) & self._ints(0x0F0F0F0F)
 
     def scales(self, group: Expr, column: Expr) -> Expr:
-        """A group's scales."""
+        """Load a group's scales as float32."""
         return cast("float32", load(self.tensors[1], self.number, group, column, lanes=self.lanes))
 
     def zeros(self, group: Expr, column: Expr) -> Expr:
@@ -50,7 +50,7 @@ class Panel:
 
 
 def e4m3_value(word: Expr, byte: Expr) -> Expr:
-    """One of a word's four e4m3 codes: its bits moved into a float32, which the difference in bias then scales."""
+    """Decode one of a word's four e4m3 codes: move its bits into a float32, and scale by the difference in bias."""
     lanes = lanes_of(word)
     on_top = word << splat(24 - 8 * byte, lanes, "int32")
     moved = (on_top >> splat(4, lanes, "int32")) & splat(0x87F00000 - 2**32, lanes, "int32")
