@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
@@ -12,6 +12,7 @@ from precast.cli import arguments, display
 from precast.cli.parsing import at_most_one, option_group
 
 if TYPE_CHECKING:
+    from precast.runtime.bench.results import LoadReport
     from precast.runtime.engine_core import EngineOptions
 
 URL_SCHEMES = ("http://", "https://")
@@ -50,15 +51,14 @@ def command(
         str | None, Option(envvar="PRECAST_API_KEY", metavar="KEY", help="For a URL, send this key.")
     ] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a report with charts.")] = None,
-    profile: Annotated[bool, Option("--profile", help="Time each kernel of a CPU plan, against its limit.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Time each kernel of a CPU plan, against its roofline.")] = False,
     as_json: arguments.Json = False,
     *,
     engine: "EngineOptions",
 ) -> int:
     from precast.runtime.bench import workload
-    from precast.runtime.bench.clients import ServerClient
     from precast.runtime.bench.load import Load
-    from precast.runtime.bench.run import benchmark_plan, run_benchmark
+    from precast.runtime.bench.run import benchmark_plan, benchmark_server
     from precast.runtime.engine_core import EngineCore, EngineOptions
     from precast.runtime.errors import OptionError
 
@@ -80,9 +80,12 @@ def command(
     else:
         queries = workload.made_up_queries(prompt_tokens, output_tokens, seed, raw=raw)
     if subject.startswith(URL_SCHEMES):
+        from precast.runtime.bench.server_client import ServerClient
+
         if engine != EngineOptions():
             raise OptionError("The engine's options do not reach a server. Give them to `precast serve`.")
-        found = run_benchmark(ServerClient(subject, model, api_key), queries, loads, requests=requests, warmup=warmup)
+        client = ServerClient(subject, model, api_key)
+        found = benchmark_server(client, queries, loads, requests=requests, warmup=warmup)
     else:
         with contextlib.closing(EngineCore(subject, engine)) as core:
             found = benchmark_plan(core, queries, loads, requests=requests, warmup=warmup)
@@ -97,7 +100,9 @@ def _refuse_with_profile(**given: object) -> None:
 
 
 def _profile(subject: str, engine: "EngineOptions", prompt_tokens: int, concurrency: list[int], as_json: bool) -> int:
-    from precast.runtime.bench import report
+    import msgspec
+
+    from precast.runtime.bench import tables
     from precast.runtime.bench.profile import profile_plan
     from precast.runtime.errors import OptionError
 
@@ -105,27 +110,30 @@ def _profile(subject: str, engine: "EngineOptions", prompt_tokens: int, concurre
         raise OptionError("--profile times the kernels of a plan. Give its folder rather than a URL.", field="profile")
     found = profile_plan(subject, engine, prompt_tokens, concurrency)
     if as_json:
-        display.print_json(found)
+        display.print_json(msgspec.to_builtins(found))
         return 0
-    print(report.heading(found))
-    for step in found["steps"]:
-        print(f"\n{report.step_heading(step)}")
-        display.print_table(report.kernel_table(step))
+    print(tables.heading(found))
+    for step in found.steps:
+        print(f"\n{tables.step_heading(step)}")
+        display.print_table(tables.kernel_table(step))
     return 0
 
 
-def _report(found: dict[str, Any], html: Path | None, as_json: bool) -> int:
-    from precast.runtime.bench import report
+def _report(found: "LoadReport", html: Path | None, as_json: bool) -> int:
+    import msgspec
+
+    from precast.runtime.bench import tables
+    from precast.runtime.bench.page import render_page
 
     if as_json:
-        display.print_json(found)
+        display.print_json(msgspec.to_builtins(found))
     else:
-        print(report.heading(found))
-        display.print_table(report.table(found))
-        for note in found["notes"]:
+        print(tables.heading(found))
+        display.print_table(tables.load_table(found))
+        for note in found.notes:
             print(f"note: {note}")
     if html:
-        html.write_text(report.html(found), encoding="utf-8")
-    if error := next((result["first_error"] for result in found["results"] if result["failed"]), None):
+        html.write_text(render_page(found), encoding="utf-8")
+    if error := next((result.first_error for result in found.results if result.failed), None):
         print(f"error: some requests failed. The first: {error}", file=sys.stderr)
     return 1 if error else 0

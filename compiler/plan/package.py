@@ -14,6 +14,7 @@ from precast.runtime.system.gpus import is_cuda
 
 REQUIREMENTS = (
     "apache-tvm-ffi",
+    "httpx",
     "jinja2",
     "llguidance",
     "msgspec",

@@ -6,32 +6,25 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from precast.runtime.bench.clients import Client, Trace
+from precast.runtime.bench.results import LoadKind, LoadResult, Percentiles
 from precast.runtime.bench.workload import Query
 from precast.runtime.errors import PrecastError
-
-PERCENTILES = (50, 95, 99)
-LATENCIES = {
-    "first_token_ms": "Time to first token",
-    "between_tokens_ms": "Time between tokens",
-    "total_ms": "Total time",
-}
 
 
 @dataclass(frozen=True)
 class Load:
     """A fixed number of clients, each waiting for its reply; or a Poisson rate of arrivals that wait for nothing."""
 
-    kind: str  # "concurrency" or "rate"
+    kind: LoadKind
     level: float
 
 
 def apply_load(client: Client, queries: Sequence[Query], load: Load, on_done: Callable[[], object]) -> list[Trace]:
-    """Send every query, each from a thread of its own."""
+    """Send every query, each from a thread of its own, and return their traces once all have ended."""
     slots = threading.Semaphore(int(load.level) if load.kind == "concurrency" else len(queries))
 
     def send(query: Query, trace: Trace) -> None:
@@ -44,7 +37,10 @@ def apply_load(client: Client, queries: Sequence[Query], load: Load, on_done: Ca
             slots.release()
             on_done()
 
-    traces, threads, due, gaps = [], [], time.perf_counter(), random.Random(0)
+    traces = []
+    threads = []
+    gaps = random.Random(0)
+    due = time.perf_counter()
     for query in queries:
         slots.acquire()
         if load.kind == "rate":
@@ -60,32 +56,34 @@ def apply_load(client: Client, queries: Sequence[Query], load: Load, on_done: Ca
     return traces
 
 
-def summarize_load(load: Load, traces: Sequence[Trace]) -> dict[str, Any]:
-    """Failed queries take up time but add no tokens and no latencies."""
-    good = [trace for trace in traces if trace.error is None]
+def summarize_load(load: Load, traces: Sequence[Trace]) -> LoadResult:
+    """Return the throughput and latencies of the traces from one level of load."""
+    served = [trace for trace in traces if trace.error is None]
+    streams = [trace for trace in served if trace.arrivals]
     seconds = max(trace.ended for trace in traces) - min(trace.due for trace in traces)
-    samples = (
-        [trace.arrivals[0] - trace.due for trace in good if trace.arrivals],
-        [later - earlier for trace in good for earlier, later in pairwise(trace.arrivals)],
-        [trace.ended - trace.due for trace in good],
+    gaps = [later - earlier for trace in streams for earlier, later in pairwise(trace.arrivals)]
+    totals = [trace.ended - trace.due for trace in served]
+    output_tokens = sum(trace.output_tokens for trace in served)
+    return LoadResult(
+        load=load.level,
+        requests=len(traces),
+        failed=len(traces) - len(served),
+        first_error=next((trace.error for trace in traces if trace.error), None),
+        seconds=seconds,
+        prompt_tokens=sum(trace.prompt_tokens for trace in served),
+        cached_tokens=sum(trace.cached_tokens for trace in served),
+        output_tokens=output_tokens,
+        requests_per_second=len(served) / seconds,
+        output_tokens_per_second=output_tokens / seconds,
+        mean_in_flight=sum(totals) / seconds,
+        mean_decoding=sum(gaps) / seconds,
+        first_token_ms=_percentiles([trace.arrivals[0] - trace.due for trace in streams]),
+        between_tokens_ms=_percentiles(gaps),
+        total_ms=_percentiles(totals),
     )
-    counts = {
-        name: sum(getattr(trace, name) for trace in good)
-        for name in ("prompt_tokens", "cached_tokens", "output_tokens")
-    }
-    return {
-        "load": load.level,
-        "requests": len(traces),
-        "failed": len(traces) - len(good),
-        "first_error": next((trace.error for trace in traces if trace.error), None),
-        "seconds": seconds,
-        **counts,
-        "requests_per_second": len(good) / seconds,
-        "output_tokens_per_second": counts["output_tokens"] / seconds,
-        "mean_in_flight": sum(samples[2]) / seconds,
-        **{name: _percentiles(values) for name, values in zip(LATENCIES, samples, strict=True)},
-    }
 
 
-def _percentiles(seconds: list[float]) -> dict[str, float | None]:
-    return {f"p{rank}": 1000 * float(np.percentile(seconds, rank)) if seconds else None for rank in PERCENTILES}
+def _percentiles(seconds: list[float]) -> Percentiles:
+    if not seconds:
+        return Percentiles(None, None, None)
+    return Percentiles(*(1000 * np.percentile(seconds, (50, 95, 99))).tolist())

@@ -1,4 +1,4 @@
-"""The prompts that a benchmark sends."""
+"""Make the queries that a benchmark sends."""
 
 import itertools
 import random
@@ -28,14 +28,15 @@ class Query:
 
 
 def made_up_queries(prompt_tokens: int, output_tokens: int, seed: int | None, *, raw: bool) -> Iterator[Query]:
-    """Random words, so that no prompt finds another in a prefix cache, and replies of exactly the length asked."""
-    chooser, words = random.Random(seed), WORDS.split()
+    """Yield prompts of random words, which no prefix cache holds, with replies of exactly the length asked."""
+    chooser = random.Random(seed)
+    words = WORDS.split()
     while True:
         yield Query(_wrapped(" ".join(chooser.choices(words, k=prompt_tokens)), raw), output_tokens, ignore_eos=True)
 
 
 def file_queries(name: str, output_tokens: int, *, raw: bool) -> Iterator[Query]:
-    """The user's own prompts, over and over, each answered until the model stops."""
+    """Return the user's own prompts, over and over, each answered until the model stops."""
     queries = []
     for job in read_jobs(name):
         if job.request:  # only its prompt and its length shape the load

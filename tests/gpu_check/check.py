@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from precast.runtime import SamplingParams
-from precast.runtime.bench.limit import measure_gpu_bandwidth
+from precast.runtime.bench.roofline import measure_gpu_bandwidth
 from precast.runtime.engine_core import EngineCore, EngineOptions
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import FileInfo, Manifest
