@@ -1,4 +1,4 @@
-"""Decode speed in bytes of weights a second, for a mixture of experts beside a dense model in the same format."""
+"""Decode speed in bytes of weights a second, for a MoE beside a dense model in the same format."""
 
 import argparse
 import statistics
@@ -13,7 +13,7 @@ PROMPT, NEW_TOKENS, ROUNDS = "The history of the printing press begins", 64, 5
 
 
 def decode_rate(engine: Engine) -> float:
-    """Tokens a second, with the time to the first taken off."""
+    """Return tokens a second, with the time to the first taken off."""
     seconds = []
     for count in (1, 1 + NEW_TOKENS):
         start = time.perf_counter()
@@ -24,7 +24,7 @@ def decode_rate(engine: Engine) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mixture", type=Path, help="a plan")
+    parser.add_argument("moe", type=Path, help="a plan")
     parser.add_argument("dense", type=Path, help="a plan")
     paths = list(vars(parser.parse_args()).values())
     with ExitStack() as stack:
@@ -35,7 +35,7 @@ def main() -> None:
         rate, size = statistics.median(rates), Plan(path).manifest.layouts["panels"].streamed_bytes
         speeds.append(rate * size)
         print(f"{path}: {rate:.1f} tokens/s, {size / 2**20:.0f} MiB a token, {speeds[-1] / 1e9:.1f} GB/s")
-    print(f"The mixture reads {speeds[0] / speeds[1]:.2f} times the dense model's bytes a second.")
+    print(f"The MoE reads {speeds[0] / speeds[1]:.2f} times the dense model's bytes a second.")
 
 
 if __name__ == "__main__":

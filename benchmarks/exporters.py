@@ -21,7 +21,7 @@ PROMPT, REPLY = 256, 64
 
 
 def accuracy(file: Path, plan: Path) -> list[str]:
-    """Mean and largest KL divergence over the start of the built-in text."""
+    """Return the mean and largest KL divergence over the start of the built-in text."""
     tokens = Tokenizer(Plan(plan).tokenizer_files()).encode(Text.builtin(quick=False).content)[:PROMPT]
     expected = original_logits(file, tokens)
     with Engine(plan) as engine:
@@ -30,7 +30,7 @@ def accuracy(file: Path, plan: Path) -> list[str]:
 
 
 def speed(plan: Path, own: Path, rounds: int) -> list[str]:
-    """Prefill and decode, as ratios to `own`. The two take turns, and each one's best time counts."""
+    """Return prefill and decode speed as ratios to `own`'s. The two take turns, and each one's best time counts."""
 
     def seconds(engine: Engine, length: int, new_tokens: int) -> float:
         start = time.perf_counter()

@@ -21,29 +21,32 @@ SEQUENCES, CONTEXTS = (1, 16, 64, 160), (512, 2048, 8000)
 def time_steps(
     core: EngineCore, step: Callable[..., None], prompts: Sequence[list[int]], params: Sequence[SamplingParams]
 ) -> list[float]:
-    """Mean milliseconds in `step`, in `draw` and in neither, over the steps in which all are decoding."""
+    """Return the mean milliseconds in `step`, in the sampling kernel and in neither, while all are decoding."""
     marks: list[tuple[float, float, float, bool]] = []
     executor: Any = core.loop.executor
-    running, draw, drawing = core.loop.scheduler.running, core._sample_kernel, 0.0
+    running = core.loop.scheduler.running
+    sample = core._sample_kernel
+    sampling_seconds = 0.0
 
     def timed_step(tokens: Any, *arguments: Any) -> None:
         start = time.perf_counter()
         step(tokens, *arguments)
-        marks.append((start, time.perf_counter(), drawing, tokens.shape[0] == len(running) == len(prompts)))
+        marks.append((start, time.perf_counter(), sampling_seconds, tokens.shape[0] == len(running) == len(prompts)))
 
-    def timed_draw(*arguments: Any) -> int:
-        nonlocal drawing
+    def timed_sample(*arguments: Any) -> int:
+        nonlocal sampling_seconds
         start = time.perf_counter()
-        token = draw(*arguments)
-        drawing += time.perf_counter() - start
+        token = sample(*arguments)
+        sampling_seconds += time.perf_counter() - start
         return token
 
-    executor._step, core._sample_kernel = timed_step, draw and timed_draw
+    executor._step = timed_step
+    core._sample_kernel = sample and timed_sample
     list(core.complete([core.prepare(prompt, own) for prompt, own in zip(prompts, params, strict=True)]))
-    core._sample_kernel = draw
+    core._sample_kernel = sample
     parts = [
-        (end - start, drawn - before, following - end - (drawn - before))
-        for (start, end, before, full), (following, _, drawn, still_full) in pairwise(marks)
+        (end - start, after - before, following - end - (after - before))
+        for (start, end, before, full), (following, _, after, still_full) in pairwise(marks)
         if full and still_full
     ]
     return [1e3 * statistics.mean(part) for part in zip(*parts, strict=True)]
@@ -66,11 +69,12 @@ def main() -> None:
         for count in (1, 16):
             for temperature, top_p in SAMPLING:
                 params = sampled(count, args.tokens, temperature, top_p)
-                step, draw, host = time_steps(core, kernels, chats[:count], params)
+                step, sample, host = time_steps(core, kernels, chats[:count], params)
+                total = step + sample + host
                 print(
                     f"{count:2} at once, temperature {temperature}, top_p {top_p}: step {step:.1f} ms, "
-                    f"draw {draw:.2f} ms, host {host:.2f} ms. Outside the kernels {host / (step + draw + host):.1%}, "
-                    f"outside step {(draw + host) / (step + draw + host):.1%}"
+                    f"sample {sample:.2f} ms, host {host:.2f} ms. Outside the kernels {host / total:.1%}, "
+                    f"outside step {(sample + host) / total:.1%}"
                 )
 
         print("Host microseconds for each sequence, with `step` skipped and one row of real logits for all:")

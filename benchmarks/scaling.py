@@ -45,7 +45,7 @@ def growth(plan: Plan, rounds: int) -> None:
 
 
 def task_times(executor: CpuExecutor, step: list) -> list[list[float]]:
-    """The seconds of each task of each parallel loop, less the clock's own."""
+    """Return the seconds of each task of each parallel loop, less the clock's own."""
     executor.pool.attach()
     slot = ctypes.c_void_p.in_dll(executor.library.symbols, "__TVMBackendParallelLaunch")
     launch, loops = Launch(slot.value), []
@@ -79,7 +79,7 @@ def finish_time(tasks: list[float], threads: int) -> float:
 
 
 def evenness(plan: Plan, threads: int, rounds: int) -> None:
-    """The kernels cut their work for `threads`, but one thread runs it all. Memory's own limit is no part of this."""
+    """The kernels cut their work for `threads`, but one thread runs it all. Memory bandwidth is no part of this."""
     rows = [["sequences x tokens", "context", f"busy share of {threads} threads"]]
     with mock.patch.object(ThreadPool, "_work"), closing(open_executor(plan, threads)) as executor:
         for shape in SPLITS:

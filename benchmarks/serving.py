@@ -14,14 +14,15 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 from precast.runtime import Engine, SamplingParams
-from precast.runtime.bench.clients import ServerClient, Trace
+from precast.runtime.bench.clients import Trace
 from precast.runtime.bench.load import Load, apply_load, summarize_load
+from precast.runtime.bench.server_client import ServerClient
 from precast.runtime.bench.workload import Query, made_up_queries
 
 
 @contextmanager
 def running_server(plan: str, *options: str, descriptors: int | None = None) -> Iterator[tuple[str, int]]:
-    """A server on a free loopback port: its URL and its process id."""
+    """Start a server on a free loopback port, and yield its URL and its process id."""
     command = [Path(sys.executable).with_name("precast"), "serve", plan, "--port", "0", *options]
     if descriptors:
         command = ["prlimit", f"--nofile={descriptors}", *command]
@@ -47,7 +48,8 @@ def timed(client: ServerClient, prompt: str, max_tokens: int) -> Trace:
 
 
 def compare_throughput(client: ServerClient, plan: str, rounds: int) -> None:
-    load, direct, served = Load("concurrency", 16), 0.0, 0.0
+    load = Load("concurrency", 16)
+    direct = served = 0.0
     with Engine(plan) as engine:
         for _ in range(rounds):
             queries = list(islice(made_up_queries(128, 128, random.getrandbits(32), raw=True), 16))
@@ -55,7 +57,7 @@ def compare_throughput(client: ServerClient, plan: str, rounds: int) -> None:
             engine.generate([q.prompt for q in queries], SamplingParams(max_tokens=128, temperature=0, ignore_eos=True))
             direct = max(direct, 16 * 128 / (time.perf_counter() - start))
             result = summarize_load(load, apply_load(client, queries, load, lambda: None))
-            served = max(served, result["output_tokens_per_second"])
+            served = max(served, result.output_tokens_per_second)
     print(f"16 clients: {served:.0f} tokens/s over HTTP, {direct:.0f} by Engine.generate: {served / direct:.2f}x")
 
 

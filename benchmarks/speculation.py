@@ -39,8 +39,8 @@ class Run:
     replies: list[list[int]]
     prompt_seconds: float  # until every prompt has its first token
     decode_seconds: float
-    guesses: int
-    right: int
+    drafted: int
+    accepted: int
 
 
 class Turns:
@@ -57,7 +57,7 @@ class Turns:
         self._since = time.perf_counter()
 
     def now(self) -> float:
-        """On the clock of the one whose turn it is."""
+        """Return the time on the clock of the one whose turn it is."""
         return self._used[self._queue[0]] + time.perf_counter() - self._since
 
     def give(self, *, again: bool) -> None:
@@ -84,7 +84,8 @@ def run_batch(core: EngineCore, mode: str, prompts: list[str], params: SamplingP
         if is_last(event):
             finished.release()
 
-    guesses, right = scheduler.num_draft_tokens, scheduler.num_accepted_tokens
+    drafted_before = scheduler.num_draft_tokens
+    accepted_before = scheduler.num_accepted_tokens
     turns.take(mode)
     core.loop.submit(generations, listen)
     for _ in generations:
@@ -92,8 +93,9 @@ def run_batch(core: EngineCore, mode: str, prompts: list[str], params: SamplingP
     end, started = turns.now(), max(firsts.values())
     turns.give(again=False)
     replies = [generation.request.tokens[generation.num_prompt_tokens :] for generation in generations]
-    guesses, right = scheduler.num_draft_tokens - guesses, scheduler.num_accepted_tokens - right
-    return Run(replies, started, end - started, guesses, right)
+    drafted = scheduler.num_draft_tokens - drafted_before
+    accepted = scheduler.num_accepted_tokens - accepted_before
+    return Run(replies, started, end - started, drafted, accepted)
 
 
 def run_by_turns(cores: dict[str, EngineCore], prompts: list[str], params: SamplingParams) -> dict[str, Run]:
@@ -116,7 +118,7 @@ def report(case: str, batches: list[dict[str, Run]]) -> None:
         gains = [total("plain", *fields) / total(mode, *fields) for fields in (decoding, whole)]
         print(
             f"{case:11} {mode:6} {tokens:6} {total(mode, *whole):8.1f} {gains[0]:8.2f}x {gains[1]:15.2f}x  "
-            f"{total(mode, 'right')} of {total(mode, 'guesses')}",
+            f"{total(mode, 'accepted')} of {total(mode, 'drafted')}",
             flush=True,
         )
 
@@ -139,7 +141,7 @@ def main() -> None:
             for mode in ("plain", *args.modes)
         }
         run_by_turns(cores, ["Hello."], SamplingParams(max_tokens=2, temperature=0))
-        print("case        mode   tokens  seconds  decoding  with the prompt  guesses right")
+        print("case        mode   tokens  seconds  decoding  with the prompt  draft tokens accepted")
         for case in args.cases:
             batches, params = CASES[case]
             report(case, [run_by_turns(cores, batch, params) for batch in batches * args.rounds])

@@ -12,10 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from precast.cli.display import print_table
-from precast.runtime.bench.profile import profile_plan
-from precast.runtime.bench.report import number
-from precast.runtime.engine_core import EngineOptions
-from precast.runtime.plan.folder import Plan
+from precast.runtime.bench.tables import number
 from precast.runtime.system import hardware
 
 PEERS = ("openvino", "onnxruntime", "llama")
@@ -63,7 +60,8 @@ class Driver:
         self._process = subprocess.Popen(
             [*command, str(threads)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
         )
-        self._engine, self._random = engine, random.Random(0)
+        self._engine = engine
+        self._random = random.Random(0)
 
     def time(self, prompts: int, length: int, new_tokens: int) -> Timing:
         assert self._process.stdin and self._process.stdout
@@ -86,21 +84,10 @@ def start_to_first_token(engine: str, quant: str, work: Path, threads: int) -> f
     return elapsed
 
 
-def rate_limit(plan: Plan, workload: Workload, threads: int, *, prefill: bool) -> float:
-    """The tokens a second of the workload's mean step, were each kernel at the limit that is measured just now."""
-    context = workload.length + workload.new_tokens // 2
-    if prefill:
-        context = (workload.length + plan.choose_target().limits.max_tokens) // 2
-    steps = profile_plan(plan.path, EngineOptions(threads=threads), context, [workload.prompts])["steps"]
-    step = steps[0 if prefill else 1]
-    least_ms = sum(kernel["ms"] * kernel["share_of_limit"] for kernel in step["kernels"])
-    return 1000 * step["sequences"] * step["tokens"] / least_ms
-
-
 def measure(quant: str, args: argparse.Namespace) -> dict[str, dict[str, float]]:
-    """Each engine's best of each measure, and the best that the machine allowed after any of Precast's turns."""
-    engines, plan = ["precast", *args.peers], Plan(args.work / f"precast-{quant}")
-    results: dict[str, dict[str, float]] = {name: {} for name in (*engines, "limit")}
+    """Return each engine's best round of each measure."""
+    engines = ["precast", *args.peers]
+    results: dict[str, dict[str, float]] = {engine: {} for engine in engines}
 
     def record(name: str, key: str, value: float, better: Callable[[float, float], float] = max) -> None:
         print(f"{quant} {key}: {name} {value:.2f}", file=sys.stderr)
@@ -116,8 +103,6 @@ def measure(quant: str, args: argparse.Namespace) -> dict[str, dict[str, float]]
             timing = drivers[engine].time(workload.prompts, workload.length, workload.new_tokens)
             for key, rate_of in workload.rates.items():
                 record(engine, key, rate_of(timing))
-                if engine == "precast":
-                    record("limit", key, rate_limit(plan, workload, args.threads, prefill=key.startswith("prefill")))
     for driver in drivers.values():
         driver.close()
     for engine in engines * args.rounds:
@@ -126,12 +111,12 @@ def measure(quant: str, args: argparse.Namespace) -> dict[str, dict[str, float]]
 
 
 def table(quant: str, results: dict[str, dict[str, float]], peers: list[str]) -> list[list[str]]:
-    ours, limits = results["precast"], results["limit"]
+    ours = results["precast"]
     rows = [[quant, *ours]] + [[engine, *map(number, results[engine].values())] for engine in ("precast", *peers)]
     if peers:
         ratios = [ours[key] / max(results[peer][key] for peer in peers) for key in ours if key != "start"]
         rows.append(["to the fastest peer", *(f"{ratio:.2f}x" for ratio in ratios), ""])
-    return [*rows, ["of the limit", *(f"{ours[key] / limits[key]:.0%}" if key in limits else "" for key in ours)]]
+    return rows
 
 
 def main() -> None:

@@ -1,10 +1,12 @@
-"""Draw the README's chart as SVG, from the figures that `speed.py --json` saved."""
+"""Draw the README's chart, from the figures that `speed.py --json` saved."""
 
 import argparse
 import json
 from pathlib import Path
 
-from svg import OURS, THEIRS, document, text
+from charts import OURS, THEIRS, new_figure, save
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 ENGINES = {
     "precast": "Precast",
@@ -13,37 +15,44 @@ ENGINES = {
     "llama": "llama.cpp",
 }
 MEASURES = ("prefill", "decode", "16 at once")
-WIDTH, LEFT, TOP, PANEL, LONGEST_BAR, ROW = 860, 190, 70, 222, 124, 20
+LABEL_ROOM = 1.65  # the width of a panel, over its longest bar
 
 
-def draw(figures: dict[str, dict[str, dict[str, float]]], title: str) -> str:
-    parts, y = [text(14, 26, title)], TOP
-    parts += [text(LEFT + i * PANEL, TOP - 14, measure.capitalize()) for i, measure in enumerate(MEASURES)]
-    for quant, results in figures.items():
-        engines = [engine for engine in ENGINES if engine in results]
-        parts.append(text(14, y + 12, quant))
-        for engine in engines:
-            colour = OURS if engine == "precast" else THEIRS
-            parts.append(text(LEFT - 10, y + 12, ENGINES[engine], "end", colour))
-            for i, measure in enumerate(MEASURES):
-                x, rates = LEFT + i * PANEL, {name: results[name][measure] for name in engines}
-                length, label = round(LONGEST_BAR * rates[engine] / max(rates.values())), f"{rates[engine]:.0f}"
-                if engine == "precast":
-                    label += f" ({rates.pop(engine) / max(rates.values()):.2f}x)"
-                parts.append(f'<rect x="{x}" y="{y}" width="{length}" height="{ROW - 5}" fill="{colour}"/>')
-                parts.append(text(x + length + 5, y + 12, label, colour=colour))
-            y += ROW
-        y += ROW
-    return document(WIDTH, y, parts)
+def draw_panel(axes: Axes, rates: dict[str, float]) -> None:
+    """Draw a bar for each engine. Precast's label has its ratio to the fastest peer."""
+    labels = {engine: f"{rate:,.0f}" for engine, rate in rates.items()}
+    if peers := [rate for engine, rate in rates.items() if engine != "precast"]:
+        labels["precast"] += f" ({rates['precast'] / max(peers):.2f}\N{MULTIPLICATION SIGN})"
+    for engine, rate in rates.items():
+        colour = OURS if engine == "precast" else THEIRS
+        axes.bar_label(axes.barh(ENGINES[engine], rate, color=colour), [labels[engine]], padding=3, color=colour)
+    axes.set(xlim=(0, LABEL_ROOM * max(rates.values())), xticks=[])
+    axes.yaxis.set_inverted(True)
+    axes.spines["bottom"].set_visible(False)
+    axes.tick_params(left=False)
+
+
+def draw(figures: dict[str, dict[str, dict[str, float]]], title: str) -> Figure:
+    """Return a row of panels for each weight format, with a panel for each measure."""
+    figure = new_figure(9, 0.6 + 1.2 * len(figures))
+    figure.suptitle(title)
+    grid = figure.subplots(len(figures), len(MEASURES), sharey="row", squeeze=False)
+    for row, (quant, results) in zip(grid, figures.items(), strict=True):
+        row[0].set_ylabel(quant, fontweight="bold")
+        for axes, measure in zip(row, MEASURES, strict=True):
+            draw_panel(axes, {engine: results[engine][measure] for engine in ENGINES if engine in results})
+    for axes, measure in zip(grid[0], MEASURES, strict=True):
+        axes.set_title(measure.capitalize(), loc="left", fontsize="medium", fontweight="bold")
+    return figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figures", type=Path)
-    parser.add_argument("chart", type=Path)
+    parser.add_argument("chart", type=Path, help="an .svg or .png file")
     parser.add_argument("--title", default="SmolLM2-360M on two Zen 5 cores, in tokens a second")
     args = parser.parse_args()
-    args.chart.write_text(draw(json.loads(args.figures.read_text()), args.title))
+    save(draw(json.loads(args.figures.read_text()), args.title), args.chart)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,7 @@ import pytest
 from serving import Server
 
 from precast.cli.main import main
-from precast.runtime.bench.clients import Trace
-from precast.runtime.bench.load import Load, apply_load, summarize_load
-from precast.runtime.bench.workload import Query
+from precast.runtime.bench.roofline import CpuProbes
 from precast.runtime.plan.folder import Plan
 
 
@@ -34,6 +32,28 @@ def test_a_plan_gets_a_prediction_and_a_page_of_charts(bench, tiny_plan, tmp_pat
     ]
     assert [len(chart.findall("circle")) for chart in charts] == [6, 6, 6, 2]
     assert "http" not in page.read_text()
+
+
+def test_the_prediction_is_the_best_bandwidth_over_the_bytes_of_a_step(bench, tiny_plan, monkeypatch):
+    rates = iter([1e9, 2e9, 4e9, 3e9])  # of memory, then before, between and after the two levels
+    monkeypatch.setattr(CpuProbes, "bandwidth", lambda *_: next(rates))
+    _, report = bench(tiny_plan("int8"), "--concurrency", 1, 1, "--requests", 2, "--prompt-tokens", 9)
+    manifest = Plan(tiny_plan("int8")).manifest
+    (layout,) = manifest.layouts.values()
+    weights = sum(tensor.nbytes for weight in layout.weights if weight.streamed for tensor in weight.tensors)
+    kv_bytes_a_token = sum(2 * layer.heads * layer.head_dim * 2 for layer in manifest.state)  # K and V in float16
+    assert report["machine"]["bandwidth_gb_per_second"] == 1
+    for result in report["results"]:
+        context = result["prompt_tokens"] / 2 + 5 / 2
+        assert result["decode"] == {
+            "predicted": pytest.approx(4e9 / (weights + context * kv_bytes_a_token)),
+            "measured": pytest.approx(1000 / result["between_tokens_ms"]["p50"]),
+        }
+
+
+def test_no_rate_is_predicted_with_speculation(bench, tiny_plan):
+    _, report = bench(tiny_plan(), "--speculate", "ngram", "--concurrency", 1, "--requests", 1, "--prompt-tokens", 9)
+    assert report["results"][0]["decode"] is None and "speculation" in report["notes"][0]
 
 
 def test_a_server_is_sent_the_users_prompts_at_a_rate(bench, tiny_plan, tmp_path):
@@ -67,34 +87,7 @@ def test_a_server_without_extensions_is_measured_and_the_report_says_how(bench):
     assert (status, report["results"][0]["output_tokens"], len(report["notes"])) == (0, 24, 3)
 
 
-def test_the_figures_are_what_the_traces_say():
-    traces = [
-        Trace(0, [1, 1.1, 1.4], 1.5, output_tokens=3),
-        Trace(1, [4, 4.2], 4.5, output_tokens=2),
-        Trace(2, ended=5, error="x"),
-    ]
-    result = summarize_load(Load("rate", 1), traces)
-    assert (result["failed"], result["output_tokens_per_second"], result["requests_per_second"]) == (1, 1, 0.4)
-    medians = [result[key]["p50"] for key in ("first_token_ms", "between_tokens_ms", "total_ms")]
-    assert medians == pytest.approx([2000, 200, 2500])
-
-
-@pytest.mark.parametrize(("load", "together"), [(Load("concurrency", 3), 3), (Load("rate", 1000), 12)])
-def test_concurrency_is_held_and_a_rate_waits_for_no_reply(load, together):
-    class Client:
-        barrier, inside, most = threading.Barrier(together, timeout=60), set(), 0
-
-        def send(self, query, trace):
-            self.inside.add(id(trace))
-            self.most = max(self.most, len(self.inside))
-            self.barrier.wait()
-            self.inside.remove(id(trace))
-
-    assert len(apply_load(client := Client(), [Query("a", 1, False)] * 12, load, lambda: None)) == 12
-    assert client.most == together
-
-
-def test_a_profile_counts_each_kernels_work_and_holds_it_against_a_limit(bench, tiny_plan, capsys):
+def test_a_profile_counts_each_kernels_work_and_holds_it_against_its_roofline(bench, tiny_plan, capsys):
     plan = tiny_plan("int8")
     status, report = bench(plan, "--profile", "--prompt-tokens", 20, "--concurrency", 1, 3)
     assert status == 0 and [(x["sequences"], x["tokens"]) for x in report["steps"]] == [(1, 20), (1, 1), (3, 1)]
@@ -109,9 +102,25 @@ def test_a_profile_counts_each_kernels_work_and_holds_it_against_a_limit(bench, 
     assert total("linear", "products") == 3 * weights and total("attend", "calls") == len(manifest.state)
     assert total("attend", "bytes") == 3 * 21 * layout.page_bytes // manifest.page_size
     assert 0 < total("", "ms") < step["ms"] and all(kernel["ms"] > 0 for kernel in step["kernels"])
-    assert all(kernel["limit"] and kernel["share_of_limit"] > 0 for kernel in step["kernels"] if kernel["bytes"])
+    assert all(kernel["bound"] and kernel["share_of_roofline"] > 0 for kernel in step["kernels"] if kernel["bytes"])
     assert main(["bench", str(plan), "--profile", "--concurrency", "2"]) == 0
     assert re.search(r"linear_\d+ +int8 \d+x\d+.*% of (bandwidth|arithmetic)\n", capsys.readouterr().out)
+
+
+def test_a_profile_takes_the_best_roof_over_the_bytes_that_its_step_reads(bench, tiny_plan, monkeypatch):
+    asked = []
+
+    def bandwidth(self, working_set=None):
+        asked.append(working_set)
+        return 8e3 if len(asked) == 4 else 1e3  # so slow that it binds every kernel
+
+    monkeypatch.setattr(CpuProbes, "bandwidth", bandwidth)
+    monkeypatch.setattr(CpuProbes, "arithmetic", lambda *_: 1e12)
+    _, report = bench(tiny_plan(), "--profile", "--prompt-tokens", 20, "--concurrency", 1)
+    step = report["steps"][0]
+    size = sum(kernel["bytes"] for kernel in step["kernels"])
+    assert asked[3] == pytest.approx(size)
+    assert step["share_of_roofline"] == pytest.approx(size / 8e3 / (step["ms"] / 1000))  # far over 1: nothing clamps it
 
 
 @pytest.mark.parametrize(
