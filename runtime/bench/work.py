@@ -1,4 +1,4 @@
-"""What a kernel must read and multiply, worked out from the tensors that it is called with."""
+"""Work out what a kernel must read and multiply, from the tensors that it is called with."""
 
 import math
 from collections import Counter
@@ -13,8 +13,6 @@ from precast.runtime.executor.cpu.executor import CpuExecutor
 from precast.runtime.executor.step import Step
 from precast.runtime.plan.manifest import AttentionState, LayoutInfo, Manifest, WeightRecord
 
-KINDS = {bits: f"int{bits}" if bits else "float" for bits in (4, 8, None)}  # of arithmetic, by `dot_bits`
-
 
 @dataclass
 class Work:
@@ -26,7 +24,7 @@ class Work:
 
 
 class WorkCounter:
-    """Knows an executor's weights and caches by their addresses."""
+    """Counts a kernel's work, knowing an executor's weights and caches by their addresses."""
 
     def __init__(self, executor: CpuExecutor, manifest: Manifest, layout: LayoutInfo) -> None:
         owners = [weight for weight in layout.weights for _ in weight.tensors]
@@ -37,8 +35,9 @@ class WorkCounter:
         }
 
     def count(self, kernel: str, arguments: Sequence[NDArray[Any]], step: Step) -> Work:
-        """A kernel's first argument is its input, and a mixture's second is each token's weight for each expert."""
-        addresses, kind = [x.ctypes.data for x in arguments], kernel.partition("_")[0]
+        """Return the work of one call. Its first argument is its input, and a MoE's second is the routing weights."""
+        addresses = [x.ctypes.data for x in arguments]
+        kind = kernel.partition("_")[0]
         matrices = [x for x in dict.fromkeys(self._weights.get(address) for address in addresses) if x and x.packed]
         if kind == "attend":
             cache = next(self._caches[address] for address in addresses if address in self._caches)
@@ -46,8 +45,8 @@ class WorkCounter:
         if kind == "linear" and len(arguments[0]):
             return _matrix_work(matrices, 1, len(arguments[0]))
         if kind == "experts":
-            chosen = arguments[1] != 0
-            return _matrix_work(matrices, chosen.any(axis=0).mean(), chosen.sum() / chosen.shape[1])
+            routed = arguments[1] != 0  # [tokens, experts]
+            return _matrix_work(matrices, routed.any(axis=0).mean(), routed.sum() / routed.shape[1])
         return Work()
 
 
@@ -55,15 +54,16 @@ def _matrix_work(matrices: Sequence[WeightRecord], share_read: float, rows: floa
     work = Work(", ".join(f"{x.format} {x.shape[0]}x{x.shape[1]}" for x in matrices))
     for matrix in matrices:
         work.bytes += float(share_read) * sum(tensor.nbytes for tensor in matrix.tensors)
-        work.products[KINDS[matrix.dot_bits]] += round(rows * math.prod(matrix.shape))
+        kind = f"int{matrix.dot_bits}" if matrix.dot_bits else "float"  # as `probes.c` names its loops
+        work.products[kind] += round(rows * math.prod(matrix.shape))
     return work
 
 
-def _attention_work(cache: AttentionState, token_bytes: float, query_width: int, step: Step) -> Work:
+def _attention_work(cache: AttentionState, token_bytes: float, query_size: int, step: Step) -> Work:
     work = Work()
     for segment in step:
         seen = np.arange(segment.start, segment.stop) + 1
         seen = seen if cache.window is None else np.minimum(seen, cache.window + 1)
         work.bytes += token_bytes * int(seen[0] + len(seen) - 1)
-        work.products["float"] += 2 * query_width * int(seen.sum())
+        work.products["float"] += 2 * query_size * int(seen.sum())
     return work

@@ -41,7 +41,7 @@ def test_the_prediction_is_the_best_bandwidth_over_the_bytes_of_a_step(bench, ti
     manifest = Plan(tiny_plan("int8")).manifest
     (layout,) = manifest.layouts.values()
     weights = sum(tensor.nbytes for weight in layout.weights if weight.streamed for tensor in weight.tensors)
-    kv_bytes_a_token = sum(2 * layer.heads * layer.head_dim * 2 for layer in manifest.state)  # K and V in float16
+    kv_bytes_a_token = layout.page_bytes / manifest.page_size
     assert report["machine"]["bandwidth_gb_per_second"] == 1
     for result in report["results"]:
         context = result["prompt_tokens"] / 2 + 5 / 2
