@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from precast.cli import arguments, display
-from precast.cli.inspect import print_summary
+from precast.cli.inspect import describe_plan, print_summary
 
 MISSED_BUDGET = 1
 
@@ -45,7 +45,6 @@ def command(
 ) -> int:
     from precast.compiler import QualityError, compile_model
     from precast.runtime import OptionError
-    from precast.runtime.plan.summary import summarize
 
     if model is None:
         for name, value in ctx.params.items():
@@ -74,7 +73,7 @@ def command(
     except QualityError as error:
         print(f"error: {error}", file=sys.stderr)
         return MISSED_BUDGET
-    (display.print_json if as_json else print_summary)(summarize(plan))
+    (display.print_json if as_json else print_summary)(describe_plan(plan))
     return 0
 
 
@@ -83,12 +82,11 @@ def _compile_project(config: Path | None, as_json: bool) -> int:
     from precast.compiler.incremental.project import read_project
     from precast.compiler.incremental.replan import update_plan
     from precast.compiler.progress import Progress
-    from precast.runtime.plan.summary import summarize
 
     summaries, status = [], 0
     for spec in read_project(config).values():
         try:
-            summaries.append(summarize(update_plan(spec, Progress(visible=True))))
+            summaries.append(describe_plan(update_plan(spec, Progress(visible=True))))
         except QualityError as error:
             print(f"error: {spec.output}: {error}", file=sys.stderr)
             status = MISSED_BUDGET

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from precast.cli import arguments, display
@@ -10,19 +11,20 @@ from precast.cli.eval import caveats
 
 
 def command(plan: arguments.Plan, as_json: arguments.Json = False) -> None:
-    from precast.runtime.plan.summary import summarize
-
-    (display.print_json if as_json else print_summary)({**summarize(plan), "chat": _learn_chat(plan)})
+    (display.print_json if as_json else print_summary)(describe_plan(plan))
 
 
-def _learn_chat(path: str) -> dict[str, Any] | None:
+def describe_plan(path: str | Path) -> dict[str, Any]:
+    """Return a plan's summary, with the reply format that its chat template teaches."""
     from precast.runtime.chat.model import ChatModel
     from precast.runtime.plan.folder import Plan
+    from precast.runtime.plan.summary import summarize
     from precast.runtime.text.tokenizer import Tokenizer
 
     plan = Plan(path)
     tokenizer = Tokenizer(plan.tokenizer_files())
-    return ChatModel(tokenizer, plan.manifest.vocab_size).format.summary() if tokenizer.has_chat_template else None
+    chat = ChatModel(tokenizer, plan.manifest.vocab_size).format.summary() if tokenizer.has_chat_template else None
+    return {**summarize(path), "chat": chat}
 
 
 def print_summary(plan: dict[str, Any]) -> None:
@@ -34,7 +36,7 @@ def print_summary(plan: dict[str, Any]) -> None:
         *(("Mix", line) for line in (_describe_mix(plan["tensors"]) if plan["options"]["quant"] == "auto" else ())),
         *_describe_loss(plan["quality"]),
         ("Context", f"{plan['max_context']:,} tokens, at {display.size(plan['kv_bytes_per_token'])} of KV cache each"),
-        *_describe_chat(plan.get("chat")),
+        *_describe_chat(plan["chat"]),
         *(("Target", f"{target['name']}: {target['unmet'] or 'runs here'}") for target in plan["targets"]),
         *(("Note", note) for note in plan["notes"]),
     ]

@@ -261,7 +261,8 @@ class EngineCore:
         limit = room if asked is None else min(asked, room)
         cache_room = self.cache_tokens - prompt_tokens + 1  # the last token is never computed
         if cache_room < 1:
-            raise _too_long(prompt_tokens, self.cache_tokens + 1, "give the KV cache more room with --kv-cache-tokens")
+            remedy = f"enlarge the KV cache of {self.cache_tokens:,} with --kv-cache-tokens"
+            raise _too_long(prompt_tokens, self.cache_tokens + 1, remedy)
         if asked is not None and limit > cache_room:
             raise OptionError(
                 f"The prompt's {prompt_tokens:,} tokens and a reply of {limit:,} do not fit the KV "

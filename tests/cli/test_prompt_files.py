@@ -81,7 +81,7 @@ def test_other_fields_are_carried_and_never_replace_the_reply(run):
 
 def test_a_near_miss_of_an_option_is_an_error(run):
     misses = {"max_token": "max_tokens", "temprature": "temperature", "tpo_k": "top_k", "max_new_tokens": "max_tokens"}
-    misses |= {"response_format": "json_schema", "system": "messages"}
+    misses |= {"guided_json": "json_schema", "system": "messages"}
     status, records, _ = run("a.jsonl", "\n".join(json.dumps({"id": key, "prompt": "a", key: 1}) for key in misses))
     assert status == 2 and all(f"Use '{misses[record['id']]}'" in record["error"] for record in records)
 

@@ -60,7 +60,7 @@ def test_closing_a_stream_cancels_it(engine):
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
-        ([1] * 1024, "1,024 tokens.*context"),
+        ([1] * 1024, "1024 tokens.*context"),
         ([], "empty"),
         ([259], "0 to 258"),
         ([-1], "0 to 258"),
