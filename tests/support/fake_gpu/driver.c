@@ -6,6 +6,7 @@
 
 void *mmap(void *, size_t, int, int, int, long), *calloc(size_t, size_t), *memcpy(void *, const void *, size_t);
 void *memset(void *, int, size_t), *dlopen(const char *, int), *dlsym(void *, const char *), abort(void);
+int strncmp(const char *, const char *, size_t);
 char *getenv(const char *), *strcpy(char *, const char *), *strdup(const char *);
 int mprotect(void *, size_t, int), atoi(const char *), dprintf(int, const char *, ...), sprintf(char *, const char *, ...);
 
@@ -101,14 +102,14 @@ API(ModuleLoadData)(const void **module, const void *image) { return check_image
 API(ModuleUnload)(void) { return OK; }
 API(ModuleGetFunction)(char **kernel, void *module, const char *name) { return *kernel = strdup(name), OK; }
 
-// `select` is the one kernel whose result the host reads, and token 0 is always a token.
+// The argmax of `select` is the one kernel whose result the host reads, and token 0 is always a token.
 static void run_select(Job *job) { memset(job->to, 0, job->size); }
 
 API(ModuleLaunchKernel)(char *kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                         unsigned shared, void *on, void **parameters, void **extra) {
   if (shared || parameters || extra[0] != (void *)1 || extra[2] != (void *)2 || extra[4] != (void *)3) return INVALID;
   Job *job = enqueue(on, run_select);
-  if (*kernel == 's') job->to = *(void **)extra[1], job->size = 4 * gx;
+  if (!strncmp(kernel, "argmax_", 7)) job->to = *(void **)extra[1], job->size = 4 * gx;
   kernel_launches++;
   return check_launch(kernel, (unsigned[]){gx, gy, gz, bx, by, bz}, extra[1], *(size_t *)extra[3]);
 }
