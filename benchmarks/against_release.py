@@ -194,7 +194,7 @@ def main() -> int:
     parser.add_argument("new")
     parser.add_argument("model")
     parser.add_argument("--quant", default="int4")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=12)
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
