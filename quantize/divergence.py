@@ -7,7 +7,7 @@ SLAB_ROWS = 8  # widened to float64 at a time
 
 
 def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    """Along the last axis, in float64: small divergences are differences between nearly equal sums."""
+    """Return log-probabilities in float64: small divergences are differences between nearly equal sums."""
     shifted = logits.astype(np.float64)
     shifted -= logits.max(axis=-1, keepdims=True)
     shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
@@ -15,13 +15,13 @@ def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
 
 
 def divergence(expected: NDArray[np.float64], actual: NDArray[np.float64]) -> NDArray[np.float64]:
-    """KL(expected ‖ actual) in nats for each row of log-probabilities."""
+    """Return KL(expected ‖ actual) in nats for each row of log-probabilities."""
     rows: NDArray[np.float64] = np.einsum("ij,ij->i", np.exp(expected), expected - actual)
     return rows
 
 
 def mean_divergence(expected: NDArray[np.float32], actual: NDArray[np.float32]) -> float:
-    """Over all the positions of two arrays of logits."""
+    """Return the mean KL divergence over all the positions of two arrays of logits."""
     p, q = (logits.reshape(-1, logits.shape[-1]) for logits in (expected, actual))
     slabs = [slice(start, start + SLAB_ROWS) for start in range(0, len(p), SLAB_ROWS)]
     return float(sum(divergence(log_softmax(p[rows]), log_softmax(q[rows])).sum() for rows in slabs)) / len(p)

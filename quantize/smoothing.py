@@ -1,4 +1,4 @@
-"""Activation-aware scales: give a matrix's busiest inputs finer steps, and fold the inverse into whatever makes them.
+"""Smoothing scales, as in AWQ: scale up the weights of the busiest inputs, and fold the inverse into what makes them.
 
 The graph keeps its nodes, so a calibrated plan has the same kernels as any other.
 """
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from precast.quantize.graph import trace
 from precast.quantize.rtn import Floats
 
-LARGEST_GAIN = 8.0
+LARGEST_SCALE = 8.0
 POWER = 0.15
 
 
@@ -25,20 +25,23 @@ class Fold:
     channels: NDArray[np.intp]  # for each feature of the activation; attention heads may share one
 
 
-def find_fold(matmuls: Sequence[ir.Node], width: int, matrices: Collection[ir.Value]) -> Fold | None:
-    """Where a gain on the matmuls' shared input can go with no other effect: a norm, or one of `matrices`."""
-    value, channels = matmuls[0].inputs[0], np.arange(width)
+def find_fold(matmuls: Sequence[ir.Node], inputs: int, matrices: Collection[ir.Value]) -> Fold | None:
+    """Return the norm or the one of `matrices` that can scale the matmuls' shared input with no other effect."""
+    value = matmuls[0].inputs[0]
+    channels = np.arange(inputs)
     if value is None or set(value.consumers()) != set(matmuls) or (node := value.producer()) is None:
         return None
     if node.op_type == "RMSNormalization":
         scale = node.inputs[1]
         if scale is None or len(scale.uses()) > 1 or (tensor := scale.const_value) is None:
             return None
-        return Fold(scale, channels) if (tensor.dtype, tensor.shape.numpy()) == (ir.DataType.FLOAT, (width,)) else None
-    sources, rows = node.inputs if node.op_type == "Mul" else (), width
+        return Fold(scale, channels) if (tensor.dtype, tensor.shape.numpy()) == (ir.DataType.FLOAT, (inputs,)) else None
+    sources = node.inputs if node.op_type == "Mul" else ()
+    rows = inputs
     if node.op_type == "Attention":
         heads, kv_heads = (node.attributes[name].as_int() for name in ("q_num_heads", "kv_num_heads"))
-        sources, rows = [node.inputs[2]], width // heads * kv_heads
+        sources = [node.inputs[2]]
+        rows = inputs // heads * kv_heads
         channels = np.arange(rows).reshape(kv_heads, -1).repeat(heads // kv_heads, axis=0).ravel()
     for source in sources:
         maker = source.producer() if source is not None and len(source.uses()) == 1 else None
@@ -49,16 +52,16 @@ def find_fold(matmuls: Sequence[ir.Node], width: int, matrices: Collection[ir.Va
     return None
 
 
-def choose_gains(activity: Floats, matrix: Floats, fold: Fold) -> Floats:
-    """What to multiply each channel's weights by, given each input's mean square and the [inputs, outputs] matrix.
+def choose_smoothing_scales(activity: Floats, matrix: Floats, fold: Fold) -> Floats:
+    """Return a factor for each channel's weights, given the Hessian's diagonal and the [inputs, outputs] matrix.
 
-    A group's step grows with the mean of (gain * weight)², and an input's error costs activity / gain². The product
-    of the two sums is least where gain⁴ = activity / weight². Feedback already makes up for part of a busy input's
+    A group's step grows with the mean of (scale * weight)², and an input's error costs activity / scale². The product
+    of the two sums is least where scale⁴ = activity / weight². GPTQ already makes up for part of a busy input's
     error, so a milder power than that quarter measures better.
     """
     squares = np.square(matrix)
     sizes = squares @ (1 / np.maximum(squares.mean(axis=0), 1e-20))  # each output has scales of its own
     activities, weights = (np.bincount(fold.channels, x) + 1e-20 for x in (activity, sizes))
-    gains = (activities / weights) ** POWER
-    bounded: Floats = (gains / np.median(gains)).clip(1 / LARGEST_GAIN, LARGEST_GAIN).astype(np.float32)
+    scales = (activities / weights) ** POWER
+    bounded: Floats = (scales / np.median(scales)).clip(1 / LARGEST_SCALE, LARGEST_SCALE).astype(np.float32)
     return bounded

@@ -18,7 +18,7 @@ from precast.compiler.lower.program import read_program
 from precast.compiler.plan.restore import restore_graph
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import find_source
-from precast.quantize.stages import StageError
+from precast.quantize.session import StageError
 from precast.runtime import Engine
 from precast.runtime.errors import ModelError, OptionError
 from precast.runtime.plan.folder import Plan

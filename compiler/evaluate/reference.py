@@ -16,13 +16,14 @@ SLAB_TOKENS = 128  # whose logits are held at a time
 
 
 class GraphLogits:
-    """Holds what the head takes rather than the logits, which are fifty times larger. `cache` keeps that on disk."""
+    """Holds the head's inputs, and keeps them in `cache`, rather than the logits, which are fifty times larger."""
 
     def __init__(
         self, graph: ir.Graph, sequences: Sequence[list[int]], title: str, display: Progress, cache: Entry | None = None
     ) -> None:
         *body, self._head = split_stages(graph)
-        self._inputs, self._lengths = body[-1].kept, [len(tokens) for tokens in sequences]
+        self._inputs = body[-1].kept
+        self._lengths = [len(tokens) for tokens in sequences]
 
         def run_body() -> bytes:
             states = [first_state(graph, tokens) for tokens in sequences]
@@ -36,7 +37,7 @@ class GraphLogits:
             self._states: list[State] = [{x: next(arrays) for x in self._inputs} for _ in sequences]
 
     def slabs(self) -> Iterator[tuple[int, int, NDArray[np.float32]]]:
-        """The number of a sequence, a position in it, and the logits of a run of tokens from there."""
+        """Yield the number of a sequence, a position in it, and the logits of a run of tokens from there."""
         head = StageRunner(self._head, hardware.usable_cpus())
         for number, (state, length) in enumerate(zip(self._states, self._lengths, strict=True)):
             step = length if self._head.attends else SLAB_TOKENS

@@ -1,4 +1,4 @@
-"""The edges of a canonical graph, which exporting and normalizing both write."""
+"""The inputs, outputs, attention and RoPE of a canonical graph, which every front end writes alike."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,9 +7,17 @@ import numpy as np
 import onnx_ir as ir
 
 from precast.compiler.graph.export_folder import PRODUCER
+from precast.quantize.session import IR_VERSION
 
-OPSET, IR_VERSION = 25, 12
+OPSET = 25
 FLOAT = ir.DataType.FLOAT
+
+
+def is_canonical(graph: ir.Graph) -> bool:
+    """Whether a graph attends as Precast's own export does. Lowering then names anything else that is wrong."""
+    attentions = [node for node in graph if (node.domain, node.op_type) == ("", "Attention")]
+    plain = ("q_num_heads" in x.attributes and len(x.inputs) > 5 and x.inputs[3] is None for x in attentions)
+    return bool(attentions) and all(plain) and all(value.name != "attention_mask" for value in graph.inputs)
 
 
 class CanonicalGraph:
@@ -23,12 +31,12 @@ class CanonicalGraph:
         self._sinusoids: dict[tuple[tuple[float, ...], float], list[ir.Value]] = {}
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        """Add one, under the tensor's name."""
+        """Add an initializer, under the tensor's name."""
         value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 
-    def sinusoids(self, frequencies: tuple[float, ...], gain: float) -> list[ir.Value]:
+    def sinusoids(self, frequencies: tuple[float, ...], attention_factor: float) -> list[ir.Value]:
         """Return RoPE's cosines and sines, each [batch, tokens, pairs]. Layers with the same RoPE share them."""
         name = f"rope.{len(self._sinusoids)}"
 
@@ -40,34 +48,38 @@ class CanonicalGraph:
         def constant(part: str, value: object, dtype: type = np.float32) -> ir.Value:
             return self.initializer(ir.Tensor(np.array(value, dtype), name=f"{name}.{part}"))
 
-        if (frequencies, gain) not in self._sinusoids:
+        if (frequencies, attention_factor) not in self._sinusoids:
             column = op("column", "Unsqueeze", self.positions, constant("axis", [-1], np.int64))
             angles = op("angles", "Mul", op("positions", "Cast", column, to=FLOAT), constant("inv_freq", frequencies))
             both = {"cos": op("cos", "Cos", angles), "sin": op("sin", "Sin", angles)}
-            if gain != 1:
-                factor = constant("gain", gain)
+            if attention_factor != 1:
+                factor = constant("attention_factor", attention_factor)
                 both = {part: op(f"{part}.scaled", "Mul", value, factor) for part, value in both.items()}
-            self._sinusoids[frequencies, gain] = list(both.values())
-        return self._sinusoids[frequencies, gain]
+            self._sinusoids[frequencies, attention_factor] = list(both.values())
+        return self._sinusoids[frequencies, attention_factor]
 
     def attention(
         self, name: str, layer: int, qkv: Sequence[ir.Value], head_dim: int, attributes: Mapping[str, Any]
     ) -> tuple[ir.Value, list[ir.Value]]:
-        """Causal attention and its past, which the graph takes as inputs. Its present becomes outputs."""
+        """Add causal attention, whose past and present join the graph's inputs and outputs. Return it and its past."""
 
         def cache(prefix: str, length: str) -> list[ir.Value]:
             shape = ["batch", attributes["kv_num_heads"], length, head_dim]
             return [ir.val(f"{prefix}.{layer}.{kind}", FLOAT, shape) for kind in ("key", "value")]
 
-        output, past, present = ir.val(name), cache("past_key_values", "past"), cache("present", "total")
+        output = ir.val(name)
+        past = cache("past_key_values", "past")
+        present = cache("present", "total")
         given = {key: value for key, value in {"is_causal": 1, **attributes}.items() if value is not None}
         self.graph.inputs.extend(past)
         self.graph.append(ir.node("Attention", [*qkv, None, *past], given, outputs=[output, *present], name=name))
         self.graph.outputs.extend(present)
         return output, past
 
-    def finish(self, logits: ir.Value, vocabulary: int) -> ir.Model:
-        """The model that ends in `logits`."""
-        logits.name, logits.dtype, logits.shape = "logits", FLOAT, ir.Shape(["batch", "tokens", vocabulary])
+    def finish(self, logits: ir.Value, vocab_size: int) -> ir.Model:
+        """Return the model that ends in `logits`."""
+        logits.name = "logits"
+        logits.dtype = FLOAT
+        logits.shape = ir.Shape(["batch", "tokens", vocab_size])
         self.graph.outputs.insert(0, logits)
         return self.model

@@ -1,4 +1,4 @@
-"""Settle how many positions a plan has, and cut the graph's tables to that."""
+"""Decide how many positions a plan has, and cut the graph's tables to that."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,9 @@ from precast.compiler.graph.onnx_file import lazy_tensor, tensor_of
 from precast.runtime.errors import ModelError, OptionError
 
 MAX_POSITIONS = 1 << 24  # RoPE takes a position as float32, which counts exactly up to here
-DEFAULT_KEY, LONGEST_KEY, ROPE_KEY = "max_context", "longest_context", "context_limited_by"
+DEFAULT_KEY = "max_context"
+LONGEST_KEY = "longest_context"
+ROPE_KEY = "context_limited_by"
 ROPE_LIMITS = {
     "longrope": " Past that, longrope changes the angles of every earlier token, whose keys are already cached. For a "
     "longer context, compile the model's checkpoint or GGUF file with that --max-context.",

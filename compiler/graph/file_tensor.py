@@ -29,10 +29,10 @@ class FileTensor:
 
     @property
     def nbytes(self) -> int:
-        return -(-math.prod(self.shape) * self.dtype.bitwidth // 8)
+        return math.ceil(math.prod(self.shape) * self.dtype.bitwidth / 8)
 
     def read(self) -> np.ndarray[Any, Any]:
-        """Its values, with types narrower than a byte unpacked."""
+        """Return the tensor's values, with types narrower than a byte unpacked."""
         raw = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
         if self.dtype.bitwidth < 8:
             return np.asarray(ir.PackedTensor(raw, self.dtype, shape=ir.Shape(self.shape)).numpy())

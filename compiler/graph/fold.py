@@ -1,8 +1,11 @@
 """Compute what depends on no input, so that an edited weight is still a weight."""
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
@@ -15,12 +18,12 @@ KEPT = ("Cast", "Transpose", "Identity", "DequantizeLinear")  # folding these wo
 
 
 def describe_node(node: ir.Node) -> str:
-    """For errors."""
+    """Name a node for an error message."""
     return f"{node.domain + '.' if node.domain else ''}{node.op_type} node '{node.name or node.outputs[0].name}'"
 
 
 def is_constant(value: ir.Value) -> bool:
-    """Whether it is an initializer, or a chain of `KEPT` nodes from initializers."""
+    """Whether a value is an initializer, or a chain of `KEPT` nodes from initializers."""
     if (node := value.producer()) is None:
         return value.const_value is not None
     return node.domain == "" and node.op_type in KEPT and all(is_constant(x) for x in node.inputs if x is not None)
@@ -39,7 +42,7 @@ def constant_shape(value: ir.Value) -> tuple[int, ...]:
 
 
 def evaluate(value: ir.Value) -> NDArray[Any]:
-    """A constant's value."""
+    """Compute a constant's value."""
     if (node := value.producer()) is not None:
         return _run(node)[value.index() or 0]
     assert value.const_value is not None
@@ -47,7 +50,7 @@ def evaluate(value: ir.Value) -> NDArray[Any]:
 
 
 def fold_constants(model: ir.Model) -> None:
-    """Replace each other node whose inputs are all constant with initializers, and drop what is then unused."""
+    """Replace each node of constants, other than `KEPT` ones, with initializers, and drop what is then unused."""
     graph = model.graph
     for value in list(graph.inputs):
         if value.const_value is not None:
@@ -65,11 +68,33 @@ def fold_constants(model: ir.Model) -> None:
     RemoveUnusedNodesPass()(model)
 
 
-def _run(node: ir.Node) -> list[NDArray[Any]]:
+def run_node(node: ir.Node, arrays: Mapping[ir.Value, NDArray[Any]]) -> list[NDArray[Any]]:
+    """Compute a node's outputs with ONNX's reference implementation, from its inputs and what its branches read."""
+    feeds = {str(x.name): array for x, array in arrays.items()}  # branches read by name
+    feeds |= {f"input{i}": arrays[x] for i, x in enumerate(node.inputs) if x is not None}
+    # A node with no inputs may hold a weight, which the cache would keep in memory.
+    make = _evaluator if node.inputs else _evaluator.__wrapped__
+    return [np.asarray(result) for result in make(*node_signature(node)).run(None, feeds)]
+
+
+def node_signature(node: ir.Node) -> tuple[bytes, int]:
+    """Return the node without its names, which makes one layer's the same as the next's, and its opset."""
+    inputs = ["" if x is None else f"input{i}" for i, x in enumerate(node.inputs)]
+    outputs = [f"output{i}" for i in range(len(node.outputs))]
+    attributes = map(ir.serde.serialize_attribute, node.attributes.values())
+    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain, input=inputs, output=outputs, attribute=attributes)
     assert node.graph is not None
-    feeds = {str(x.name): evaluate(x) for x in node.inputs if x is not None}
+    return proto.SerializeToString(), node.graph.opset_imports[""]
+
+
+@functools.lru_cache(maxsize=256)
+def _evaluator(node: bytes, opset: int) -> ReferenceEvaluator:
+    return ReferenceEvaluator(onnx.NodeProto.FromString(node), opsets={"": opset})
+
+
+def _run(node: ir.Node) -> list[NDArray[Any]]:
+    arrays = {x: evaluate(x) for x in node.inputs if x is not None}
     try:
-        results = ReferenceEvaluator(ir.to_proto(node), opsets=dict(node.graph.opset_imports)).run(None, feeds)
+        return run_node(node, arrays)
     except Exception as error:  # each operator's reference raises what NumPy does
         raise ModelError(f"{describe_node(node)} cannot be computed: {error}. Check the graph.") from error
-    return [np.asarray(result) for result in results]

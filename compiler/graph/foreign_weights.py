@@ -104,7 +104,8 @@ def read_dequantize_linear(node: ir.Node, transposed: bool) -> Weight | None:
 
 def convert(name: str, foreign: Weight, *, scale_each_output: bool) -> Conversion:
     """Regroup a quantized weight for the kernels. A table's rows are gathered, so it cannot `scale_each_output`."""
-    read_scales, read_zeros = foreign.scales, foreign.zeros
+    read_scales = foreign.scales
+    read_zeros = foreign.zeros
     assert read_scales is not None
     scales = read_scales().astype(np.float32)
     _require_convertible(name, foreign, scales)

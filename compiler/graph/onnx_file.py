@@ -23,18 +23,18 @@ DATA_ALIGNMENT = 64
 def lazy_tensor(
     name: str, dtype: ir.DataType, shape: tuple[int, ...], read: Callable[[], NDArray[Any]]
 ) -> ir.LazyTensor:
-    """A tensor that is read each time it is needed, and never kept."""
+    """Return a tensor that is read each time it is needed, and never kept."""
     return ir.LazyTensor(lambda: ir.Tensor(read(), dtype), dtype, ir.Shape(shape), name=name)
 
 
 def tensor_of(value: ir.Value) -> ir.TensorProtocol:
-    """An initializer's tensor."""
+    """Return an initializer's tensor."""
     assert value.const_value is not None
     return value.const_value
 
 
 def load_onnx(folder: ModelFolder, name: str) -> ir.Model:
-    """The model, with every external tensor checked to be there but none read."""
+    """Return the model, with every external tensor checked to be there but none read."""
     path = folder.file(name)
     try:
         model = ir.from_proto(onnx.load_model(path, format="protobuf", load_external_data=False))
@@ -77,7 +77,7 @@ def save_onnx(model: ir.Model, folder: Path, progress: Progress) -> None:
 
 
 def serialize(model: ir.Model, location: str, offsets: dict[ir.Value, int]) -> bytes:
-    """The model, with the initializers in `offsets` referring to the file `location` rather than held in it."""
+    """Serialize the model, with the initializers in `offsets` referring to the file `location` for their data."""
     tensors = {value: tensor_of(value) for value in offsets}
     try:
         for value, tensor in tensors.items():

@@ -1,4 +1,4 @@
-"""The one place that says how each weight's numbers are produced."""
+"""Quantize a graph's float weights, by RTN or with calibration, through the build cache."""
 
 import json
 import tempfile
@@ -25,7 +25,7 @@ from precast.quantize.graph import WeightSite, default_format, find_weights
 from precast.quantize.mixed_precision import Formats
 from precast.quantize.rtn import quantize_rtn
 from precast.quantize.sensitivity import measure_sensitivity, split_layers
-from precast.quantize.stages import StageError
+from precast.quantize.session import StageError
 from precast.quantize.store import WeightStore, decode_weight, encode_weight
 from precast.quantize.weight import Weight
 from precast.runtime.errors import ModelError
@@ -44,7 +44,7 @@ def default_formats(model: ir.Model, quant: str) -> Formats:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Text to fit the rounding to, the key of the model that it runs through, and a folder to work in."""
+    """Calibration text, the key of the model that it runs through, and a folder to work in."""
 
     sequences: Sequences
     model_key: str
@@ -55,7 +55,7 @@ class Calibration:
 def quantized(
     model: ir.Model, formats: Formats, display: Progress, calibration: Calibration | None = None
 ) -> Iterator[None]:
-    """Rewrite the graph. Its weights are rounded as the block reads them, or beforehand if there is `calibration`."""
+    """Rewrite the graph. Its weights are quantized as the block reads them, or beforehand if there is `calibration`."""
     with _rtn_quantizer(display) as rtn, ExitStack() as stack:
         makers: dict[WeightSite, Callable[[], Weight]] = {x: partial(rtn, x, formats[x]) for x in formats}
         if calibration:
@@ -83,16 +83,18 @@ def _calibrate(
     rtn: Quantizer,
     display: Progress,
 ) -> None:
-    """Fill `store`, and change the norms that calibration folds gains into. The cache gives all of that or none."""
-    weights, initializers = {site.name: site for site in formats}, model.graph.initializers
-    key = digest(calibration.model_key, calibration.sequences, {name: formats[x].name for name, x in weights.items()})
+    """Fill `store`, and change the norms that calibration folds scales into. The cache gives all or none."""
+    sites = {site.name: site for site in formats}
+    initializers = model.graph.initializers
+    key = digest(calibration.model_key, calibration.sequences, {name: formats[x].name for name, x in sites.items()})
     listed = Entry("calibration", key).read()
-    rounded_names, norms = msgspec.msgpack.decode(listed) if listed else ([], {})
-    for name in rounded_names:
+    names, norms = msgspec.msgpack.decode(listed) if listed else ([], {})
+    for name in names:
         if content := Entry("calibration", key, name).read():
-            store[weights[name]] = decode_weight(content)
-    display.count("calibration", reused=(whole := listed is not None and len(store) == len(rounded_names)))
-    if whole:
+            store[sites[name]] = decode_weight(content)
+    reused = listed is not None and len(store) == len(names)
+    display.count("calibration", reused=reused)
+    if reused:
         for name, content in norms.items():
             initializers[name].const_value = ir.Tensor(decode_weight(content).codes(), name=name)
         return
@@ -101,24 +103,25 @@ def _calibrate(
     calibrator = Calibrator(model.graph, formats, store, rtn, hardware.usable_cpus())
     with display.bar("Calibrating", len(calibrator.stages)) as bar:
         calibrator.run(calibration.sequences, bar.update)
-    for site, rounded in store.items():
-        Entry("calibration", key, site.name).write(encode_weight(rounded))
+    for site, weight in store.items():
+        Entry("calibration", key, site.name).write(encode_weight(weight))
     changed = {name: value for name, value in initializers.items() if value.const_value is not before[name]}
     norms = {name: encode_weight(Weight.of(FLOAT32, tensor_of(value).numpy())) for name, value in changed.items()}
     Entry("calibration", key).write(msgspec.msgpack.encode(([site.name for site in store], norms)))
 
 
 def measure_weights(model: Model, sequences: Sequences, display: Progress) -> dict[WeightSite, float]:
-    """The KL divergence that each float weight would add in the narrow format of a mix."""
+    """Return the KL divergence that each float weight would add in the narrow format of a mix."""
     graph = model.read()[0].graph
-    layers, weights = split_layers(graph), find_weights(graph)
+    layers = split_layers(graph)
+    sites = find_weights(graph)
 
     def measure() -> bytes:
         with _rtn_quantizer(display) as rtn, display.bar("Measuring sensitivity", len(layers)) as bar:
-            found = measure_sensitivity(layers, weights, sequences, rtn, hardware.usable_cpus(), bar.update)
+            found = measure_sensitivity(layers, sites, sequences, rtn, hardware.usable_cpus(), bar.update)
         return json.dumps({site.name: float(kld) for site, kld in found.items()}).encode()
 
-    by_name = {site.name: site for site in weights}
+    by_name = {site.name: site for site in sites}
     found = json.loads(Entry("sensitivity", model.key(), sequences).fetch(measure, display))
     return {by_name[name]: kld for name, kld in found.items()}
 

@@ -16,7 +16,7 @@ from precast.compiler.frontend.model import Model
 from precast.compiler.lower.program import read_program
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import find_source
-from precast.quantize.stages import read_constant
+from precast.quantize.constants import read_constant
 from precast.runtime import ModelError, OptionError
 from precast.runtime.plan.summary import summarize
 from precast.targets import ops

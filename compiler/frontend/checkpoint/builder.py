@@ -21,9 +21,11 @@ class GraphBuilder:
     """Values and nodes are named after the checkpoint's modules, for whoever reads or edits the graph."""
 
     def __init__(self, checkpoint: Checkpoint, context: ContextLimits, scheme: Scheme | None = None) -> None:
-        self.checkpoint, self._scheme = checkpoint, scheme
+        self.checkpoint = checkpoint
+        self._scheme = scheme
         self._canonical = CanonicalGraph()
-        self.tokens, self.positions = self._canonical.tokens, self._canonical.positions
+        self.tokens = self._canonical.tokens
+        self.positions = self._canonical.positions
         context.record(self._canonical.model)
         self._reordered: dict[tuple[ir.Value, bytes], ir.Value] = {}
 
@@ -32,10 +34,11 @@ class GraphBuilder:
         self._canonical.graph.append(ir.node(op_type, inputs, attributes, outputs=[output := ir.val(name)], name=name))
         return output
 
-    def top(self, name: str, x: ir.Value, count: int) -> tuple[ir.Value, ir.Value]:
-        """Each token's largest features, and their places."""
-        inputs, outputs = [x, self.constant(f"{name}.count", np.array([count], np.int64))], [name, f"{name}.places"]
-        self._canonical.graph.append(node := ir.node("TopK", inputs, outputs=list(map(ir.val, outputs)), name=name))
+    def top_k(self, name: str, x: ir.Value, k: int) -> tuple[ir.Value, ir.Value]:
+        """Return each token's `k` largest features, and their indices."""
+        inputs = [x, self.constant(f"{name}.k", np.array([k], np.int64))]
+        node = ir.node("TopK", inputs, outputs=[ir.val(name), ir.val(f"{name}.indices")], name=name)
+        self._canonical.graph.append(node)
         return node.outputs[0], node.outputs[1]
 
     def constant(self, name: str, array: np.ndarray[Any, Any]) -> ir.Value:
@@ -54,7 +57,7 @@ class GraphBuilder:
         return self.op(f"{x.name}.reshaped", "Reshape", x, shape)
 
     def vector(self, name: str, size: int, *, offset: float = 0.0) -> ir.Value:
-        """One of the checkpoint's vectors, as float32."""
+        """Add one of the checkpoint's vectors, as float32."""
         values = self.checkpoint.take(name, (size,)).read().astype(np.float32)
         return self.constant(name, values + np.float32(offset) if offset else values)
 
@@ -83,18 +86,22 @@ class GraphBuilder:
     def linear(
         self, module: str, x: ir.Value, inputs: int, outputs: int, *, bias: bool = False, by_input: bool = False
     ) -> ir.Value:
-        """A `torch.nn.Linear`."""
+        """Apply one of the checkpoint's `torch.nn.Linear` modules."""
         product = self.matmul(module, x, self.find(module, inputs, outputs, by_input=by_input))
         return self.op(f"{module}.biased", "Add", product, self.vector(f"{module}.bias", outputs)) if bias else product
 
     def fused_linear(
         self, module: str, x: ir.Value, inputs: int, sizes: Mapping[str, int], *, bias: bool, by_input: bool = False
     ) -> list[ir.Value]:
-        """A `Linear` whose outputs are several results end to end. Each gets a matrix of its own."""
-        outputs, results, start = sum(sizes.values()), [], 0
+        """Apply a `Linear` whose outputs are several results end to end. Each gets a matrix of its own."""
+        outputs = sum(sizes.values())
+        results = []
+        start = 0
         whole = self.find(module, inputs, outputs, by_input=by_input)
         for part, size in sizes.items():
-            name, kept, start = f"{module}.{part}", slice(start, start + size), start + size
+            name = f"{module}.{part}"
+            kept = slice(start, start + size)
+            start += size
             result = self.matmul(name, x, whole.take_outputs(kept))
             if bias:
                 own = self.checkpoint.take(f"{module}.bias", (outputs,)).read()[kept].astype(np.float32)
@@ -103,19 +110,19 @@ class GraphBuilder:
         return results
 
     def rotate(self, name: str, x: ir.Value, rope: Rope, heads: int, head_dim: int) -> ir.Value:
-        """Rotary position embedding."""
-        cos, sin = self._canonical.sinusoids(rope.frequencies, rope.gain)
-        partly = {"rotary_embedding_dim": turned} if (turned := 2 * len(rope.frequencies)) < head_dim else {}
+        """Apply RoPE to queries or keys."""
+        cos, sin = self._canonical.sinusoids(rope.frequencies, rope.attention_factor)
+        partly = {"rotary_embedding_dim": rotary_dim} if (rotary_dim := 2 * len(rope.frequencies)) < head_dim else {}
         return self.op(name, "RotaryEmbedding", x, cos, sin, num_heads=heads, **partly)
 
     def attention(self, name: str, layer: int, qkv: list[ir.Value], head_dim: int, **attributes: Any) -> ir.Value:
-        """Causal attention, with the layer's past as inputs of the graph and its present as outputs."""
+        """Add causal attention, with the layer's past as inputs of the graph and its present as outputs."""
         return self._canonical.attention(name, layer, qkv, head_dim, attributes)[0]
 
-    def finish(self, logits: ir.Value, vocabulary: int) -> ir.Model:
-        """The model that ends in `logits`."""
+    def finish(self, logits: ir.Value, vocab_size: int) -> ir.Model:
+        """Return the model that ends in `logits`."""
         self.checkpoint.require_all_used()
-        return self._canonical.finish(logits, vocabulary)
+        return self._canonical.finish(logits, vocab_size)
 
     def _quantized_matmul(self, module: str, x: ir.Value, foreign: Weight) -> ir.Value:
         """Multiply by a weight of the checkpoint's own, with a `Gather` before and a `Mul` after if it needs them."""

@@ -1,6 +1,5 @@
 """The tensors of a safetensors checkpoint, sharded or not."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
 from precast.compiler.graph.file_tensor import FileTensor
 from precast.compiler.source.folder import ModelFolder
@@ -42,7 +42,10 @@ class Checkpoint:
     """Hands out tensors by name, and notices any that the model never asked for."""
 
     def __init__(self, path: Path, tensors: Mapping[str, FileTensor], note: Callable[[str], object]) -> None:
-        self._path, self._tensors, self._unused, self.note = path, dict(tensors), set(tensors), note
+        self._path = path
+        self._tensors = dict(tensors)
+        self._unused = set(tensors)
+        self.note = note
 
     @classmethod
     def open(cls, folder: ModelFolder, note: Callable[[str], object] = lambda _: None) -> "Checkpoint":
@@ -70,7 +73,7 @@ class Checkpoint:
         return self._find(name).dtype
 
     def take(self, name: str, shape: tuple[int, ...], dtypes: tuple[ir.DataType, ...] = FLOATS) -> FileTensor:
-        """A tensor that the config says is there, with this shape."""
+        """Return a tensor that the config says is there with this shape, and mark it as used."""
         tensor = self._find(name)
         if tensor.shape != shape:
             raise ModelError(
@@ -86,20 +89,21 @@ class Checkpoint:
         return tensor
 
     def take_matrix(self, module: str, outputs: int, inputs: int, *, by_input: bool) -> FileTensor:
-        """A linear layer's weight, which is [inputs, outputs] if it is stored `by_input`."""
+        """Return a linear layer's weight, which is [inputs, outputs] if it is stored `by_input`."""
         return self.take(f"{module}.weight", (inputs, outputs) if by_input else (outputs, inputs))
 
     def take_blocks(
         self, name: str, shape: tuple[int, int], block: tuple[int, int], dtypes: tuple[ir.DataType, ...] = FLOATS
     ) -> Callable[[], NDArray[Any]]:
-        """A reader for one number to each block of a matrix, which gives them as [outputs, blocks in a row]."""
-        grid, stored = (-(-shape[0] // block[0]), -(-shape[1] // block[1])), self._find(name).shape
+        """Return a reader for one number to each block of a matrix, which gives them as [outputs, blocks in a row]."""
+        grid = (math.ceil(shape[0] / block[0]), math.ceil(shape[1] / block[1]))
+        stored = self._find(name).shape
         squeezed = grid[1] == 1 and len(stored) < 2 and math.prod(stored) == grid[0]
         tensor = self.take(name, stored if squeezed else grid, dtypes)
         return lambda: tensor.read().reshape(grid)[np.arange(shape[0]) // block[0]]
 
     def skip_activation_scales(self, module: str) -> None:
-        """They serve kernels that round activations or the cache to a fixed scale. Ours choose scales as they run."""
+        """Pass over static scales for activations and the KV cache, which Precast's kernels compute as they run."""
         own = [f"{module}.{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point")]
         cache = [f"{module.rpartition('.')[0]}.{part}_scale" for part in ("q", "k", "v", "kv")]
         if skipped := self._unused.intersection(own + cache):
@@ -107,7 +111,7 @@ class Checkpoint:
             self.note("The checkpoint's scales for activations and the KV cache are not used; its weights are kept.")
 
     def require_all_used(self) -> None:
-        """A tensor left over means that the model computes something that the export does not."""
+        """Refuse a tensor that is left over, since the model then computes something that the graph does not."""
         if unused := sorted(name for name in self._unused if self._could_change_logits(name)):
             raise ModelError(
                 f"The checkpoint has {len(unused)} tensors that config.json does not account for, such as {unused[0]}. "
@@ -127,7 +131,7 @@ class Checkpoint:
 
 
 def renamed(named: Mapping[str, Item], prefixes: Mapping[str, str]) -> dict[str, Item]:
-    """The items whose names start with one of the prefixes, with that prefix replaced."""
+    """Return the items whose names start with one of the prefixes, with that prefix replaced."""
     return {
         new + name.removeprefix(old): item
         for name, item in named.items()
@@ -137,25 +141,30 @@ def renamed(named: Mapping[str, Item], prefixes: Mapping[str, str]) -> dict[str,
 
 
 def read_shards(folder: ModelFolder) -> dict[str, FileTensor]:
-    """The tensors of all of a checkpoint's files."""
+    """Return the tensors of all of a checkpoint's files."""
     shards = [read_safetensors(folder.file(shard)) for shard in find_shards(folder)]
     return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 
 def read_safetensors(path: Path) -> dict[str, FileTensor]:
-    """The tensors that a file's header lists."""
+    """Return the tensors that a file's header lists, without reading any.
+
+    The library checks that they fill the rest of the file, in order and with no gaps, which gives their offsets.
+    `FileTensor` reads them, since the library's NumPy side has no FP8 and a mapped model would stay in memory.
+    """
     try:
-        with path.open("rb") as file:
-            header_size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(header_size, 100 << 20)))
-        tensors = {}
-        for name, entry in header.items():
-            if name != "__metadata__":
-                start, end = entry["data_offsets"]
-                tensors[name] = FileTensor(path, 8 + header_size + start, DTYPES[entry["dtype"]], tuple(entry["shape"]))
-                if start < 0 or tensors[name].nbytes != end - start:
-                    raise ValueError(f"{name} has the wrong length")
-        return tensors
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        cause = f"{path} is cut short or is not a safetensors file ({type(error).__name__})"
+        with safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            listed = {name: (part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()}
+    except SafetensorError as error:
+        cause = f"{path} is cut short or is not a safetensors file ({error})"
         raise ModelError(f"{cause}. Download or copy it again.") from error
+    tensors = {}
+    end = path.stat().st_size
+    for name, (dtype, shape) in reversed(listed.items()):
+        if dtype not in DTYPES:
+            cause = f"{name} in {path} is stored as {dtype}, which Precast does not read"
+            raise ModelError(f"{cause}. Use a bf16, f16 or f32 checkpoint.")
+        end -= math.prod(shape) * DTYPES[dtype].bitwidth // 8
+        tensors[name] = FileTensor(path, end, DTYPES[dtype], shape)
+    return dict(reversed(tensors.items()))

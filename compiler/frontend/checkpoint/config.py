@@ -63,20 +63,21 @@ DESCRIPTIVE = re.compile(
 
 
 class Config:
-    """Typed access that remembers which fields were read."""
+    """Gives typed access to a config's fields, and remembers which were read."""
 
     def __init__(self, fields: dict[str, Any], where: str = "config.json") -> None:
-        self._fields, self._where = dict(fields), where
+        self._fields = dict(fields)
+        self._where = where
         self._read: set[str] = set()
         self._sections: list[Config] = []
 
     def assume(self, **defaults: Any) -> None:
-        """A family's values for the fields that are absent. A null stays null."""
+        """Set a family's defaults for the fields that are absent. A null stays null."""
         self._read.update(defaults.keys() - self._fields.keys())
         self._fields = defaults | self._fields
 
     def ignore(self, *names: str) -> None:
-        """Fields that change nothing in this family."""
+        """Accept these fields, which change nothing in this family."""
         self._read.update(names)
 
     def alias(self, **other_names: str) -> None:
@@ -90,12 +91,12 @@ class Config:
         self._fields |= {name: None for name in names if self._fields.get(name) == 0}
 
     def section(self, name: str) -> "Config":
-        """A config within this one, whose unread fields count as this one's."""
+        """Return a config within this one, whose unread fields count as this one's."""
         self._sections.append(Config(self.require(name, dict), f"{self._where}'s {name}"))
         return self._sections[-1]
 
     def optional(self, name: str, kind: type[Value]) -> Value | None:
-        """A field, or None if it is absent or null. Numbers must be positive."""
+        """Return a field, or None if it is absent or null. Numbers must be positive."""
         self._read.add(name)
         value: Any = self._fields.get(name)
         largest = LIMITS.get(name, LARGEST.get(kind))
@@ -110,33 +111,33 @@ class Config:
         return value
 
     def get(self, name: str, default: Value) -> Value:
-        """A field of the default's type."""
+        """Return a field of the default's type, or the default."""
         value = self.optional(name, type(default))
         return default if value is None else value
 
     def require(self, name: str, kind: type[Value]) -> Value:
-        """A field that has no default."""
+        """Return a field that has no default."""
         if (value := self.optional(name, kind)) is None:
             raise ModelError(f"{self._where} has no {name}. Add it, or download the model again.")
         return value
 
     def count(self, name: str, default: int) -> int:
-        """A whole number that may be zero."""
+        """Return a whole number that may be zero."""
         self._read.add(name)
         return 0 if self._fields.get(name) == 0 else self.get(name, default)
 
     def group_size(self, default: int | None) -> int | None:
-        """A quantization scheme's `group_size`, where -1 stands for a whole row and becomes None."""
+        """Return a quantization scheme's `group_size`, where -1 stands for a whole row and becomes None."""
         return None if self._fields.get("group_size") == -1 else self.optional("group_size", int) or default
 
     def unsupported(self, name: str, advice: str = "Precast does not implement that") -> ModelError:
-        """The error for a field's value."""
+        """Return the error for a value of this field that Precast does not implement."""
         shown = repr(self._fields.get(name))
         shown = shown if len(shown) < 80 else f"{shown[:76]} ..."
         return ModelError(f"{self._where} sets {name} to {shown}: {advice}. See docs/models.md for what is supported.")
 
     def unread(self) -> list[str]:
-        """Fields that are set, that nothing has read, and that are not known to be harmless."""
+        """Return the fields that are set, that nothing has read, and that are not known to be harmless."""
         return [name for section in self._sections for name in section.unread()] + [
             name
             for name, value in self._fields.items()
@@ -146,7 +147,7 @@ class Config:
         ]
 
     def refuse_unimplemented(self) -> None:
-        """Call once the family has read all that it implements."""
+        """Refuse an unread field that changes the arithmetic. Call this once the family has read its fields."""
         for section in self._sections:
             section.refuse_unimplemented()
         for name in self.unread():

@@ -18,29 +18,29 @@ ACTIVATIONS = ("silu", "swish", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh")
 
 @dataclass(frozen=True, kw_only=True)
 class Description(ABC):
-    """A model less its weights."""
+    """A model's sizes and options, without its weights."""
 
-    vocabulary: int
+    vocab_size: int
     context: ContextLimits
-    layers: int
-    width: int
-    mlp_width: int
-    heads: int
-    epsilon: float
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    norm_eps: float
     activation: str
-    tied_head: bool
+    tie_word_embeddings: bool
     scheme: Scheme | None = None  # if the checkpoint is already quantized
 
     @abstractmethod
     def export(self, checkpoint: Checkpoint) -> ir.Model:
-        """The canonical graph."""
+        """Return the canonical graph of this model with the checkpoint's weights."""
 
     def for_context(self, max_context: int | None, note: Callable[[str], None]) -> "Description":
         """Return the model as a plan with this `--max-context` computes it."""
         return self
 
     def activate(self, graph: GraphBuilder, name: str, x: ir.Value) -> ir.Value:
-        """The MLP's activation function."""
+        """Apply the MLP's activation function."""
         if self.activation in ("silu", "swish"):
             return graph.op(name, "Mul", x, graph.op(f"{name}.sigmoid", "Sigmoid", x))
         if self.activation == "relu":
@@ -48,30 +48,30 @@ class Description(ABC):
         return graph.op(name, "Gelu", x, approximate="none" if self.activation == "gelu" else "tanh")
 
     def embedding(self, graph: GraphBuilder, name: str) -> ir.Value:
-        """The table of token embeddings, from the tensor `name`."""
-        if self.tied_head:
+        """Add the table of token embeddings, from the tensor `name`."""
+        if self.tie_word_embeddings:
             graph.checkpoint.tie_head(name)
-        return graph.matrix(name, (self.vocabulary, self.width))
+        return graph.matrix(name, (self.vocab_size, self.hidden_size))
 
     def head(self, graph: GraphBuilder, x: ir.Value, embedding: str, table: ir.Value) -> ir.Value:
-        """Each token's scores. `table` is the graph's value for the tensor named `embedding`."""
-        if self.tied_head and not self._has_its_own_head(graph.checkpoint, embedding):
+        """Return each token's logits. `table` is the graph's value for the tensor named `embedding`."""
+        if self.tie_word_embeddings and not self._has_its_own_head(graph.checkpoint, embedding):
             return graph.op("lm_head", "MatMul", x, graph.op("lm_head.weight", "Transpose", table, perm=[1, 0]))
-        return graph.linear("lm_head", x, self.width, self.vocabulary)
+        return graph.linear("lm_head", x, self.hidden_size, self.vocab_size)
 
     def _has_its_own_head(self, checkpoint: Checkpoint, embedding: str) -> bool:
-        """As in transformers, a stored head that differs from the embedding wins over the config."""
-        if self.scheme and self.scheme(checkpoint, "lm_head", self.vocabulary, self.width):
+        """Whether a head is stored that differs from the embedding. As in transformers, it wins over the config."""
+        if self.scheme and self.scheme(checkpoint, "lm_head", self.vocab_size, self.hidden_size):
             return True
         if "lm_head.weight" not in checkpoint:
             return False
-        shape = (self.vocabulary, self.width)
+        shape = (self.vocab_size, self.hidden_size)
         head, table = (checkpoint.take(name, shape).read() for name in ("lm_head.weight", embedding))
         return not np.array_equal(head.view(np.uint8), table.view(np.uint8))
 
 
 def read_activation(config: Config, field: str, default: str) -> str:
-    """One of `ACTIVATIONS`."""
+    """Return the activation that a field names, which must be one of `ACTIVATIONS`."""
     if (activation := config.get(field, default)) not in ACTIVATIONS:
         raise config.unsupported(field, f"the activations implemented are {', '.join(ACTIVATIONS)}")
     return activation

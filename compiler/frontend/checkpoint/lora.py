@@ -55,12 +55,13 @@ class MergedTensor(FileTensor):
     by_input: bool  # it is [inputs, outputs], as an embedding and GPT-2's layers are
 
     def __post_init__(self) -> None:
-        """Its parts have checked their own files."""
+        """Skip the check of the file's length, which each part has made for itself."""
 
     def read(self) -> NDArray[np.float32]:
         # BLAS adds in an order that depends on the CPU. On a grid this coarse, float64 sums are exact in any order.
         bits = (53 - (self.a.shape[0] - 1).bit_length()) // 2
-        a, b = _on_grid(self.a.read().T, bits).T, _on_grid(self.b.read(), bits)
+        a = _on_grid(self.a.read().T, bits).T
+        b = _on_grid(self.b.read(), bits)
         merged = self.base.read().astype(np.float32, copy=False)
         by_output = merged.T if self.by_input else merged
         for start in range(0, len(b), SLAB_ROWS):
@@ -91,12 +92,12 @@ class LoraCheckpoint(Checkpoint):
         note(f"The LoRA adapter is merged into {len(self._updates)} modules.")
 
     def vocab_size(self, default: int) -> int:
-        """An adapter that was trained with added tokens holds the whole of the larger embedding."""
+        """Return the vocabulary's size. An adapter that was trained with added tokens holds a larger embedding."""
         tables = [own.parts.get("weight") for own in self._updates.values() if own.module.endswith(EMBEDDINGS)]
         return next((table.shape[0] for table in tables if table and table.shape), default)
 
     def keep_only(self, prefixes: Mapping[str, str]) -> None:
-        """The updates of the parts that are dropped go too. Any other that has none of the prefixes stays."""
+        """Also forget the updates of the parts that are dropped. Any other update stays, so that it is noticed."""
         parts = {
             name.removeprefix("model.").partition(".")[0] for name in self._tensors if not name.startswith((*prefixes,))
         }
@@ -110,7 +111,7 @@ class LoraCheckpoint(Checkpoint):
         self._updates = {module[:-1]: update for module, update in (renamed(updates, prefixes) | others).items()}
 
     def tie_head(self, embedding: str) -> None:
-        """peft adapts the embedding and the head apart, so each gets a name. If they end up equal, they stay tied."""
+        """Give the embedding and the head a name each, since peft adapts them apart. If equal, they stay tied."""
         super().tie_head(embedding)
         table, head = (self._updates.get(name.removesuffix(".weight")) for name in (embedding, HEAD))
         if not (head or (table and not self._config.ensure_weight_tying)):
@@ -154,7 +155,8 @@ class LoraCheckpoint(Checkpoint):
         return self._merge(tensor, update, by_input=by_input)
 
     def _merge(self, base: FileTensor, update: Update, *, by_input: bool) -> MergedTensor:
-        config, is_embedding = self._config, "lora_embedding_A" in update.parts
+        config = self._config
+        is_embedding = "lora_embedding_A" in update.parts
         if not config.targets(update.module):
             raise ModelError(
                 f"{ADAPTER_WEIGHTS} has factors for {update.module}, which {ADAPTER_CONFIG} does not target. "
@@ -191,7 +193,7 @@ class LoraCheckpoint(Checkpoint):
 
 
 def read_adapter(folder: ModelFolder) -> LoraConfig:
-    """The config of a folder's adapter, which must be one that can be merged."""
+    """Return the config of a folder's adapter, which must be one that can be merged."""
     config = read_lora_config(folder.read_json(ADAPTER_CONFIG))
     if not folder.has(ADAPTER_WEIGHTS):
         raise pickled_adapter(folder.path)
@@ -199,7 +201,7 @@ def read_adapter(folder: ModelFolder) -> LoraConfig:
 
 
 def _on_grid(matrix: NDArray[Any], bits: int) -> NDArray[np.float64]:
-    """Each row rounded to fixed point, with that many bits for its largest value."""
+    """Round each row to fixed point, with that many bits for its largest value."""
     wide = matrix.astype(np.float64)
     shift = bits - np.frexp(np.abs(wide).max(axis=1, keepdims=True))[1]
     return np.asarray(np.ldexp(np.rint(np.ldexp(wide, shift)), -shift))

@@ -13,8 +13,8 @@ from precast.compiler.source.folder import ModelFolder
 
 
 def export_checkpoint(description: Description, folder: ModelFolder, note: Callable[[str], object]) -> ir.Model:
-    """The graph of the folder's weights, with its adapter merged in if it has one."""
+    """Return the graph of the folder's weights, with its adapter merged in if it has one."""
     if not has_adapter(folder):
         return description.export(Checkpoint.open(folder, note))
     checkpoint = LoraCheckpoint(folder, note)
-    return replace(description, vocabulary=checkpoint.vocab_size(description.vocabulary)).export(checkpoint)
+    return replace(description, vocab_size=checkpoint.vocab_size(description.vocab_size)).export(checkpoint)

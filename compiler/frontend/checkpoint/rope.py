@@ -11,7 +11,7 @@ from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.graph.context import MAX_POSITIONS, ContextLimits
 
 Frequencies = NDArray[np.float64]
-_Scaled = tuple[Frequencies, float]  # and the gain
+_Scaled = tuple[Frequencies, float]  # and the attention factor
 ORIGINAL = "original_max_position_embeddings"
 SETTINGS = (ORIGINAL, "factor", "attention_factor", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow")
 SETTINGS_OF_OTHER_ENGINES = ("attn_factor", "extrapolation_factor", "finetuned")
@@ -20,11 +20,11 @@ SETTINGS_OF_OTHER_ENGINES = ("attn_factor", "extrapolation_factor", "finetuned")
 
 @dataclass(frozen=True)
 class Rope:
-    """The angle that each pair of features turns by for each position, and a gain on both."""
+    """The angle that each pair of features turns by for each position, and a factor on its cosine and sine."""
 
     frequencies: tuple[float, ...]
     context: ContextLimits
-    gain: float = 1.0
+    attention_factor: float = 1.0
     long: "Rope | None" = None  # longrope's other factors, for a plan that is asked to go past `context`
 
 
@@ -36,13 +36,14 @@ class _Unscaled:
 
 
 def read_rope(config: Config, dim: int, context: int) -> Rope:
-    """The rope of a model that has only one, over `dim` features of each head."""
+    """Read the RoPE of a model that has only one, over `dim` features of each head."""
     return rope_from(rope_settings(config), dim, context)
 
 
 def rope_settings(config: Config) -> Config:
-    """Takes transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
-    modern, legacy = config.get("rope_parameters", {}), config.get("rope_scaling", {})
+    """Return RoPE's settings, from transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
+    modern = config.get("rope_parameters", {})
+    legacy = config.get("rope_scaling", {})
     fields = {name: value for name, value in (legacy or modern).items() if value is not None}
     fields.setdefault("rope_theta", config.get("rope_theta", 10000.0))
     if modern.get("rope_theta") not in (None, fields["rope_theta"]):
@@ -54,8 +55,9 @@ def rope_settings(config: Config) -> Config:
 
 
 def rope_from(settings: Config, dim: int, context: int, aliases: Mapping[str, str] | None = None) -> Rope:
-    """`aliases` are a family's own names for rope types."""
-    theta, old_spelling = settings.require("rope_theta", float), settings.optional("type", str)
+    """Compute the RoPE that settings describe. `aliases` are a family's own names for RoPE types."""
+    theta = settings.require("rope_theta", float)
+    old_spelling = settings.optional("type", str)
     named = settings.optional("rope_type", str) or old_spelling or "default"
     if (kind := (aliases or {}).get(named, named)) not in _SCALINGS:
         field = "type" if named == old_spelling else "rope_type"
@@ -64,14 +66,16 @@ def rope_from(settings: Config, dim: int, context: int, aliases: Mapping[str, st
         raise settings.unsupported("rope_theta", "it should be above 1")
     limits = context_limits(settings, context)
     unscaled = _Unscaled(_base_frequencies(theta, dim), theta, context)
-    frequencies, gain = _SCALINGS[kind](settings, unscaled)
+    frequencies, attention_factor = _SCALINGS[kind](settings, unscaled)
     settings.ignore(*SETTINGS, *SETTINGS_OF_OTHER_ENGINES)
     if unread := settings.unread():
         raise settings.unsupported(unread[0])
     if kind != "longrope":
-        return Rope(tuple(frequencies.tolist()), limits, gain)
-    long = Rope(tuple(_slowed(settings, unscaled, "long_factor").tolist()), ContextLimits(context, context), gain)
-    return Rope(tuple(frequencies.tolist()), limits, gain, long if limits.longest < context else None)
+        return Rope(tuple(frequencies.tolist()), limits, attention_factor)
+    long = Rope(
+        tuple(_divided(settings, unscaled, "long_factor").tolist()), ContextLimits(context, context), attention_factor
+    )
+    return Rope(tuple(frequencies.tolist()), limits, attention_factor, long if limits.longest < context else None)
 
 
 def context_limits(settings: Config, stated: int) -> ContextLimits:
@@ -90,13 +94,14 @@ def context_limits(settings: Config, stated: int) -> ContextLimits:
 
 def _has_short_factors(settings: Config, stated: int) -> bool:
     """Whether longrope switches factors at its original length. A lone token is not rotated, so 1 is no switch."""
-    short, long = settings.optional("short_factor", list), settings.optional("long_factor", list)
+    short = settings.optional("short_factor", list)
+    long = settings.optional("long_factor", list)
     kind = settings.optional("rope_type", str) or settings.optional("type", str)
     return kind in ("longrope", "su", "yarn") and short != long and settings.get(ORIGINAL, stated) > 1
 
 
 def _base_frequencies(theta: float, dim: int) -> Frequencies:
-    """Each step is rounded to float32, as in training: a million positions on, a last bit is 0.06 radians."""
+    """Compute frequencies in float32 steps, as training does: a million positions on, a last bit is 0.06 radians."""
 
     def rounded(values: Frequencies) -> Frequencies:
         return values.astype(np.float32).astype(np.float64)
@@ -109,7 +114,7 @@ def _default(settings: Config, rope: _Unscaled) -> _Scaled:
 
 
 def _dynamic(settings: Config, rope: _Unscaled) -> _Scaled:
-    """This scaling starts only past the model's context, which a plan never exceeds."""
+    """Return the unscaled frequencies: dynamic scaling starts past the model's context, where no plan goes."""
     settings.require("factor", float)
     return _default(settings, rope)
 
@@ -125,34 +130,41 @@ def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Freque
 
 
 def _llama3(settings: Config, rope: _Unscaled) -> _Scaled:
-    low, high = settings.require("low_freq_factor", float), settings.require("high_freq_factor", float)
+    low = settings.require("low_freq_factor", float)
+    high = settings.require("high_freq_factor", float)
     turns = settings.get(ORIGINAL, rope.context) * rope.frequencies / (2 * math.pi)
     return _blend(rope.frequencies, settings.require("factor", float), (turns - low) / max(high - low, 1e-9)), 1.0
 
 
 def _yarn(settings: Config, rope: _Unscaled) -> _Scaled:
     settings.unset_zeros("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
-    original, pairs = settings.get(ORIGINAL, rope.context), len(rope.frequencies)
+    original = settings.get(ORIGINAL, rope.context)
+    pairs = len(rope.frequencies)
     factor = settings.get("factor", rope.context / original)
 
-    def pair_that_turns(times: float) -> float:
-        return pairs * math.log(original / (2 * math.pi * times)) / math.log(rope.theta)
+    def correction_dim(rotations: float) -> float:
+        return pairs * math.log(original / (2 * math.pi * rotations)) / math.log(rope.theta)
 
-    def gain_for(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
+    def mscale_for(mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
-    first, last = pair_that_turns(settings.get("beta_fast", 32.0)), pair_that_turns(settings.get("beta_slow", 1.0))
+    first = correction_dim(settings.get("beta_fast", 32.0))
+    last = correction_dim(settings.get("beta_slow", 1.0))
     if settings.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * pairs - 1)
     kept = 1 - (np.arange(pairs) - first) / ((last - first) or 0.001)
-    some, every = settings.optional("mscale", float), settings.optional("mscale_all_dim", float)
-    gain = gain_for(some) / gain_for(every) if some and every else gain_for(1)
-    return _blend(rope.frequencies, factor, kept), settings.get("attention_factor", gain)
+    mscale = settings.optional("mscale", float)
+    mscale_all_dim = settings.optional("mscale_all_dim", float)
+    attention_factor = mscale_for(mscale) / mscale_for(mscale_all_dim) if mscale and mscale_all_dim else mscale_for(1)
+    return _blend(rope.frequencies, factor, kept), settings.get("attention_factor", attention_factor)
 
 
-def _slowed(settings: Config, rope: _Unscaled, name: str) -> Frequencies:
-    factors, pairs = settings.require(name, list), len(rope.frequencies)
+def _divided(settings: Config, rope: _Unscaled, name: str) -> Frequencies:
+    factors = settings.require(name, list)
+    pairs = len(rope.frequencies)
     if len(factors) != pairs or not all(type(x) in (int, float) and 1e-30 < x < 1e30 for x in factors):
         raise settings.unsupported(name, f"it should be {pairs} positive numbers")
     return rope.frequencies / np.array(factors, np.float64)
@@ -161,9 +173,10 @@ def _slowed(settings: Config, rope: _Unscaled, name: str) -> Frequencies:
 def _longrope(settings: Config, rope: _Unscaled) -> _Scaled:
     original = settings.get(ORIGINAL, rope.context)
     growth = max(settings.get("factor", rope.context / original), 1)
-    gain = settings.get("attention_factor", math.sqrt(1 + math.log(growth) / math.log(max(original, 2))))
-    long, short = _slowed(settings, rope, "long_factor"), _slowed(settings, rope, "short_factor")
-    return short if _has_short_factors(settings, rope.context) else long, gain
+    attention_factor = settings.get("attention_factor", math.sqrt(1 + math.log(growth) / math.log(max(original, 2))))
+    long = _divided(settings, rope, "long_factor")
+    short = _divided(settings, rope, "short_factor")
+    return short if _has_short_factors(settings, rope.context) else long, attention_factor
 
 
 _SCALINGS: dict[str, Callable[[Config, _Unscaled], _Scaled]] = {

@@ -16,7 +16,8 @@ Tensors = dict[str, GgufTensor]
 EMBEDDING = "token_embd.weight"
 ROPE_DIVISORS = "rope_freqs.weight"  # one for each frequency, which is how Llama 3's scaling is kept
 HARMLESS = ("vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length")
-ROUTER, EXPERT_MATRICES = "ffn_gate_inp", ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
+ROUTER = "ffn_gate_inp"
+EXPERT_MATRICES = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 MODULES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -40,12 +41,13 @@ class Architecture:
     describe: Callable[[Config, Tensors], Fields]
     modules: Mapping[str, str] = field(default_factory=dict)  # where their names differ from `MODULES`
     interleaved: bool = False  # q and k have each pair that rope turns side by side
-    norm_excess: float = 0
+    norm_offset: float = 0
 
 
 def as_checkpoint(header: Header) -> tuple[Fields, Tensors]:
-    """The config and the tensors that transformers would have."""
-    name, tensors = header.metadata.get("general.architecture"), dict(header.tensors)
+    """Return the config and the tensors that transformers would have."""
+    name = header.metadata.get("general.architecture")
+    tensors = dict(header.tensors)
     if (kind := header.metadata.get("general.type", "model")) != "model" or not tensors:
         what = f"a GGUF file of the type '{kind}'" if tensors else "a GGUF file with no weights"
         raise ModelError(f"{header.path} is {what}. Name the file that holds the whole language model.")
@@ -61,9 +63,8 @@ def as_checkpoint(header: Header) -> tuple[Fields, Tensors]:
     config |= architecture.describe(settings, tensors)
     if not settings.get("attention.causal", True):
         raise settings.unsupported("attention.causal", "only a causal model generates text")
-    for key in settings.unread():
-        if key not in HARMLESS:
-            raise settings.unsupported(key)
+    if unread := [key for key in settings.unread() if key not in HARMLESS]:
+        raise settings.unsupported(unread[0])
     return config, {_rename(key, architecture): _restore(key, x, architecture, config) for key, x in tensors.items()}
 
 
@@ -75,18 +76,19 @@ def _rename(name: str, architecture: Architecture) -> str:
 def _restore(name: str, tensor: GgufTensor, architecture: Architecture, config: Fields) -> GgufTensor:
     if architecture.interleaved and re.search(r"\.attn_[qk]\.", name):
         return replace(tensor, interleaved_head=config["head_dim"])
-    return replace(tensor, excess=architecture.norm_excess) if name.endswith("norm.weight") else tensor
+    return replace(tensor, added=architecture.norm_offset) if name.endswith("norm.weight") else tensor
 
 
 def _decoder(settings: Config, model_type: str, *, partial_rope: bool = False) -> Fields:
-    width, heads = settings.require("embedding_length", int), settings.require("attention.head_count", int)
-    head_dim = settings.get("attention.key_length", width // heads)
+    hidden_size = settings.require("embedding_length", int)
+    heads = settings.require("attention.head_count", int)
+    head_dim = settings.get("attention.key_length", hidden_size // heads)
     for key in ("attention.value_length", *(() if partial_rope else ("rope.dimension_count",))):
         if settings.get(key, head_dim) != head_dim:
             raise settings.unsupported(key, f"it must be the size of a head, {head_dim}")
     return {
         "model_type": model_type,
-        "hidden_size": width,
+        "hidden_size": hidden_size,
         "intermediate_size": settings.require("feed_forward_length", int),
         "num_hidden_layers": settings.require("block_count", int),
         "num_attention_heads": heads,
@@ -120,7 +122,7 @@ def _biases(tensors: Tensors) -> Fields:
 
 
 def _experts(settings: Config, tensors: Tensors) -> Fields:
-    """A file stacks each matrix of all experts in one tensor."""
+    """Return the MoE's fields, and split each tensor that stacks all the experts into one for each."""
     experts = settings.require("expert_count", int)
     for name in [name for name in tensors if re.fullmatch(r"blk\.\d+\.\w+_exps\.weight", name)]:
         if tensors[name].shape[0] != experts:
@@ -169,7 +171,7 @@ def _qwen3_moe(settings: Config, tensors: Tensors) -> Fields:
 
 
 def _gemma(settings: Config, model_type: str, layers_of_27b: int) -> Fields:
-    """The scale of attention is not recorded. The 27B models have their own, and llama.cpp too knows them by depth."""
+    """Return Gemma's fields. A file omits the 27B models' scale of attention, so they are known by their depth."""
     fields = _decoder(settings, model_type)
     is_27b = fields["num_hidden_layers"] == layers_of_27b
     scalar = fields["hidden_size"] // fields["num_attention_heads"] if is_27b else fields["head_dim"]
@@ -199,8 +201,8 @@ def _phi3(settings: Config, tensors: Tensors) -> Fields:
         if (tensor := tensors.pop(f"rope_factors_{length}.weight", None))
     }
     if factors:
-        gain = settings.get("rope.scaling.attn_factor", 1.0)
-        fields["rope_scaling"] = {"rope_type": "longrope", "attention_factor": gain, **factors}
+        attention_factor = settings.get("rope.scaling.attn_factor", 1.0)
+        fields["rope_scaling"] = {"rope_type": "longrope", "attention_factor": attention_factor, **factors}
     return fields | {
         "partial_rotary_factor": settings.get("rope.dimension_count", fields["head_dim"]) / fields["head_dim"],
         "original_max_position_embeddings": settings.optional("rope.scaling.original_context_length", int),
@@ -240,8 +242,8 @@ ARCHITECTURES = {
     "qwen2": Architecture(_qwen2),
     "qwen3": Architecture(_qwen3),
     "qwen3moe": Architecture(_qwen3_moe),
-    "gemma2": Architecture(_gemma2, _GEMMA_MODULES, norm_excess=1),
-    "gemma3": Architecture(_gemma3, _GEMMA_MODULES, norm_excess=1),
+    "gemma2": Architecture(_gemma2, _GEMMA_MODULES, norm_offset=1),
+    "gemma3": Architecture(_gemma3, _GEMMA_MODULES, norm_offset=1),
     "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}),
     "gpt2": Architecture(_gpt2, _GPT2_MODULES),
 }

@@ -21,7 +21,7 @@ from precast.runtime.errors import ModelError
 
 
 def read_gguf(source: Source, display: Progress, max_context: int | None) -> ir.Model:
-    """Matrices that a format of ours holds exactly come quantized. The rest are float, for `--quant` to round."""
+    """Return the file's graph. A matrix stays quantized if a format holds it exactly, and is otherwise float."""
     header = read_header(source.folder)
     config, tensors = as_checkpoint(header)
     divisors = tensors.pop(ROPE_DIVISORS, None)
@@ -31,9 +31,9 @@ def read_gguf(source: Source, display: Progress, max_context: int | None) -> ir.
         described = described.for_context(max_context, display.note)
         if divisors:
             described = _slow_rope(described, divisors)
-        if isinstance(described, Decoder) and described.mixture:  # each family names its experts in its own way
-            mixture = replace(described.mixture, module="mlp", router=ROUTER, matrices=EXPERT_MATRICES, stacked=None)
-            described = replace(described, mixture=mixture)
+        if isinstance(described, Decoder) and described.moe:  # each family names its experts in its own way
+            moe = replace(described.moe, module="mlp", router=ROUTER, matrices=EXPERT_MATRICES, stacked=None)
+            described = replace(described, moe=moe)
         model = described.export(checkpoint)
     except ModelError as error:  # the families' remedies are for a config.json, which a user could correct
         cause = str(error).split(". ")[0].replace("config.json", "its metadata")

@@ -27,7 +27,7 @@ CONVERT = "Convert the model again with llama.cpp's convert_hf_to_gguf.py, or co
 
 @dataclass(frozen=True)
 class Header:
-    """That of a split model has the first part's metadata, and the tensors of all parts."""
+    """A GGUF file's header. A split model's has the first part's metadata, and the tensors of all parts."""
 
     path: Path
     metadata: dict[str, Any]
@@ -35,7 +35,7 @@ class Header:
 
 
 def read_header(folder: ModelFolder) -> Header:
-    """Of the folder's GGUF file. Every tensor is checked to be there, and none is read."""
+    """Read the header of the folder's GGUF file. Every tensor is checked to be there, and none is read."""
     assert folder.gguf_file is not None
     first, *others = (_read_part(folder.file(name)) for name in split_parts(folder.gguf_file))
     if (count := first.metadata.get("split.count") or 1) != 1 + len(others):
@@ -85,7 +85,8 @@ def _parse(path: Path, cursor: "_Cursor") -> Header:
 
 class _Cursor:
     def __init__(self, content: mmap.mmap) -> None:
-        self._content, self.offset = content, 0
+        self._content = content
+        self.offset = 0
         self._values = 0
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
@@ -120,7 +121,8 @@ class _Cursor:
         return list(np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist())
 
     def _take(self, size: int) -> bytes:
-        start, self.offset = self.offset, self.offset + size
+        start = self.offset
+        self.offset = self.offset + size
         if self.offset > len(self._content):
             raise ValueError("past the end of the file, or of any real header")
         return self._content[start : self.offset]

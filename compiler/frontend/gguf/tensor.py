@@ -26,11 +26,11 @@ SLAB_ROWS = 1024  # unpacked at a time
 
 @dataclass(frozen=True)
 class GgufTensor(FileTensor):
-    """`dtype` is that of what `read` gives: float32, for a quantized type."""
+    """A tensor in a GGUF file. `dtype` is the type that `read` returns, which is float32 if it is quantized."""
 
     type: Type
     interleaved_head: int | None = None  # the rows of each head of this size alternate between its two halves
-    excess: float = 0  # what the converter added to each value
+    added: float = 0  # what the converter added to each value
     transposed: bool = False  # `shape` is the reverse of the file's
 
     @property
@@ -39,16 +39,16 @@ class GgufTensor(FileTensor):
         return math.prod(self.shape) // weights_in_block * bytes_in_block
 
     def unstack(self) -> list["GgufTensor"]:
-        """The tensors along its first axis."""
+        """Return the tensors along its first axis."""
         step = self.nbytes // self.shape[0]
         return [replace(self, offset=self.offset + i * step, shape=self.shape[1:]) for i in range(self.shape[0])]
 
     def by_input(self) -> "GgufTensor":
-        """As GPT-2's checkpoints have a float matrix. A `Scheme` gives any model's as [outputs, inputs]."""
+        """Return a float matrix as [inputs, outputs], like GPT-2's checkpoints. A `Scheme` needs no such change."""
         return self if self.type in EXACT_TYPES else replace(self, shape=self.shape[::-1], transposed=True)
 
     def read(self) -> NDArray[Any]:
-        """Its values as the checkpoint had them."""
+        """Return the values as the checkpoint had them."""
         if self.transposed:
             return replace(self, shape=self.shape[::-1], transposed=False).read().T
         if self.type in FLOAT_TYPES:
@@ -59,7 +59,7 @@ class GgufTensor(FileTensor):
             except NotImplementedError:
                 cause = f"{self.path} has {self.type.name} tensors, which the gguf package cannot unpack"
                 raise ModelError(f"{cause}. {OTHER_QUANTIZATION}") from None
-        return values - self.excess if self.excess else values
+        return values - self.added if self.added else values
 
     def as_weight(self) -> Weight:
         """Return a matrix of one of `EXACT_TYPES` with its own codes and scales, without reading it."""

@@ -28,18 +28,20 @@ END_TOKENS = {
 
 
 @dataclass(frozen=True)
-class Splitting:
+class PreTokenizer:
     """How byte-level BPE cuts a text into words, which a file gives only as a name."""
 
     pattern: str | None = None  # None is GPT-2's
-    lone_digits: bool = False
-    whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would give
-    composed: bool = False  # the text is first put in Unicode's form NFC
-    starts: bool = False  # with the start token, unless the file says otherwise
+    individual_digits: bool = False
+    ignore_merges: bool = False  # a word that is in the vocabulary is one token, whatever the merges would give
+    nfc: bool = False  # the text is first put in Unicode's form NFC
+    add_bos: bool = False  # a text starts with the BOS token, unless the file says otherwise
 
 
-_CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORDS = (_CONTRACTION, _LEAD + r"\p{L}+")
 _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 
@@ -49,21 +51,22 @@ def _pattern(*words: str, digits: str = "", after_signs: str = "") -> str:
     return "|".join([*words, r"\p{N}" + digits, signs, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])
 
 
-SPLITTINGS = {
-    "gpt-2": Splitting(),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), Splitting(lone_digits=True)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting(_pattern(*_WORDS), composed=True)),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), Splitting(_pattern(*_WORDS, digits="{1,3}"))),
+PRE_TOKENIZERS = {
+    "gpt-2": PreTokenizer(),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), PreTokenizer(individual_digits=True)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer(_pattern(*_WORDS), nfc=True)),
+    **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer(_pattern(*_WORDS, digits="{1,3}"))),
     **dict.fromkeys(
-        ("llama-bpe", "llama3", "llama-v3"), Splitting(_pattern(*_WORDS, digits="{1,3}"), whole_words=True, starts=True)
+        ("llama-bpe", "llama3", "llama-v3"),
+        PreTokenizer(_pattern(*_WORDS, digits="{1,3}"), ignore_merges=True, add_bos=True),
     ),
-    "tekken": Splitting(_pattern(*_CASED_WORDS, after_signs="/"), whole_words=True, starts=True),
-    "gpt-4o": Splitting(_pattern(*(f"{x}{_CONTRACTION}?" for x in _CASED_WORDS), digits="{1,3}", after_signs="/")),
+    "tekken": PreTokenizer(_pattern(*_CASED_WORDS, after_signs="/"), ignore_merges=True, add_bos=True),
+    "gpt-4o": PreTokenizer(_pattern(*(f"{x}{_CONTRACTION}?" for x in _CASED_WORDS), digits="{1,3}", after_signs="/")),
 }
 
 
 def tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
-    """The text files beside the GGUF file win over its own, but only if their tokenizer.json has its vocabulary."""
+    """Return the tokenizer's files. Those beside the GGUF file win, if their tokenizer.json has its vocabulary."""
     vocabulary = _Vocabulary(read_header(folder))
     names = [name for name in FILES if folder.has(name)] if folder.has("tokenizer.json") else []
     files = {name: folder.file(name).read_bytes() for name in names}
@@ -83,7 +86,8 @@ def tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
 
 class _Vocabulary:
     def __init__(self, header: Header) -> None:
-        self._path, self._metadata = header.path, header.metadata
+        self._path = header.path
+        self._metadata = header.metadata
         self._tokens: list[str] = self._list("tokens", str)
         self._types: list[int] = self._list("token_type", int) or [TokenType.NORMAL] * len(self._tokens)
         if len(self._types) != len(self._tokens):
@@ -119,7 +123,7 @@ class _Vocabulary:
         return all(agrees(i, *typed) for i, typed in enumerate(zip(self._tokens, self._given_types, strict=True)))
 
     def config(self) -> dict[str, Any]:
-        """tokenizer_config.json."""
+        """Return the content of tokenizer_config.json."""
         named = {key: self._tokens[i] for role, key in NAMED.items() if (i := self._id(role)) is not None}
         prefix = "tokenizer.chat_template"
         templates = [
@@ -131,7 +135,7 @@ class _Vocabulary:
         return {"tokenizer_class": "PreTrainedTokenizerFast", **named, "chat_template": template}
 
     def generation(self) -> dict[str, Any]:
-        """generation_config.json."""
+        """Return the content of generation_config.json."""
         ends = self._ends | {i for role in END_ROLES if (i := self._id(role)) is not None}
         renamed = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
         stored = {name: self._metadata.get(f"general.sampling.{renamed.get(name, name)}") for name in MODEL_DEFAULTS}
@@ -139,43 +143,48 @@ class _Vocabulary:
         return {"eos_token_id": sorted(ends), **sampling, "do_sample": bool(sampling.keys() - {"repetition_penalty"})}
 
     def definition(self) -> dict[str, Any]:
-        """tokenizer.json."""
-        kind, name = self._get("model"), self._get("pre")
+        """Return the content of tokenizer.json."""
+        kind = self._get("model")
+        name = self._get("pre")
         if kind == "llama" and self._tokens:
             return self._sentencepiece()
         if kind != "gpt2" or not self._tokens:
             cause = f"a tokenizer of the kind '{kind}', which Precast does not read" if self._tokens else "no tokenizer"
         elif name in (None, "default"):
             cause = "no name for its pre-tokenizer, and a guess would cut text into the wrong tokens"
-        elif str(name) not in SPLITTINGS:
+        elif str(name) not in PRE_TOKENIZERS:
             cause = f"the pre-tokenizer '{name}', which Precast does not know"
         else:
-            return self._byte_level(SPLITTINGS[name])
+            return self._byte_level(PRE_TOKENIZERS[name])
         stranger = (self._path.parent / "tokenizer.json").exists()
         raise ModelError(
             f"{self._path} has {cause}. Put the original model's tokenizer.json beside it"
             + (": the one there has another vocabulary." if stranger else ".")
         )
 
-    def _byte_level(self, splitting: Splitting) -> dict[str, Any]:
+    def _byte_level(self, pre_tokenizer: PreTokenizer) -> dict[str, Any]:
         merges = [merge.split(" ") for merge in self._list("merges", str)]
         if not merges:
             raise self._damaged("merges")
         spelling = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-        steps: list[dict[str, Any]] = [{"type": "Digits", "individual_digits": True}] if splitting.lone_digits else []
-        if splitting.pattern:
-            pattern = {"Regex": splitting.pattern}
+        steps: list[dict[str, Any]] = (
+            [{"type": "Digits", "individual_digits": True}] if pre_tokenizer.individual_digits else []
+        )
+        if pre_tokenizer.pattern:
+            pattern = {"Regex": pre_tokenizer.pattern}
             steps.append({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False})
-        steps.append({**spelling, "use_regex": not splitting.pattern})
+        steps.append({**spelling, "use_regex": not pre_tokenizer.pattern})
         return {
-            **self._common(self._tokens, splitting.starts, merges=merges, ignore_merges=splitting.whole_words),
-            "normalizer": {"type": "NFC"} if splitting.composed else None,
+            **self._common(
+                self._tokens, pre_tokenizer.add_bos, merges=merges, ignore_merges=pre_tokenizer.ignore_merges
+            ),
+            "normalizer": {"type": "NFC"} if pre_tokenizer.nfc else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
             "decoder": {**spelling, "use_regex": True},
         }
 
     def _sentencepiece(self) -> dict[str, Any]:
-        """A file lists no merges: any two pieces that spell a third may merge, the best-scored third first."""
+        """Derive the merges, which a file omits: any two pieces that spell a third, the best-scored third first."""
         scores = self._list("scores", float) or [0.0] * len(self._tokens)
         if len(scores) != len(self._tokens):
             raise self._damaged("scores")
@@ -206,7 +215,7 @@ class _Vocabulary:
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
 
-    def _common(self, tokens: list[str], starts: bool, **model: Any) -> dict[str, Any]:
+    def _common(self, tokens: list[str], add_bos: bool, **model: Any) -> dict[str, Any]:
         ids: dict[str, int] = {}
         for i, text in enumerate(tokens):
             if self._types[i] != TokenType.UNUSED:  # those only pad the vocabulary to the embedding's size
@@ -220,11 +229,11 @@ class _Vocabulary:
         return {
             "version": "1.0",
             "added_tokens": added,
-            "post_processor": self._start_marker(tokens) if self._get("add_bos_token", starts) else None,
+            "post_processor": self._bos_processor(tokens) if self._get("add_bos_token", add_bos) else None,
             "model": {"type": "BPE", "vocab": ids, **model},
         }
 
-    def _start_marker(self, tokens: list[str]) -> dict[str, Any]:
+    def _bos_processor(self, tokens: list[str]) -> dict[str, Any]:
         if (start := self._id("bos")) is None:
             raise self._damaged("bos_token_id")
         text = tokens[start]

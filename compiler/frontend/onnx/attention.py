@@ -15,7 +15,7 @@ from precast.compiler.frontend.onnx.rotary import Rotation, cached_table, requir
 from precast.compiler.frontend.onnx.view import MixedTokensError, View
 from precast.runtime.errors import ModelError
 
-HIDDEN = -9e3  # exporters mask a score by adding -10,000 or less
+MASKED = -9e3  # exporters mask a score by adding -10,000 or less
 
 
 @dataclass(frozen=True)
@@ -29,20 +29,21 @@ class Scoring:
     window: int = -1  # earlier keys that a query sees, or all if negative, as in `left_window_size`
 
     def visible(self, match: Match, probe: Probe) -> NDArray[np.bool_]:
-        """[..., queries, keys]."""
+        """Return which keys each query sees, as [..., queries, keys]."""
         visible = _band(probe, self.window) if self.causal else np.ones_like(_band(probe, -1))
         for value, passes in self.masks:
             match.require(value not in probe.activations, "its mask should not depend on the tokens")
             mask = probe.value(value)
-            visible = visible & (mask == passes if mask.dtype == bool else mask > HIDDEN)
+            visible = visible & (mask == passes if mask.dtype == bool else mask > MASKED)
         return visible
 
 
 def from_primitives(graph: Rewriter, match: Match) -> View | None:
-    """Weights times values. The pattern has found the softmax, and this goes on back to the queries and keys."""
+    """Rewrite a softmax times values as attention, by following the softmax back to the queries and keys."""
     scores, scoring = _read_scoring(graph, match["scores"])
     product = next(find(("MatMul", "queries", "keys"), scores), None)
-    softmax, rank = match["Softmax"].producer(), len(graph.probe.shape(scores))
+    softmax = match["Softmax"].producer()
+    rank = len(graph.probe.shape(scores))
     if product is None or softmax is None or softmax.attributes.get_int("axis", -1) not in (-1, 3) or rank != 4:
         return None
     operands = []
@@ -56,7 +57,7 @@ def from_primitives(graph: Rewriter, match: Match) -> View | None:
 
 
 def from_standard(graph: Rewriter, match: Match) -> View:
-    """ONNX's `Attention`, as `torch.onnx.export` writes it from opset 23."""
+    """Rewrite ONNX's `Attention`, as `torch.onnx.export` writes it from opset 23."""
     scoring = _read_masks(graph, match, _standard_scoring(match))
     qkv = [graph.view(match[name]) for name in ("queries", "keys", "values")]
     if flat := qkv[0].labels.ndim == 3:
@@ -67,7 +68,7 @@ def from_standard(graph: Rewriter, match: Match) -> View:
 
 
 def from_multi_head(graph: Rewriter, match: Match) -> View:
-    """ONNX Runtime's `MultiHeadAttention`, which its builder writes where it cannot write the grouped one."""
+    """Rewrite ONNX Runtime's `MultiHeadAttention`, which its builder writes where it cannot write the grouped one."""
     match.require(not (match.optional(3) or match.optional(4)), "it should have no bias and no padding mask")
     masks = ((mask, True),) if (mask := match.optional(5)) else ()
     causal = bool(match.attribute("unidirectional", 0))
@@ -78,8 +79,9 @@ def from_multi_head(graph: Rewriter, match: Match) -> View:
 
 
 def from_grouped(graph: Rewriter, match: Match) -> View:
-    """ONNX Runtime's `GroupQueryAttention`, which may take its three inputs as one and rotate them too."""
-    heads, kv_heads = match.attribute("num_heads"), match.attribute("kv_num_heads")
+    """Rewrite ONNX Runtime's `GroupQueryAttention`, which may take its three inputs as one and rotate them too."""
+    heads = match.attribute("num_heads")
+    kv_heads = match.attribute("kv_num_heads")
     match.require(not any(match.node.inputs[10:]), "it has a bias, a sink, a norm or a quantized cache")
     if (key := match.optional(1)) and (value := match.optional(2)):
         qkv = [
@@ -102,7 +104,7 @@ def from_grouped(graph: Rewriter, match: Match) -> View:
 
 
 def append_to_past(graph: Rewriter, match: Match) -> View | None:
-    """A `Concat` that starts with an input of the graph. A traced cache puts an empty tensor before it."""
+    """Rewrite a `Concat` of a past and new keys or values. A traced cache puts an empty tensor before it."""
     parts = [x for x in match.node.inputs if x and graph.is_activation(x)]
     if len(parts) != 2 or not (past := _past_behind(graph, parts[0])):
         return None
@@ -110,7 +112,7 @@ def append_to_past(graph: Rewriter, match: Match) -> View | None:
 
 
 def without_past(graph: Rewriter) -> ModelError:
-    """The error for a graph with no cache. Its first mask tells an encoder from a decoder that was exported so."""
+    """Return the error for a graph with no KV cache. Its first mask tells an encoder from a decoder."""
     causal = False
     for node in graph.interface.nodes:
         match = Match(node.outputs[0], node, {})
@@ -135,7 +137,7 @@ def without_past(graph: Rewriter) -> ModelError:
 
 
 def _read_scoring(graph: Rewriter, scores: ir.Value) -> tuple[ir.Value, Scoring]:
-    """From the input of a softmax, the product that it starts from and what is done to that."""
+    """Return the product that a softmax's input starts from, and what is done to that product."""
     scoring = Scoring()
     while step := _step_back(graph, scores, scoring):
         scores, scoring = step
@@ -165,16 +167,19 @@ def _append(graph: Rewriter, past: ir.Value | None, new: View) -> View:
 
 
 def _attend(graph: Rewriter, match: Match, inputs: list[View], scoring: Scoring, past_at: tuple[int, ...] = ()) -> View:
-    """Inputs and result are [1, heads, tokens, head size], and keys and values may have their heads repeated.
+    """Write attention. Inputs and result are [1, heads, tokens, head_dim]; keys and values may repeat their heads.
 
     An operator that can append to a past itself takes it as the inputs numbered `past_at`.
     """
     queries, keys, values = inputs
     if past_at:
         keys, values = (_append(graph, match.optional(i), x) for i, x in zip(past_at, (keys, values), strict=True))
-    pasts, writer, probe = [x.past for x in (keys, values) if x.past], graph.writer, graph.probe
+    pasts = [x.past for x in (keys, values) if x.past]
+    writer = graph.writer
+    probe = graph.probe
     match.require(len({*pasts} - writer.pasts.keys()) == 2, "its keys and values should each have a past of their own")
-    qkv, tokens = [], np.arange(probe.count)
+    qkv = []
+    tokens = np.arange(probe.count)
     for x in (queries, keys, values):
         match.require(x.labels.ndim == 4 and x.labels.shape[2] == len(tokens), "it should attend over every token")
         features = x.labels[0] - tokens[:, None] * x.source.width  # [heads, tokens, head size]
@@ -196,10 +201,10 @@ def _attend(graph: Rewriter, match: Match, inputs: list[View], scoring: Scoring,
 
 
 def _read_masks(graph: Rewriter, match: Match, scoring: Scoring) -> Scoring:
-    """The last token of the context shows how many keys a query sees."""
+    """Return the scoring with its masks read as a window: the keys that the context's last token sees."""
     seen = int(scoring.visible(match, graph.last_probe)[..., -1, :].sum(axis=-1).max())
     for mask in (graph.probe.value(value) for value, _ in scoring.masks):
-        plain = mask.dtype == bool or not mask[mask > HIDDEN].any()
+        plain = mask.dtype == bool or not mask[mask > MASKED].any()
         match.require(plain, "its scores have a bias, such as ALiBi's, which the kernels do not add")
     window = seen - 1 if seen < graph.context else -1
     for probe in (graph.probe, graph.last_probe):
@@ -214,7 +219,7 @@ def _band(probe: Probe, window: int) -> NDArray[np.bool_]:
 
 
 def _step_back(graph: Rewriter, value: ir.Value, scoring: Scoring) -> tuple[ir.Value, Scoring] | None:
-    """The scores before the node that gives `value`, and the scoring with that node in it."""
+    """Return the scores before the node that gives `value`, and the scoring with that node in it."""
     for pattern, step in _STEPS.items():
         for match in find(pattern, value):
             if [name for name in ("x", "by", "fill") if graph.is_activation(match.bound.get(name))] == ["x"]:
@@ -226,7 +231,7 @@ def _step_back(graph: Rewriter, value: ir.Value, scoring: Scoring) -> tuple[ir.V
 
 def _masked(passes: bool) -> Callable[[Scoring, Match, float | None], Scoring | None]:
     def step(scoring: Scoring, match: Match, fill: float | None) -> Scoring | None:
-        hides = "fill" not in match.bound or (fill is not None and fill <= HIDDEN)
+        hides = "fill" not in match.bound or (fill is not None and fill <= MASKED)
         return replace(scoring, masks=(*scoring.masks, (match["by"], passes))) if hides else None
 
     return step

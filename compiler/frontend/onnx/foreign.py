@@ -16,6 +16,7 @@ from precast.compiler.frontend.onnx.rewriter import Rewriter
 from precast.compiler.frontend.onnx.rules import PROJECTIONS, RULES
 from precast.compiler.frontend.onnx.view import Arrangement, MixedTokensError
 from precast.compiler.frontend.onnx.writer import Writer
+from precast.compiler.graph.canonical import is_canonical
 from precast.compiler.graph.context import ContextLimits, choose_context, limit_context
 from precast.compiler.graph.fold import fold_constants
 from precast.compiler.progress import Progress
@@ -23,17 +24,19 @@ from precast.compiler.source.find import GENAI_CONFIG
 from precast.compiler.source.folder import ModelFolder
 from precast.runtime.errors import ModelError
 
-EXACT, ROUNDED = 5e-3, 5e-2  # how far logits may differ, and how far if scales or tables are rounded to 16 bits
+TOLERANCE = 5e-3  # how far logits may differ, as a share of their spread
+TOLERANCE_16_BIT = 5e-2  # the same, if scales or tables are rounded to 16 bits
 
 
 def normalize(model: ir.Model, folder: ModelFolder, max_context: int | None, display: Progress) -> ir.Model:
-    """The canonical graph, which is `model` itself if that is one already."""
+    """Return the canonical graph, which is `model` itself if that is one already."""
     if model.functions:
         InlinePass()(model)
     fold_constants(model)
     if is_canonical(model.graph):
         return model
-    original, stated = read_interface(model.graph), _stated_context(model, folder)
+    original = read_interface(model.graph)
+    stated = _stated_context(model, folder)
     display.say("Normalizing")
     graph = Rewriter(original, RULES, choose_context(stated, max_context))
     canonical = _rewrite(graph)
@@ -46,19 +49,12 @@ def normalize(model: ir.Model, folder: ModelFolder, max_context: int | None, dis
         return json.dumps(measure_difference(original, canonical.graph, graph.writer.pasts, context, display)).encode()
 
     difference = json.loads(Entry("references", "normalized", folder.describe(), context).fetch(compare, display))
-    if not difference <= (ROUNDED if rounded else EXACT):
+    if not difference <= (TOLERANCE_16_BIT if rounded else TOLERANCE):
         raise ModelError(
             "Precast misread the graph: in ONNX Runtime, the logits of its rewrite differ from the original's by "
             f"{difference:.1%}. Compile the model's checkpoint, or a file from an exporter that docs/onnx.md lists."
         )
     return canonical
-
-
-def is_canonical(graph: ir.Graph) -> bool:
-    """Whether it attends as Precast's own export does. Whatever else is wrong with it is then for lowering to name."""
-    attentions = [node for node in graph if (node.domain, node.op_type) == ("", "Attention")]
-    plain = ("q_num_heads" in x.attributes and len(x.inputs) > 5 and x.inputs[3] is None for x in attentions)
-    return bool(attentions) and all(plain) and all(value.name != "attention_mask" for value in graph.inputs)
 
 
 def _rewrite(graph: Rewriter) -> ir.Model:
@@ -68,7 +64,8 @@ def _rewrite(graph: Rewriter) -> ir.Model:
     for node in original.nodes:  # no pattern spans a projection, so starting from each keeps the recursion shallow
         if node.op_type in PROJECTIONS and [*map(graph.is_activation, node.inputs[:2])] == [True, False]:
             graph.view(node.outputs[0])
-    logits, writer = graph.view(original.logits), graph.writer
+    logits = graph.view(original.logits)
+    writer = graph.writer
     with suppress(MixedTokensError):
         rows = Arrangement(logits, logits.labels.shape[-1])
         if rows.runs == 1 and original.logits.name != "hidden_states" and writer.pasts.keys() == {*original.pasts}:
@@ -80,7 +77,7 @@ def _rewrite(graph: Rewriter) -> ir.Model:
 
 
 def _stated_context(model: ir.Model, folder: ModelFolder) -> ContextLimits | None:
-    """Masks and angles that are computed go on for ever, so only the files beside the graph can say."""
+    """Return the context that the metadata or the files beside the graph state. Computed masks have no end."""
     if limits := ContextLimits.from_metadata(model.metadata_props):
         return limits
     config, genai = (folder.read_json(x) if folder.has(x) else {} for x in ("config.json", GENAI_CONFIG))
@@ -97,7 +94,7 @@ def _has_float16(original: Interface) -> bool:
 
 
 def _note_weights(writer: Writer, display: Progress) -> bool:
-    """Whether any were rounded."""
+    """Tell the user what became of the quantized weights, and return whether any scales were rounded."""
     quantized = [matrix for matrix in writer.matrices if matrix.weight.format.is_quantized]
     if quantized:
         display.note("The graph's quantized weights are not quantized again, whatever --quant is.")

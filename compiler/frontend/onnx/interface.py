@@ -30,7 +30,7 @@ _KNOWN_OBSTACLES = {
 
 @dataclass(frozen=True)
 class Interface:
-    """Inputs other than the past are known by name, since nothing else tells a mask from positions."""
+    """A decoder's inputs and logits. All but the past are known by name: nothing else tells a mask from positions."""
 
     tokens: ir.Value
     pasts: tuple[ir.Value, ...]
@@ -45,14 +45,14 @@ class Interface:
         return _fixed_size(self.tokens, 1)
 
     def settings_for(self, past: int, count: int) -> Arrays:
-        """For `count` tokens that follow `past` others."""
+        """Return the mask, the positions and the like for `count` tokens that follow `past` others."""
         return {x: np.asarray(_SETTINGS[str(x.name)][1](past, count), numpy_type(x)) for x in self.settings}
 
 
 def read_interface(graph: ir.Graph) -> Interface:
-    """Refuse a graph that could not be called as a decoder."""
+    """Return a graph's interface, or refuse a graph that could not be called as a decoder."""
     named = {str(value.name): value for value in graph.inputs}
-    for name in sorted(named.keys() & _KNOWN_OBSTACLES):
+    if name := min(named.keys() & _KNOWN_OBSTACLES, default=None):
         raise ModelError(f"The graph has an input {name}, so it {_KNOWN_OBSTACLES[name]}.")
     if (tokens := named.pop("input_ids", None)) is None:
         raise ModelError(
@@ -74,7 +74,8 @@ def read_interface(graph: ir.Graph) -> Interface:
                 "axis dynamic (dynamic_shapes or dynamic_axes, in torch.onnx.export)."
             )
     logits = next((value for value in graph.outputs if value.name == "logits"), graph.outputs[0])
-    nodes, activations = needed_nodes(graph, logits), {tokens, *pasts}
+    nodes = needed_nodes(graph, logits)
+    activations = {tokens, *pasts}
     for node in nodes:
         if node.op_type not in ("Shape", "Size") and activations.intersection(inputs_of(node)):
             activations.update(node.outputs)
@@ -82,8 +83,9 @@ def read_interface(graph: ir.Graph) -> Interface:
 
 
 def needed_nodes(graph: ir.Graph, result: ir.Value) -> tuple[ir.Node, ...]:
-    """Those that `result` depends on, in order."""
-    needed, nodes = {result}, []
+    """Return the nodes that `result` depends on, in order."""
+    needed = {result}
+    nodes = []
     for node in reversed(graph):
         if needed.intersection(node.outputs):
             needed.update(inputs_of(node))
@@ -92,7 +94,7 @@ def needed_nodes(graph: ir.Graph, result: ir.Value) -> tuple[ir.Node, ...]:
 
 
 def inputs_of(node: ir.Node) -> Iterator[ir.Value]:
-    """With the values that its branches take from around it."""
+    """Yield a node's inputs, and the values that its branches take from around it."""
     yield from filter(None, node.inputs)
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:
@@ -100,13 +102,13 @@ def inputs_of(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def numpy_type(value: ir.Value) -> np.dtype[Any]:
-    """Of an input of the graph."""
+    """Return the NumPy type of an input of the graph."""
     assert value.dtype is not None
     return value.dtype.numpy()
 
 
 def past_shape(value: ir.Value, length: int) -> tuple[int, ...]:
-    """Of an input of the graph, for one sequence. A size that is left open is taken as 1."""
+    """Return the shape of a past input for one sequence of `length`. A size that is left open is taken as 1."""
     return 1, _fixed_size(value, 1) or 1, length, _fixed_size(value, 3) or 1
 
 

@@ -30,11 +30,11 @@ class Match:
         return self.bound[name]
 
     def optional(self, number: int) -> ir.Value | None:
-        """An input of the last node, or None if it is left out."""
+        """Return an input of the pattern's last node, or None if it is left out."""
         return self.node.inputs[number] if number < len(self.node.inputs) else None
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """Of the last node."""
+        """Return an attribute of the pattern's last node, or `default`."""
         return self.node.attributes[name].value if name in self.node.attributes else default
 
     def require(self, condition: object, reason: str) -> None:
@@ -44,7 +44,7 @@ class Match:
 
 
 def find(pattern: Pattern, value: ir.Value) -> Iterator[Match]:
-    """Each way in which the pattern ends at `value`."""
+    """Yield each way in which the pattern ends at `value`."""
     value = uncast(value)
     if node := value.producer():
         yield from (Match(value, node, bound) for bound in _bind(pattern, value, {}))

@@ -13,10 +13,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx.reference import ReferenceEvaluator
 
 from precast.compiler.frontend.onnx.interface import Arrays, Interface, inputs_of, past_shape
-from precast.compiler.graph.fold import describe_node, evaluate, is_constant
+from precast.compiler.graph.fold import describe_node, evaluate, is_constant, node_signature, run_node
 from precast.runtime.errors import ModelError
 
 Shape = tuple[int, ...]
@@ -25,20 +24,23 @@ LONGEST_SHAPE = 8  # values no larger may be shapes, axes or bounds, which shape
 
 
 def unsupported(node: ir.Node, reason: str) -> ModelError:
-    """The error for a node that has no canonical form."""
+    """Return the error for a node that has no canonical form."""
     return ModelError(f"Cannot normalize {describe_node(node)}: {reason}. docs/onnx.md lists what Precast takes.")
 
 
 class Probe:
-    """`count` tokens of one sequence, after `past` others. Nothing is worked out until it is asked for."""
+    """A call with `count` tokens of one sequence, after `past` others. Nothing is computed until it is asked for."""
 
     def __init__(self, interface: Interface, past: int, count: int) -> None:
-        self.past, self.count, self.activations = past, count, interface.activations
+        self.past = past
+        self.count = count
+        self.activations = interface.activations
         self._values = interface.settings_for(past, count)
         shapes = {x: array.shape for x, array in self._values.items()} | {interface.tokens: (1, count)}
         shapes |= {value: past_shape(value, past) for value in interface.pasts}
         self._types = {value: (int(value.dtype or 0), shape) for value, shape in shapes.items()}
-        self._pasts, self._waiting = interface.pasts, iter(interface.nodes)
+        self._pasts = interface.pasts
+        self._waiting = iter(interface.nodes)
 
     @property
     def positions(self) -> NDArray[np.int64]:
@@ -48,7 +50,7 @@ class Probe:
         return self._type(value)[1]
 
     def value(self, value: ir.Value) -> NDArray[Any]:
-        """Of anything but an activation."""
+        """Compute a value that does not depend on the tokens."""
         if is_constant(value):
             return evaluate(value)
         if value not in self._values:
@@ -58,19 +60,17 @@ class Probe:
         return self._values[value]
 
     def run(self, node: ir.Node, given: Arrays) -> Arrays:
-        """A node's outputs, with `given` standing in for its activations."""
+        """Compute a node's outputs, with `given` standing in for its activations."""
         if node.op_type in ("Shape", "Size"):
             given = {x: np.broadcast_to(False, self.shape(x)) for x in inputs_of(node)}
         arrays = {x: given[x] if x in given else self.value(x) for x in inputs_of(node)}
-        feeds = {str(x.name): array for x, array in arrays.items()}  # branches read by name
-        feeds |= {f"input{i}": arrays[x] for i, x in enumerate(node.inputs) if x is not None}
         try:
             with np.errstate(all="ignore"):
-                results = _evaluator(*_signature(node)).run(None, feeds)
+                results = run_node(node, arrays)
         except Exception as error:  # each operator's reference raises what NumPy does
             length = self.past + self.count
             raise unsupported(node, f"it cannot be computed for {length:,} tokens ({error})") from error
-        return dict(zip(node.outputs, map(np.asarray, results), strict=False))
+        return dict(zip(node.outputs, results, strict=False))
 
     def _type(self, value: ir.Value) -> Typed:
         if (tensor := value.const_value) is not None:
@@ -81,7 +81,7 @@ class Probe:
         return self._types[value]
 
     def _infer(self, node: ir.Node) -> Sequence[Typed]:
-        """Without computing a mask, whose size is the square of the context."""
+        """Infer the types of a node's outputs without computing a mask, whose size is the square of the context."""
         types = [x and self._type(x) for x in node.inputs]
         if node.op_type == "Concat" and node.inputs[0] in self._pasts and (new := types[-1]) and len(new[1]) == 4:
             types[0] = new[0], (*new[1][:2], self.past, new[1][3])  # the graph may leave the past's other sizes open
@@ -89,7 +89,7 @@ class Probe:
             return [rule(node, *types)] * len(node.outputs)
         small = [x and self._small(x) for x in node.inputs]
         try:
-            return _infer_standard(*_signature(node), tuple(types), tuple(small))
+            return _infer_standard(*node_signature(node), tuple(types), tuple(small))
         except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             if node.outputs[0] in self.activations:
                 known = not node.domain and onnx.defs.has(node.op_type)
@@ -102,21 +102,6 @@ class Probe:
         if value in self.activations or len(shape) > 1 or math.prod(shape) > LONGEST_SHAPE:
             return None
         return bytes(onnx.numpy_helper.from_array(self.value(value)).SerializeToString())
-
-
-def _signature(node: ir.Node) -> tuple[bytes, int]:
-    """The node without its names, which makes one layer's the same as the next's, and its opset."""
-    inputs = ["" if x is None else f"input{i}" for i, x in enumerate(node.inputs)]
-    outputs = [f"output{i}" for i in range(len(node.outputs))]
-    attributes = map(ir.serde.serialize_attribute, node.attributes.values())
-    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain, input=inputs, output=outputs, attribute=attributes)
-    assert node.graph is not None
-    return proto.SerializeToString(), node.graph.opset_imports[""]
-
-
-@functools.lru_cache(maxsize=256)
-def _evaluator(node: bytes, opset: int) -> ReferenceEvaluator:
-    return ReferenceEvaluator(onnx.NodeProto.FromString(node), opsets={"": opset})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -151,7 +136,8 @@ def _embedding_shape(node: ir.Node, table: Typed, tokens: Typed, scales: Typed, 
 
 
 def _attention_shape(node: ir.Node, query: Typed, key: Typed | None, *rest: Typed | None) -> Typed:
-    heads, kv_heads = node.attributes["num_heads"].as_int(), node.attributes["kv_num_heads"].as_int()
+    heads = node.attributes["num_heads"].as_int()
+    kv_heads = node.attributes["kv_num_heads"].as_int()
     *leading, width = query[1]
     return query[0], (*leading, width if key else width * heads // (heads + 2 * kv_heads))
 
@@ -164,4 +150,4 @@ _OTHER_SHAPES: dict[str, Callable[..., Typed]] = {
     "GatherBlockQuantized": _embedding_shape,
     "GroupQueryAttention": _attention_shape,
 }
-"""For ONNX Runtime's own operators, which `onnx` has no schemas for."""
+"""The output types of ONNX Runtime's own operators, which `onnx` has no schemas for."""

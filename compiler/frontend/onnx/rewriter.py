@@ -17,7 +17,7 @@ from precast.compiler.frontend.onnx.writer import Writer
 from precast.runtime.errors import ModelError, OptionError, PrecastError
 
 Rule = Callable[["Rewriter", Match], View | None]
-"""Gives None if the match is not what it is for after all."""
+"""Rewrites a match, or returns None if the match turns out not to be what the rule is for."""
 
 COUNT = 3  # tokens in the probe
 MOVES = ("Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze")
@@ -28,7 +28,9 @@ class Rewriter:
     """Works back from a value that is asked for, by the first rule whose pattern ends there."""
 
     def __init__(self, interface: Interface, rules: Sequence[tuple[Pattern, Rule]], context: int | None) -> None:
-        self.interface, self.writer, self._context = interface, Writer(), context
+        self.interface = interface
+        self.writer = Writer()
+        self._context = context
         self.probe = Probe(interface, 0, interface.length or COUNT)
         self._views = {interface.tokens: View(self.writer.tokens, np.arange(COUNT)[None])}
         self._tables: dict[bytes, NDArray[np.float32]] = {}
@@ -39,7 +41,7 @@ class Rewriter:
 
     @property
     def context(self) -> int:
-        """How far masks and tables have to be right."""
+        """The number of positions over which masks and tables have to be right."""
         if self._context is None:
             raise OptionError(
                 "The graph does not say how long its context is. Put its config.json beside it, or give --max-context.",
@@ -49,23 +51,24 @@ class Rewriter:
 
     @cached_property
     def last_probe(self) -> Probe:
-        """The last token of the context. Some graphs take only one token at a time once they have a past."""
+        """A call with the context's last token. Some graphs take only one token at a time once they have a past."""
         return Probe(self.interface, self.context - 1, 1)
 
     @cached_property
     def whole_probe(self) -> Probe:
-        """The whole context at once."""
+        """A call with the whole context at once."""
         return Probe(self.interface, 0, self.context)
 
     def is_activation(self, value: ir.Value | None) -> bool:
         return value in self.interface.activations
 
     def view(self, value: ir.Value) -> View:
-        """What an activation has become."""
+        """Return what an activation has become, rewriting it first if need be."""
         if (value := uncast(value)) not in self._views:
             if (node := value.producer()) is None or not self.is_activation(value):
                 raise ModelError(f"The graph uses {value.name} as no decoder would. docs/onnx.md lists what it may do.")
-            outer, self.writer.origin = self.writer.origin, str(node.name or value.name)
+            outer = self.writer.origin
+            self.writer.origin = str(node.name or value.name)
             try:
                 self._views[value] = self._rewrite(node, value)
             except MixedTokensError:
@@ -78,19 +81,19 @@ class Rewriter:
         return self._views[value]
 
     def features(self, arrangement: Arrangement, view: View) -> Features:
-        """A view as a canonical value, in that order."""
+        """Return a view as a canonical value, with its features in the arrangement's order."""
         if view.source is self.writer.tokens:
             raise ModelError(f"The graph computes with input_ids at '{self.writer.origin}'. It may only embed them.")
         return self.writer.select(view.source, arrangement.features(view))
 
     def scalar(self, value: ir.Value) -> float | None:
-        """Its value, if it is one number that does not depend on the tokens."""
+        """Return a value as a number, or None unless it is one number that does not depend on the tokens."""
         if self.is_activation(value) or (array := self.probe.value(value)).size != 1:
             return None
         return float(array.item())
 
     def by_position(self, match: Match, value: ir.Value) -> NDArray[np.float32]:
-        """[context, numbers] of a value that is computed from the positions."""
+        """Return the table, [context, numbers], of a value that is computed from the positions."""
         near = self.probe.value(value)
         if (key := near.tobytes()) not in self._tables:
             axis = self._position_axis(match, value)
@@ -100,14 +103,16 @@ class Rewriter:
         return self._tables[key]
 
     def looked_up(self, match: Match, value: ir.Value) -> View:
-        """Such a value, as an activation that is read from its table."""
-        table, axis, writer = self.by_position(match, value), self._position_axis(match, value), self.writer
+        """Return a value that is computed from the positions, as an activation that is read from its table."""
+        table = self.by_position(match, value)
+        axis = self._position_axis(match, value)
+        writer = self.writer
         shape = np.moveaxis(self.probe.value(value), axis, 0).shape
         labels = np.moveaxis(np.arange(COUNT * table.shape[1]).reshape(shape), 0, axis)
         return View(Features(writer.op("Gather", writer.table(table), writer.positions), table.shape[1]), labels)
 
     def require_steady(self, match: Match, short: NDArray[Any], long: NDArray[Any]) -> None:
-        """A cached key is not rotated again, so a position's numbers must be the same however long the sequence is."""
+        """Refuse angles that change with the sequence's length, since cached keys already have RoPE applied."""
         match.require(
             np.allclose(short, long, atol=1e-6),
             f"its angles change with the length of the sequence before {self.context:,} tokens, as longrope's do. "

@@ -17,7 +17,7 @@ from precast.compiler.graph.fold import is_constant
 
 @dataclass(frozen=True)
 class Rotation:
-    """Of the first features of each head."""
+    """RoPE, applied to the first features of each head of `x`."""
 
     x: View
     head_dim: int
@@ -25,12 +25,13 @@ class Rotation:
     interleaved: bool
 
     def apply(self, graph: Rewriter) -> View:
-        heads, writer = Arrangement(self.x, self.head_dim), graph.writer
+        heads = Arrangement(self.x, self.head_dim)
+        writer = graph.writer
         x = graph.features(heads, self.x)
         attributes = {"num_heads": heads.runs, "interleaved": 1} if self.interleaved else {"num_heads": heads.runs}
         if isinstance(self.angles, Sinusoids):
             pairs = len(self.angles.frequencies)
-            inputs = writer.sinusoids(self.angles.frequencies, self.angles.gain)
+            inputs = writer.sinusoids(self.angles.frequencies, self.angles.attention_factor)
         else:
             pairs = self.angles[0].shape[1]
             inputs = [*map(writer.table, self.angles), writer.positions]
@@ -40,13 +41,13 @@ class Rotation:
 
 
 def rotate(graph: Rewriter, match: Match) -> View | None:
-    """The rule for each of `ROTATIONS`."""
+    """Rewrite any of the patterns in `ROTATIONS`."""
     rotation = _read(graph, match.value)
     return rotation.apply(graph) if rotation else None
 
 
 def rotate_partly(graph: Rewriter, match: Match) -> View | None:
-    """Each head is cut in two, and joined again once one part has been rotated."""
+    """Rewrite partial RoPE, where each head is cut in two and joined again once one part has been rotated."""
     if len(match.node.inputs) != 2 or not (rotation := _read(graph, match["turned"])):
         return None
     rest = graph.view(match["rest"])
@@ -57,7 +58,7 @@ def rotate_partly(graph: Rewriter, match: Match) -> View | None:
 
 
 def cached_table(graph: Rewriter, match: Match, table: ir.Value | None) -> NDArray[Any]:
-    """An operator's table of every position. Some graphs choose it by the length of the sequence."""
+    """Return an operator's table of every position. Some graphs choose it by the length of the sequence."""
     match.require(table is not None and not graph.is_activation(table), "it should have tables of cosines and sines")
     assert table is not None
     if is_constant(table):
@@ -82,9 +83,11 @@ def _from_operator(graph: Rewriter, match: Match) -> Rotation:
     assert cos is not None and sin is not None
     if positions:
         require_positions(graph, match, positions)
-    x, heads = graph.view(match["x"]), match.attribute("num_heads", 0)
+    x = graph.view(match["x"])
+    heads = match.attribute("num_heads", 0)
     match.require(not graph.is_activation(cos) and not graph.is_activation(sin), "its angles should go by position")
-    head_dim, columns = x.labels.shape[-1], graph.probe.shape(cos)[-1]
+    head_dim = x.labels.shape[-1]
+    columns = graph.probe.shape(cos)[-1]
     if x.labels.ndim == 3:
         head_dim = head_dim // heads if heads else 2 * columns
     pairs = (match.attribute("rotary_embedding_dim", 0) or head_dim) // 2
@@ -119,7 +122,7 @@ def _halves(size: int) -> tuple[Any, Any]:
 
 
 def _follow(graph: Rewriter, value: ir.Value, start: ir.Value, marks: NDArray[Any]) -> NDArray[Any] | None:
-    """What `value` is when `start` is `marks`, if nodes between them only move numbers and change their signs."""
+    """Return `value` when `start` is `marks`, or None unless the nodes between only move and negate numbers."""
     if uncast(value) is start:
         return marks
     node = (value := uncast(value)).producer()

@@ -30,7 +30,8 @@ PROJECTIONS = ("MatMul", "Gemm", "MatMulNBits")
 def _move(graph: Rewriter, match: Match) -> View | None:
     if any(map(graph.is_activation, match.node.inputs[1:])):
         return None
-    x, given = graph.view(match["x"]), match.optional(0)
+    x = graph.view(match["x"])
+    given = match.optional(0)
     assert given is not None
     return x.moved(graph.probe.run(match.node, {given: x.labels})[match.value])
 
@@ -86,7 +87,7 @@ def _plus(graph: Rewriter, match: Match, x: View, other: ir.Value | None) -> Vie
 
 
 def _operand(graph: Rewriter, match: Match, value: ir.Value | None) -> Operand:
-    """Numbers that go by position come from a table."""
+    """Return an operand as a view or as a constant. Numbers that depend on the position come from a table."""
     if value is None:
         return None
     if graph.is_activation(value):
@@ -103,7 +104,8 @@ def _elementwise(graph: Rewriter, match: Match) -> View:
 
 def _combine(graph: Rewriter, op_type: str, operands: Sequence[Operand], **attributes: Any) -> View:
     """Apply an element-wise operator."""
-    writer, views = graph.writer, [x for x in operands if isinstance(x, View)]
+    writer = graph.writer
+    views = [x for x in operands if isinstance(x, View)]
     shape = np.broadcast_shapes(*((x.labels if isinstance(x, View) else x).shape for x in operands if x is not None))
     largest = max(views, key=lambda view: view.labels.size)
     order = Arrangement(largest.moved(np.broadcast_to(largest.labels, shape)))
@@ -122,7 +124,7 @@ def _combine(graph: Rewriter, op_type: str, operands: Sequence[Operand], **attri
 
 
 def _apply(writer: Writer, op_type: str, inputs: Sequence[Input], width: int, attributes: dict[str, Any]) -> Features:
-    """What follows a fused projection by itself, such as its bias, can come apart with it."""
+    """Write an element-wise node. One that follows a fused projection, such as its bias, can be split with it."""
 
     def part(x: Input, some: Indices) -> Input:
         if isinstance(x, Features):
@@ -138,7 +140,7 @@ def _apply(writer: Writer, op_type: str, inputs: Sequence[Input], width: int, at
 
 
 def _power(factors: int) -> Rule:
-    """Products fuse into the matmul before them, and `Pow` does not."""
+    """Return a rule that writes a power as products, which fuse into the matmul before them as `Pow` does not."""
 
     def rule(graph: Rewriter, match: Match) -> View:
         product = x = graph.view(match["x"])
@@ -161,8 +163,9 @@ def _quick_gelu(graph: Rewriter, match: Match) -> View:
 
 
 def _along_last_axis(graph: Rewriter, x: View, op_type: str, *constants: NDArray[Any], **attributes: Any) -> View:
-    """An operator on each run of features, such as a head."""
-    writer, runs = graph.writer, Arrangement(x, x.labels.shape[-1])
+    """Apply an operator to each run of features, such as a head."""
+    writer = graph.writer
+    runs = Arrangement(x, x.labels.shape[-1])
     whole = graph.features(runs, x)
     value = whole.value if runs.runs == 1 else writer.op("Reshape", whole.value, np.array([0, 0, runs.runs, -1]))
     value = writer.op(op_type, value, *constants, **attributes)
@@ -180,8 +183,9 @@ def _reduce(graph: Rewriter, match: Match) -> View:
 
 
 def _norm(graph: Rewriter, x: View, centred: bool, epsilon: float, *constants: ir.Value | None) -> View | None:
-    """`constants` are the scale and the bias."""
-    size, arrays = x.labels.shape[-1], []
+    """Write a norm whose scale and bias are `constants`, or return None unless those are constant vectors."""
+    size = x.labels.shape[-1]
+    arrays = []
     for value, missing in zip(constants, (1, 0), strict=False):
         if graph.is_activation(value):
             return None
@@ -193,7 +197,8 @@ def _norm(graph: Rewriter, x: View, centred: bool, epsilon: float, *constants: i
 
 
 def _spelled_norm(graph: Rewriter, match: Match) -> View | None:
-    epsilon, centred = graph.scalar(match["epsilon"]), "Sub" in match.bound
+    epsilon = graph.scalar(match["epsilon"])
+    centred = "Sub" in match.bound
     if epsilon is None or not _keeps_all_but_last_axis(graph, match["ReduceMean"], match["x"]):
         return None
     constants = [match.bound.get(name) for name in (("scale", "bias") if centred else ("scale",))]
@@ -201,15 +206,17 @@ def _spelled_norm(graph: Rewriter, match: Match) -> View | None:
 
 
 def _norm_operator(graph: Rewriter, match: Match) -> View | None:
-    x, centred = graph.view(match["x"]), match.node.op_type == "LayerNormalization"
+    x = graph.view(match["x"])
+    centred = match.node.op_type == "LayerNormalization"
     match.require(match.attribute("axis", -1) in (-1, x.labels.ndim - 1), "it should normalize the last axis")
     match.require(match.value.index() == 0, "only its first output should be used")
     return _norm(graph, x, centred, match.attribute("epsilon", 1e-5), *match.node.inputs[1:3])
 
 
 def _skip_norm(graph: Rewriter, match: Match) -> View | None:
-    """A residual and a norm in one node. Its fourth output is the sum."""
-    centred, outputs = match.node.op_type == "SkipLayerNormalization", match.node.outputs
+    """Rewrite a residual and a norm in one node, whose fourth output is the sum."""
+    centred = match.node.op_type == "SkipLayerNormalization"
+    outputs = match.node.outputs
     match.require(match.value.index() in (0, 3), "only its first and fourth outputs should be used")
     if match.value.index() == 0 and len(outputs) > 3:
         x = graph.view(outputs[3])
@@ -221,7 +228,7 @@ def _skip_norm(graph: Rewriter, match: Match) -> View | None:
 
 
 def _unit_lengths(x: Pattern) -> list[Pattern]:
-    """The ways to divide by a root mean square."""
+    """Return the patterns that divide by a root mean square."""
     means = [("Add", ("ReduceMean", square), "epsilon") for square in (("Pow", x, 2.0), ("Mul", x, x))]
     inverses = [
         y for mean in means for y in (("Reciprocal", ("Sqrt", mean)), ("Div", 1.0, ("Sqrt", mean)), ("Pow", mean, -0.5))

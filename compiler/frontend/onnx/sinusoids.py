@@ -12,10 +12,10 @@ from precast.compiler.frontend.onnx.view import Indices
 
 @dataclass(frozen=True)
 class Sinusoids:
-    """`gain * cos(position * frequencies)`, and the same with the sine."""
+    """RoPE's cosines are `attention_factor * cos(position * frequencies)`, and its sines likewise."""
 
     frequencies: tuple[float, ...]
-    gain: float
+    attention_factor: float
 
 
 def find_sinusoids(graph: Rewriter, cos: ir.Value, sin: ir.Value, pair_of: Indices) -> Sinusoids | None:
@@ -48,8 +48,9 @@ def _angles_behind(value: ir.Value) -> ir.Value | None:
 def _agree(found: Sinusoids, probe: Probe, cos: ir.Value, sin: ir.Value, pair_of: Indices) -> bool:
     angles = np.outer(probe.positions.astype(np.float32), np.array(found.frequencies, np.float32)[pair_of])
     for value, function in ((cos, np.cos), (sin, np.sin)):
-        actual, expected = probe.value(value), found.gain * function(angles.astype(np.float64))
-        tolerance = found.gain * (1e-6 if actual.itemsize >= 4 else 2e-3)
+        actual = probe.value(value)
+        expected = found.attention_factor * function(angles.astype(np.float64))
+        tolerance = found.attention_factor * (1e-6 if actual.itemsize >= 4 else 2e-3)
         if actual.size != expected.size or not np.allclose(actual.reshape(angles.shape), expected, 0, tolerance):
             return False
     return True

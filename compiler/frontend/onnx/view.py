@@ -31,7 +31,7 @@ class Features:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """Each label is `token * source.width + feature`."""
+    """A value of the original graph, whose elements are labelled `token * source.width + feature`."""
 
     source: Features
     labels: Indices
@@ -41,11 +41,11 @@ class View:
         return replace(self, labels=labels)
 
     def split_heads(self, heads: int) -> "View":
-        """From [1, tokens, features] to [1, heads, tokens, head size]."""
+        """Turn [1, tokens, features] into [1, heads, tokens, head_dim]."""
         return self.moved(self.labels.reshape(*self.labels.shape[:2], heads, -1).swapaxes(1, 2))
 
     def merge_heads(self) -> "View":
-        """The inverse of `split_heads`."""
+        """Turn [1, heads, tokens, head_dim] into [1, tokens, features]."""
         return self.moved(self.labels.swapaxes(1, 2).reshape(1, self.labels.shape[2], -1))
 
 
@@ -53,7 +53,8 @@ class Arrangement:
     """An order for a view's elements: token by token, as near as can be to its source's, with runs of `unit` intact."""
 
     def __init__(self, view: View, unit: int = 1) -> None:
-        self._shape, self._unit = view.labels.shape, unit
+        self._shape = view.labels.shape
+        self._unit = unit
         firsts = view.labels.reshape(-1, unit)[:, 0]
         self._order = np.argsort(firsts, kind="stable")
         self.tokens, counts = np.unique(firsts // view.source.width, return_counts=True)
@@ -62,18 +63,18 @@ class Arrangement:
         self.runs = int(counts[0])  # for each token
 
     def by_token(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Anything that broadcasts against the view, as [tokens, elements]."""
+        """Return an array that broadcasts against the view, as [tokens, elements]."""
         return np.broadcast_to(array, self._shape).reshape(-1, self._unit)[self._order].reshape(len(self.tokens), -1)
 
     def features(self, view: View) -> Indices:
-        """Which features of its source a view has, in this order."""
+        """Return which features of its source a view has, in this order."""
         found: Indices = self.by_token(view.labels) - self.tokens[:, None] * view.source.width
         if (found != found[0]).any() or found.min() < 0 or found.max() >= view.source.width:
             raise MixedTokensError
         return found[:1].ravel()
 
     def view(self, result: Features) -> View:
-        """Of a result that has one run, of any length, for each of these."""
+        """Return the view of a result that has one run, of any length, for each run of this arrangement."""
         labels = np.empty((len(self._order), result.width // self.runs), np.int64)
         labels[self._order] = (self.tokens[:, None] * result.width + np.arange(result.width)).reshape(labels.shape)
         return View(result, labels.reshape(*self._shape[:-1], -1))

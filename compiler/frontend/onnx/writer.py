@@ -16,12 +16,13 @@ from precast.compiler.graph.weights import write_weight
 
 
 class Writer:
-    """Nodes are named after `origin`, the node of the original that is being rewritten."""
+    """Writes canonical nodes, and names them after `origin`, the node of the original that is being rewritten."""
 
     def __init__(self) -> None:
         self.origin = ""
         self._canonical = CanonicalGraph()
-        self.tokens, self.positions = Features(self._canonical.tokens, 1), self._canonical.positions
+        self.tokens = Features(self._canonical.tokens, 1)
+        self.positions = self._canonical.positions
         self.pasts: dict[ir.Value, ir.Value] = {}  # by the original's
         self._names: set[str] = set()
         self._weights: dict[Conversion, tuple[ir.Value, bool]] = {}  # and whether it is stored [inputs, outputs]
@@ -31,7 +32,7 @@ class Writer:
 
     @property
     def matrices(self) -> list[Conversion]:
-        """Those in the graph."""
+        """The matrices that the graph uses."""
         return [matrix for matrix, (value, _) in self._weights.items() if value.uses()]
 
     def op(self, op_type: str, *inputs: ir.Value | NDArray[Any] | None, **attributes: Any) -> ir.Value:
@@ -42,17 +43,17 @@ class Writer:
         return output
 
     def table(self, array: NDArray[Any]) -> ir.Value:
-        """An initializer that every layer with the same numbers shares."""
+        """Return an initializer that every layer with the same numbers shares."""
         if (key := (array.shape, array.tobytes())) not in self._tables:
             self._tables[key] = self._constant(array)
         return self._tables[key]
 
-    def sinusoids(self, frequencies: tuple[float, ...], gain: float) -> list[ir.Value]:
+    def sinusoids(self, frequencies: tuple[float, ...], attention_factor: float) -> list[ir.Value]:
         """Return RoPE's cosines and sines for each token."""
-        return self._canonical.sinusoids(frequencies, gain)
+        return self._canonical.sinusoids(frequencies, attention_factor)
 
     def select(self, source: Features, features: Indices) -> Features:
-        """Some features of a value, in that order."""
+        """Return these features of a value, in this order."""
         if np.array_equal(features, np.arange(source.width)):
             return source
         if (key := (source, features.tobytes())) not in self._selections:
@@ -64,7 +65,7 @@ class Writer:
         return self._selections[key]
 
     def join(self, views: list[View], axis: int) -> View:
-        """Concatenate."""
+        """Concatenate views along an axis."""
         sources = list(dict.fromkeys(view.source for view in views))
         *starts, width = np.cumsum([0, *(source.width for source in sources)]).tolist()
         whole = Features(self.op("Concat", *(x.value for x in sources), axis=-1), width) if sources[1:] else sources[0]
@@ -78,7 +79,7 @@ class Writer:
         return Features(self._scaled(rows, table.tensor_scale, hidden_size), hidden_size)
 
     def project(self, x: Features, matrix: Conversion) -> Features:
-        """A head that is a copy of the embedding shares it. Fused projections come apart as their users take them."""
+        """Multiply by a matrix. A head that copies the embedding shares it, and a fused projection splits on use."""
         matrix = next((table for table in self._embeddings if are_equal(table, matrix)), matrix)
         product = self.op("MatMul", x.value, self._weight(matrix, transposed=True))
         width = matrix.weight.shape[0]
@@ -86,8 +87,9 @@ class Writer:
         return Features(scaled, width, lambda rows: self.project(x, take_outputs(matrix, rows)))
 
     def attend(self, qkv: list[Features], pasts: list[ir.Value], head_dim: int, **attributes: Any) -> Features:
-        """Causal attention, in place of the one that reads the original's `pasts`."""
-        layer, (heads, kv_heads, _) = len(self.pasts) // 2, (x.width // head_dim for x in qkv)
+        """Write causal attention, in place of the one that reads the original's `pasts`."""
+        layer = len(self.pasts) // 2
+        heads, kv_heads, _ = (x.width // head_dim for x in qkv)
         attributes |= {"q_num_heads": heads, "kv_num_heads": kv_heads}
         output, past = self._canonical.attention(
             self._name(self.origin), layer, [x.value for x in qkv], head_dim, attributes
@@ -96,8 +98,9 @@ class Writer:
         return Features(output, qkv[0].width)
 
     def finish(self, logits: Features) -> ir.Model:
-        """The model that ends in `logits`, without what a larger pattern has made needless."""
-        model, graph = self._canonical.finish(logits.value, logits.width), self._canonical.graph
+        """Return the model that ends in `logits`, without the nodes that a larger pattern has replaced."""
+        model = self._canonical.finish(logits.value, logits.width)
+        graph = self._canonical.graph
         graph.remove(set(graph).difference(needed_nodes(graph, logits.value)), safe=True)
         for name in [name for name, initializer in graph.initializers.items() if not initializer.uses()]:
             del graph.initializers[name]

@@ -19,7 +19,7 @@ PLACEHOLDER = "\ue000"
 
 
 def sample_text(plan: Path, count: int, length: int) -> list[list[int]]:
-    """`count` sequences of `length` tokens, drawn with fixed seeds from the model's own distribution."""
+    """Return `count` sequences of `length` tokens, sampled with fixed seeds from the model's own distribution."""
     tokenizer = Tokenizer(Plan(plan).tokenizer_files())
     chat = _chat_opening(tokenizer)
     openings = [OPENINGS[i % len(OPENINGS)] for i in range(count)]
@@ -31,7 +31,7 @@ def sample_text(plan: Path, count: int, length: int) -> list[list[int]]:
 
 
 def _chat_opening(tokenizer: Tokenizer) -> list[int]:
-    """The template up to the user's first word, from where the model writes both sides."""
+    """Return the template up to the user's first word, from where the model writes both sides."""
     opening = ""
     with suppress(OptionError):  # there is no template, or it wants other messages
         opening = tokenizer.chat_template.render([{"role": "user", "content": PLACEHOLDER}]).partition(PLACEHOLDER)[0]

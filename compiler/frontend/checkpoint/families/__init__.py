@@ -15,13 +15,13 @@ ENCODERS = re.compile(r"\w*bert[\w-]*|xlm-roberta[\w-]*|electra|mpnet|longformer
 
 
 def describe_checkpoint(folder: ModelFolder) -> tuple[Description, list[str]]:
-    """What `config.json` describes, and the fields in it that mean nothing to Precast."""
+    """Return what `config.json` describes, and the fields in it that mean nothing to Precast."""
     config = Config(folder.read_json("config.json"))
     return describe_config(config), config.unread()
 
 
 def describe_config(config: Config) -> Description:
-    """By the family of its `model_type`."""
+    """Return the description that the family of the config's `model_type` reads from it."""
     modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
     families = {model_type: module for module in modules for model_type in module.ARCHITECTURES}
     if (model_type := config.require("model_type", str)) not in families:

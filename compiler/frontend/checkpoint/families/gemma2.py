@@ -15,26 +15,26 @@ def describe(config: Config) -> Decoder:
     return replace(
         as_gemma(read_decoder(config), config),
         window=read_window(config, lambda layer: layer % 2 == 0),
-        attention_cap=config.optional("attn_logit_softcapping", float),
+        attention_softcap=config.optional("attn_logit_softcapping", float),
     )
 
 
 def assume_sizes(config: Config) -> None:
-    """The defaults that Gemma 2 and 3 share."""
+    """Set the defaults that Gemma 2 and 3 share."""
     config.assume(num_attention_heads=8, num_key_value_heads=4, head_dim=256)
     config.assume(sliding_window=4096, tie_word_embeddings=True)
     config.ignore("cache_implementation", "sliding_window_size")
 
 
 def as_gemma(decoder: Decoder, config: Config) -> Decoder:
-    """The arithmetic that Gemma 2 and 3 share."""
+    """Return the decoder with the arithmetic that Gemma 2 and 3 share."""
     return replace(
         decoder,
         activation=read_activation(config, "hidden_activation", "gelu_pytorch_tanh"),
         attention_bias=config.get("attention_bias", False),
-        output_norms=True,
+        post_norms=True,
         norm_offset=1.0,
         attention_scale=config.get("query_pre_attn_scalar", 256.0) ** -0.5,
-        logit_cap=config.optional("final_logit_softcapping", float),
-        embedding_gain=decoder.width**0.5,
+        logit_softcap=config.optional("final_logit_softcapping", float),
+        embedding_scale=decoder.hidden_size**0.5,
     )

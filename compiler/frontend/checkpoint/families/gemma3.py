@@ -1,4 +1,4 @@
-"""Gemma 3: Gemma 2 with normalized queries and keys, and a second rope for the layers that have a window."""
+"""Gemma 3: Gemma 2 with normalized queries and keys, and a second RoPE for the layers that have a window."""
 
 from dataclasses import replace
 from functools import partial
@@ -17,23 +17,24 @@ def describe(config: Config) -> Decoder:
     if config.optional("text_config", dict):
         config.ignore("vision_config", "mm_tokens_per_image", "tie_word_embeddings")
         # transformers' class for these does not cap the logits, whatever the text config says.
-        return replace(describe(config.section("text_config")), text_part=TEXT_PART, logit_cap=None)
+        return replace(describe(config.section("text_config")), text_part=TEXT_PART, logit_softcap=None)
     config.assume(vocab_size=262208, max_position_embeddings=131072)
     config.ignore("model_type", "_sliding_window_pattern")
     gemma2.assume_sizes(config)
-    decoder, period = read_decoder(config, partial(_read_rope, FULL)), config.get("sliding_window_pattern", 6)
+    decoder = read_decoder(config, partial(_read_rope, FULL))
+    period = config.get("sliding_window_pattern", 6)
     window_rope = _read_rope(SLIDING, config, decoder.head_dim, config.get("max_position_embeddings", 2048))
     return replace(
         gemma2.as_gemma(decoder, config),
         context=min(decoder.context, window_rope.context, key=lambda limits: limits.longest),
-        head_norms=True,
+        qk_norm=True,
         window=read_window(config, lambda layer: (layer + 1) % period > 0),
         window_rope=window_rope,
     )
 
 
 def _read_rope(kind: str, config: Config, head_dim: int, context: int) -> Rope:
-    """transformers 5 has settings for each kind of layer. In 4, `rope_scaling` is for those with no window."""
+    """Read the RoPE of one kind of layer. In transformers 4, `rope_scaling` is for the layers with no window."""
     by_kind = Config(config.get("rope_parameters", {}), "config.json's rope_parameters")
     by_kind.ignore(FULL, SLIDING, "rope_type", "rope_theta")  # transformers may save the last two, and reads neither
     if unread := by_kind.unread():

@@ -12,8 +12,8 @@ ARCHITECTURES = {"granite": "GraniteForCausalLM"}
 def describe(config: Config) -> Decoder:
     return replace(
         llama.describe(config),
-        embedding_gain=config.get("embedding_multiplier", 1.0),
+        embedding_scale=config.get("embedding_multiplier", 1.0),
         attention_scale=config.get("attention_multiplier", 1.0),
-        residual_gain=config.get("residual_multiplier", 1.0),
-        logit_gain=1 / config.get("logits_scaling", 1.0),
+        residual_scale=config.get("residual_multiplier", 1.0),
+        logit_scale=1 / config.get("logits_scaling", 1.0),
     )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.decoder import Decoder, read_decoder, read_window
-from precast.compiler.frontend.checkpoint.mixture import read_mixture
+from precast.compiler.frontend.checkpoint.moe import read_moe
 
 ARCHITECTURES = {"mixtral": "MixtralForCausalLM"}
 
@@ -12,4 +12,4 @@ ARCHITECTURES = {"mixtral": "MixtralForCausalLM"}
 def describe(config: Config) -> Decoder:
     config.assume(num_key_value_heads=8, max_position_embeddings=131072, rms_norm_eps=1e-5, rope_theta=1e6)
     decoder = read_decoder(config)
-    return replace(decoder, window=read_window(config), mixture=read_mixture(config, decoder.mlp_width))
+    return replace(decoder, window=read_window(config), moe=read_moe(config, decoder.intermediate_size))

@@ -1,4 +1,4 @@
-"""Phi-3, Phi-3.5 and Phi-4: fused projections, and a rope that may turn only part of each head."""
+"""Phi-3, Phi-3.5 and Phi-4: fused projections, and a RoPE that may rotate only part of each head."""
 
 from dataclasses import replace
 
@@ -18,6 +18,6 @@ def describe(config: Config) -> Decoder:
 def _read_rope(config: Config, head_dim: int, context: int) -> Rope:
     settings = rope_settings(config)
     share = settings.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0))
-    if (turned := int(head_dim * share)) not in range(2, head_dim + 1, 2):
+    if (rotary_dim := int(head_dim * share)) not in range(2, head_dim + 1, 2):
         raise config.unsupported("partial_rotary_factor", f"it should leave an even number of the {head_dim} features")
-    return rope_from(settings, turned, context, {"su": "longrope", "yarn": "longrope"})  # its earlier names here
+    return rope_from(settings, rotary_dim, context, {"su": "longrope", "yarn": "longrope"})  # its earlier names here

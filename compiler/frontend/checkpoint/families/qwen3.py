@@ -12,5 +12,5 @@ ARCHITECTURES = {"qwen3": "Qwen3ForCausalLM"}
 def describe(config: Config) -> Decoder:
     config.assume(head_dim=128)
     return replace(
-        qwen2.describe(config), qkv_bias=False, attention_bias=config.get("attention_bias", False), head_norms=True
+        qwen2.describe(config), qkv_bias=False, attention_bias=config.get("attention_bias", False), qk_norm=True
     )

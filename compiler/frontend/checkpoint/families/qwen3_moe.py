@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.decoder import Decoder, ignore_window, read_decoder, read_window
-from precast.compiler.frontend.checkpoint.mixture import read_mixture
+from precast.compiler.frontend.checkpoint.moe import read_moe
 
 ARCHITECTURES = {"qwen3_moe": "Qwen3MoeForCausalLM"}
 
@@ -13,18 +13,19 @@ def describe(config: Config) -> Decoder:
     config.assume(num_key_value_heads=4, max_position_embeddings=32768, sliding_window=4096, num_experts_per_tok=8)
     ignore_window(config)
     decoder = read_decoder(config)
-    step, listed = config.get("decoder_sparse_step", 1), config.optional("mlp_only_layers", list) or []
-    mixture = replace(
-        read_mixture(config, config.get("moe_intermediate_size", 768)),
-        normalized=config.get("norm_topk_prob", False),
-        dense_layers=frozenset(layer for layer in range(decoder.layers) if layer in listed or (layer + 1) % step),
+    step = config.get("decoder_sparse_step", 1)
+    listed = config.optional("mlp_only_layers", list) or []
+    moe = replace(
+        read_moe(config, config.get("moe_intermediate_size", 768)),
+        norm_topk_prob=config.get("norm_topk_prob", False),
+        dense_layers=frozenset(layer for layer in range(decoder.num_layers) if layer in listed or (layer + 1) % step),
         module="mlp",
         matrices=("gate_proj", "up_proj", "down_proj"),
     )
     return replace(
         decoder,
         attention_bias=config.get("attention_bias", False),
-        head_norms=True,
+        qk_norm=True,
         window=read_window(config) if config.get("use_sliding_window", False) else None,
-        mixture=mixture,
+        moe=moe,
     )

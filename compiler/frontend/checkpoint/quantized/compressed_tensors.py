@@ -28,7 +28,7 @@ BYTES = (ir.DataType.INT8,)
 
 @dataclass(frozen=True)
 class _Group:
-    """The `weights` of one of `config_groups`."""
+    """The settings for the `weights` of one of `config_groups`."""
 
     is_float: bool
     bits: int
