@@ -46,7 +46,7 @@ def test_gptq_cuts_the_error_on_correlated_inputs(format):
 
 @pytest.mark.parametrize("variant", ["plain", "tied_wide_heads"])
 def test_folded_smoothing_scales_leave_the_model_the_same(variant, tmp_path):
-    """At int8 the rounding is too fine to hide a gain that went to the wrong place."""
+    """At int8 the rounding is too fine to hide a scale that went to the wrong place."""
     folder = tiny.write_checkpoint(tmp_path, tiny.VARIANTS[variant][0])
     expected, model = logits(read(folder)), read(folder)
     norm = model.graph.initializers["model.layers.1.input_layernorm.weight"]

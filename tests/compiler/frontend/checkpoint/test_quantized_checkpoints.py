@@ -21,7 +21,7 @@ from precast.runtime import ModelError, OptionError
 from precast.runtime.plan.summary import summarize
 from precast.targets import ops
 
-FIXTURES = Path(__file__).parents[1] / "references/quantized"
+FIXTURES = Path(__file__).parents[3] / "references/quantized"
 FORMATS = {
     "awq": "int4",
     "gptq-act-order": "int4",
@@ -76,7 +76,7 @@ def test_every_matrix_keeps_its_values_and_its_width(fixture, tmp_path):
 
 
 @pytest.mark.parametrize("fixture", ["gptq-act-order", "compressed-int8"])
-def test_a_plan_computes_the_reordering_and_the_gains(fixture, tmp_path):
+def test_a_plan_computes_the_reordering_and_the_output_scales(fixture, tmp_path):
     folder, _ = write(tmp_path / "model", fixture)
     expected = onnx_logits(export_model(folder, tmp_path / "onnx"), tiny.TOKENS)
     plan = compile_model(folder, tmp_path / "plan", quant="none")
