@@ -18,12 +18,26 @@ from precast.runtime.text.tokenizer import Tokenizer
 PROSE = "".join(f"Sentence {i} says that {i * i} is a square.\n" for i in range(90))
 
 
-def test_calibration_loses_less_with_the_same_kernels(checkpoint, tiny_plan, tiny_onnx, tmp_path):
+def losses(plans, graph, tokens):
+    expected = onnx_logits(graph / "model.onnx", tokens)
+    return [divergence(expected, plan_logits(plan, tokens)).mean() for plan in plans]
+
+
+def test_calibration_loses_less_on_more_text_of_the_same_kind(checkpoint, tiny_plan, tiny_onnx, tmp_path):
+    """The text is long enough that the model samples none, so the result does not depend on the sampler."""
+    (text := tmp_path / "text.txt").write_text(PROSE)
+    plan = compile_model(checkpoint, tmp_path / "plan", quant="int4", calibration_text=text, evaluate=False)
+    held_out = "".join(f"Sentence {i} says that {i * i} is a square.\n" for i in range(200, 206))
+    plain, calibrated = losses([tiny_plan(), plan], tiny_onnx(), [256, *held_out.encode()])
+    assert "sampled" not in summarize(plan)["notes"][0]
+    assert calibrated < 0.3 * plain
+
+
+def test_a_short_text_is_filled_up_and_the_kernels_stay_the_same(checkpoint, tiny_plan, tiny_onnx, tmp_path):
     (text := tmp_path / "text.txt").write_text(PROSE[:600])
     plan = compile_model(checkpoint, tmp_path / "plan", quant="int4", calibration_text=text, evaluate=False)
-    expected = onnx_logits(tiny_onnx() / "model.onnx", tiny.TOKENS)
-    plain, calibrated = (divergence(expected, plan_logits(x, tiny.TOKENS)).mean() for x in (tiny_plan(), plan))
-    assert calibrated < 0.9 * plain  # the ratio is 0.79 to 0.87, depending on what the model samples
+    plain, calibrated = losses([tiny_plan(), plan], tiny_onnx(), tiny.TOKENS)
+    assert calibrated < plain  # the sampled text also covers tokens that the given text lacks
     (library,) = plan.glob("kernels/*")
     assert library.read_bytes() == (tiny_plan() / "kernels" / library.name).read_bytes()
     summary = summarize(plan)
