@@ -81,10 +81,10 @@ def staged_logits(model, tokens):
     ("family", "turned_off"),
     [
         ("qwen2", {"qkv_bias": False}),
-        ("qwen3", {"head_norms": False}),
+        ("qwen3", {"qk_norm": False}),
         ("gemma2", {"norm_offset": 0.0}),
-        ("gemma2", {"output_norms": False}),
-        ("gemma2", {"embedding_gain": 1.0}),
+        ("gemma2", {"post_norms": False}),
+        ("gemma2", {"embedding_scale": 1.0}),
     ],
 )
 def test_a_family_needs_the_features_that_its_config_does_not_mention(family, turned_off, tmp_path, monkeypatch):

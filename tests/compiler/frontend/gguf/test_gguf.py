@@ -13,7 +13,7 @@ from precast.cli.main import main
 from precast.compiler import compile_model, export_model
 from precast.compiler.frontend.gguf.architectures import ARCHITECTURES
 from precast.compiler.frontend.gguf.header import read_header
-from precast.compiler.frontend.gguf.tokenizer import SPLITTINGS
+from precast.compiler.frontend.gguf.tokenizer import PRE_TOKENIZERS
 from precast.compiler.frontend.model import Model
 from precast.compiler.frontend.tokenizer import read_tokenizer_files
 from precast.compiler.lower.program import read_program
@@ -145,11 +145,11 @@ def test_the_header_is_read_as_the_gguf_package_reads_it():
     assert places == {tensor.name: (tensor.data_offset, tensor.n_bytes) for tensor in reader.tensors}
 
 
-@pytest.mark.parametrize("name", [*SPLITTINGS, "mistral", "gemma2", "phi3"])
+@pytest.mark.parametrize("name", [*PRE_TOKENIZERS, "mistral", "gemma2", "phi3"])
 def test_text_is_cut_as_llama_cpp_cuts_it(name, tmp_path):
     changes = {"tokenizer.ggml.pre": name}
     tokenizer = tokenizer_of(
-        rewrite("llama", tmp_path / "a.gguf", changes) if name in SPLITTINGS else FOLDER / f"{name}.gguf"
+        rewrite("llama", tmp_path / "a.gguf", changes) if name in PRE_TOKENIZERS else FOLDER / f"{name}.gguf"
     )
     assert [tokenizer.encode(text) for text in TEXTS] == json.loads(EXPECTED["ids"].item())[name]
     assert all(tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text for text in TEXTS[:2])
