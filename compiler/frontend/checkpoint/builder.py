@@ -1,6 +1,7 @@
 """Write a canonical ONNX graph whose weights stay in their checkpoint until they are needed."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from precast.compiler.graph.foreign_weights import convert
 from precast.compiler.graph.weights import write_weight
 from precast.quantize.formats import format_of
 from precast.quantize.weight import Weight
+
+Rows = slice | np.ndarray[Any, Any]
 
 
 class GraphBuilder:
@@ -94,14 +97,19 @@ class GraphBuilder:
         self, module: str, x: ir.Value, inputs: int, sizes: Mapping[str, int], *, bias: bool, by_input: bool = False
     ) -> list[ir.Value]:
         """Apply a `Linear` whose outputs are several results end to end. Each gets a matrix of its own."""
-        outputs = sum(sizes.values())
+        ends = accumulate(sizes.values())
+        rows = {part: slice(end - size, end) for (part, size), end in zip(sizes.items(), ends, strict=True)}
+        return self.split_linear(module, x, inputs, rows, bias=bias, by_input=by_input)
+
+    def split_linear(
+        self, module: str, x: ir.Value, inputs: int, rows: Mapping[str, Rows], *, bias: bool, by_input: bool = False
+    ) -> list[ir.Value]:
+        """Apply a `Linear` whose outputs are shared out among several results. Each gets a matrix of its own."""
+        outputs = sum(kept.stop - kept.start if isinstance(kept, slice) else len(kept) for kept in rows.values())
         results = []
-        start = 0
         whole = self.find(module, inputs, outputs, by_input=by_input)
-        for part, size in sizes.items():
+        for part, kept in rows.items():
             name = f"{module}.{part}"
-            kept = slice(start, start + size)
-            start += size
             result = self.matmul(name, x, whole.take_outputs(kept))
             if bias:
                 own = self.checkpoint.take(f"{module}.bias", (outputs,)).read()[kept].astype(np.float32)

@@ -1,20 +1,32 @@
-"""The blocks of a Llama-like decoder, and the description that a family fills in."""
+"""A decoder as a stack of layers, and the readers of the fields that most configs share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any, Self, TypeVar
 
 import onnx_ir as ir
 
+from precast.compiler.frontend.checkpoint.attention import Attention
 from precast.compiler.frontend.checkpoint.builder import GraphBuilder
 from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from precast.compiler.frontend.checkpoint.config import LIMITS, Config
 from precast.compiler.frontend.checkpoint.description import Description, read_activation
+from precast.compiler.frontend.checkpoint.layer import Block, Layer, Scope
+from precast.compiler.frontend.checkpoint.mlp import Mlp
 from precast.compiler.frontend.checkpoint.moe import MoE
 from precast.compiler.frontend.checkpoint.rope import Rope, read_rope
 
+Kind = TypeVar("Kind")
+
 EMBEDDING = "model.embed_tokens.weight"
 LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
+TEXT_PART = {
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "model.language_model.": "model.",
+    "lm_head.": "lm_head.",
+}
+"""Where transformers 4 and 5 keep the decoder of a model that also takes images or audio."""
 
 
 @dataclass(frozen=True)
@@ -27,112 +39,94 @@ class SlidingWindow:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder(Description):
-    """A stack of pre-norm attention and gated MLP layers, with transformers' names for its tensors."""
+    """An embedding, layers that are each described on their own, a norm and a head.
 
-    num_kv_heads: int
-    head_dim: int
-    rope: Rope
-    window: SlidingWindow | None = None
-    window_rope: Rope | None = None  # if the window's layers have their own
-    moe: MoE | None = None
-    attention_bias: bool = False  # on all four projections
-    qkv_bias: bool = False
-    mlp_bias: bool = False
-    fused: bool = False  # the checkpoint has qkv_proj and gate_up_proj
-    qk_norm: bool = False  # each head's query and key are normalized
-    post_norms: bool = False  # what attention and the MLP add to the residual is normalized
-    norm_offset: float = 0.0  # added to the weights of every norm
-    attention_scale: float | None = None  # in place of head_dim ** -0.5
-    attention_softcap: float | None = None  # a soft cap is cap * tanh(x / cap)
-    logit_softcap: float | None = None
+    A family starts from `read_decoder`, and changes it with the `with_` methods. Each of those returns a new decoder,
+    and changes every layer unless `where` holds the indices of some.
+    """
+
+    layers: tuple[Layer, ...]
+    final_norm: str = "model.norm"
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0
     logit_scale: float = 1.0
-    text_part: Mapping[str, str] | None = None  # of a model that also takes images: see `Checkpoint.keep_only`
+    logit_softcap: float | None = None
+    text_part: Mapping[str, str] | None = None  # of a model that takes more than text: see `Checkpoint.keep_only`
+
+    def with_layers(self, where: Container[int] | None = None, **changes: Any) -> Self:
+        """Change fields of `Layer`, such as its `mixer`."""
+        layers = (replace(x, **changes) if where is None or i in where else x for i, x in enumerate(self.layers))
+        return replace(self, layers=tuple(layers))
+
+    def with_blocks(self, kind: type, where: Container[int] | None = None, **changes: Any) -> Self:
+        """Change fields of the mixers or feed-forward blocks of one class."""
+
+        def changed(block: Any) -> Any:
+            matches = isinstance(block, kind)
+            return replace(block, **changes) if matches else block
+
+        layers = (
+            replace(x, mixer=changed(x.mixer), feed_forward=changed(x.feed_forward))
+            if where is None or i in where
+            else x
+            for i, x in enumerate(self.layers)
+        )
+        return replace(self, layers=tuple(layers))
+
+    def with_attention(self, where: Container[int] | None = None, **changes: Any) -> Self:
+        """Change fields of `Attention`, in the layers that have it."""
+        return self.with_blocks(Attention, where, **changes)
+
+    def with_attention_bias(self, config: Config) -> Self:
+        """Put a bias on all four projections, if the config's `attention_bias` says so."""
+        bias = config.get("attention_bias", False)
+        return self.with_attention(qkv_bias=bias, output_bias=bias)
+
+    def with_window(self, window: SlidingWindow | None, **changes: Any) -> Self:
+        """Give a window to its layers, and change other fields of their `Attention`."""
+        return self.with_attention(window.layers, window=window.size, **changes) if window else self
+
+    def with_moe(self, moe: MoE) -> Self:
+        """Put a mixture of experts in the MLP's place, except in its `dense_layers`."""
+        return self.with_layers(set(range(self.num_layers)) - moe.dense_layers, feed_forward=moe)
+
+    def blocks(self, kind: type[Kind]) -> list[Kind]:
+        """Return the mixers or feed-forward blocks of one class, in the layers' order."""
+        both: list[Block] = [block for layer in self.layers for block in (layer.mixer, layer.feed_forward)]
+        return [block for block in both if isinstance(block, kind)]
 
     def for_context(self, max_context: int | None, note: Callable[[str], None]) -> Description:
         """Take longrope's long factors only if asked to: cached keys have RoPE applied, so a plan has one set."""
         original = self.context.longest
-        long = self.rope.long
-        if long is None or self.window_rope or max_context is None or max_context <= original:
+        rotated = {
+            i: x.mixer.rope for i, x in enumerate(self.layers) if isinstance(x.mixer, Attention) and x.mixer.rope
+        }
+        ropes = set(rotated.values())
+        long = ropes.pop().long if len(ropes) == 1 else None
+        if long is None or max_context is None or max_context <= original:
             return self
         note(
             f"With --max-context above {original:,}, longrope has its long factors at every position. Sequences of up "
             f"to {original:,} tokens then differ from transformers', and the measured loss does not include that."
         )
-        return replace(self, rope=long, context=long.context)
+        return replace(self.with_attention(rotated, rope=long), context=long.context)
 
     def export(self, checkpoint: Checkpoint) -> ir.Model:
         if self.text_part:
             checkpoint.keep_only(self.text_part)
-            checkpoint.note("Only the model's text part is compiled. The plan takes no images.")
+            checkpoint.note("Only the model's text part is compiled. The plan takes no images or audio.")
         graph = GraphBuilder(checkpoint, self.context, self.scheme)
         table = self.embedding(graph, EMBEDDING)
         x = graph.scale(graph.op("model.embed_tokens", "Gather", table, graph.tokens), self.embedding_scale)
-        for layer in range(self.num_layers):
-            x = self._layer(graph, f"model.layers.{layer}", layer, x)
-        logits = graph.scale(self.head(graph, self._norm(graph, "model.norm", x), EMBEDDING, table), self.logit_scale)
+        x = self.norm(graph, self.final_norm, self._export_layers(graph, x))
+        logits = graph.scale(self.head(graph, x, EMBEDDING, table), self.logit_scale)
         if cap := self.logit_softcap:
             logits = graph.scale(graph.op("lm_head.capped", "Tanh", graph.scale(logits, 1 / cap)), cap)
         return graph.finish(logits, self.vocab_size)
 
-    def _layer(self, graph: GraphBuilder, name: str, layer: int, x: ir.Value) -> ir.Value:
-        attended = self._attention(graph, name, layer, self._norm(graph, f"{name}.input_layernorm", x))
-        if self.post_norms:
-            attended = self._norm(graph, f"{name}.post_attention_layernorm", attended)
-        x = graph.op(f"{name}.attended", "Add", x, graph.scale(attended, self.residual_scale))
-        before_mlp = "pre_feedforward" if self.post_norms else "post_attention"
-        added = self._mlp(graph, name, layer, self._norm(graph, f"{name}.{before_mlp}_layernorm", x))
-        if self.post_norms:
-            added = self._norm(graph, f"{name}.post_feedforward_layernorm", added)
-        return graph.op(f"{name}.output", "Add", x, graph.scale(added, self.residual_scale))
-
-    def _norm(self, graph: GraphBuilder, name: str, x: ir.Value, size: int | None = None) -> ir.Value:
-        weight = graph.vector(f"{name}.weight", size or self.hidden_size, offset=self.norm_offset)
-        return graph.op(name, "RMSNormalization", x, weight, epsilon=self.norm_eps)
-
-    def _project(
-        self, graph: GraphBuilder, name: str, x: ir.Value, fused: str, sizes: dict[str, int], *, bias: bool
-    ) -> list[ir.Value]:
-        if self.fused:
-            return graph.fused_linear(f"{name}.{fused}_proj", x, self.hidden_size, sizes, bias=bias)
-        return [
-            graph.linear(f"{name}.{part}_proj", x, self.hidden_size, size, bias=bias) for part, size in sizes.items()
-        ]
-
-    def _attention(self, graph: GraphBuilder, layer_name: str, layer: int, x: ir.Value) -> ir.Value:
-        name = f"{layer_name}.self_attn"
-        heads = {"q": self.num_heads, "k": self.num_kv_heads, "v": self.num_kv_heads}
-        sizes = {part: count * self.head_dim for part, count in heads.items()}
-        qkv = self._project(graph, name, x, "qkv", sizes, bias=self.attention_bias or self.qkv_bias)
-        window = self.window if self.window and layer in self.window.layers else None
-        rope = self.window_rope if window and self.window_rope else self.rope
-        for i, part in enumerate("qk"):
-            if self.qk_norm:
-                by_head = graph.reshape(qkv[i], heads[part], self.head_dim)
-                qkv[i] = graph.reshape(self._norm(graph, f"{name}.{part}_norm", by_head, self.head_dim), sizes[part])
-            qkv[i] = graph.rotate(f"{name}.{part}_rope", qkv[i], rope, heads[part], self.head_dim)
-        attended = graph.attention(
-            name,
-            layer,
-            qkv,
-            self.head_dim,
-            q_num_heads=self.num_heads,
-            kv_num_heads=self.num_kv_heads,
-            scale=self.attention_scale,
-            softcap=self.attention_softcap,
-            left_window_size=window.size - 1 if window and window.size < self.context.longest else None,
-        )
-        return graph.linear(f"{name}.o_proj", attended, sizes["q"], self.hidden_size, bias=self.attention_bias)
-
-    def _mlp(self, graph: GraphBuilder, layer_name: str, layer: int, x: ir.Value) -> ir.Value:
-        if self.moe and layer not in self.moe.dense_layers:
-            return self.moe.export(graph, layer_name, x, self.hidden_size, partial(self.activate, graph))
-        name = f"{layer_name}.mlp"
-        sizes = {"gate": self.intermediate_size, "up": self.intermediate_size}
-        gate, up = self._project(graph, name, x, "gate_up", sizes, bias=self.mlp_bias)
-        gated = graph.op(f"{name}.gated", "Mul", self.activate(graph, f"{name}.act", gate), up)
-        return graph.linear(f"{name}.down_proj", gated, self.intermediate_size, self.hidden_size, bias=self.mlp_bias)
+    def _export_layers(self, graph: GraphBuilder, x: ir.Value) -> ir.Value:
+        for index, layer in enumerate(self.layers):
+            x = layer.export(graph, Scope(f"model.layers.{index}", index, self), x)
+        return x
 
 
 def read_decoder(config: Config, read_rope: Callable[[Config, int, int], Rope] = read_rope) -> Decoder:
@@ -148,16 +142,17 @@ def read_decoder(config: Config, read_rope: Callable[[Config, int, int], Rope] =
         advice = f"a head would have {head_dim} features, and needs an even number up to {LIMITS['head_dim']:,}"
         raise config.unsupported("head_dim" if config.optional("head_dim", int) else "hidden_size", advice)
     rope = read_rope(config, head_dim, context)
+    num_layers = config.require("num_hidden_layers", int)
+    intermediate_size = config.require("intermediate_size", int)
+    attention = Attention(num_heads=heads, num_kv_heads=num_kv_heads, head_dim=head_dim, rope=rope)
     return Decoder(
         vocab_size=config.require("vocab_size", int),
         context=rope.context,
-        num_layers=config.require("num_hidden_layers", int),
+        num_layers=num_layers,
         hidden_size=hidden_size,
-        intermediate_size=config.require("intermediate_size", int),
+        intermediate_size=intermediate_size,
         num_heads=heads,
-        num_kv_heads=num_kv_heads,
-        head_dim=head_dim,
-        rope=rope,
+        layers=(Layer(mixer=attention, feed_forward=Mlp(intermediate_size=intermediate_size)),) * num_layers,
         norm_eps=config.get("rms_norm_eps", 1e-6),
         activation=read_activation(config, "hidden_act", "silu"),
         tie_word_embeddings=config.get("tie_word_embeddings", False),

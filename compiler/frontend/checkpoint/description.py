@@ -27,6 +27,7 @@ class Description(ABC):
     intermediate_size: int
     num_heads: int
     norm_eps: float
+    norm_offset: float = 0.0  # added to the weights of every RMS norm
     activation: str
     tie_word_embeddings: bool
     scheme: Scheme | None = None  # if the checkpoint is already quantized
@@ -38,6 +39,11 @@ class Description(ABC):
     def for_context(self, max_context: int | None, note: Callable[[str], None]) -> "Description":
         """Return the model as a plan with this `--max-context` computes it."""
         return self
+
+    def norm(self, graph: GraphBuilder, name: str, x: ir.Value, size: int | None = None) -> ir.Value:
+        """Apply the RMS norm `name` to the last axis, which has `size` features or else `hidden_size`."""
+        weight = graph.vector(f"{name}.weight", size or self.hidden_size, offset=self.norm_offset)
+        return graph.op(name, "RMSNormalization", x, weight, epsilon=self.norm_eps)
 
     def activate(self, graph: GraphBuilder, name: str, x: ir.Value) -> ir.Value:
         """Apply the MLP's activation function."""

@@ -5,7 +5,7 @@ Lowering sees that the experts outside the top k have a weight of zero, and skip
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from precast.compiler.frontend.checkpoint.builder import GraphBuilder
 from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.checkpoint.layer import Scope
 from precast.quantize.formats import GROUP, count_groups, format_of
 from precast.quantize.weight import Reader, Weight
 from precast.runtime.errors import ModelError
@@ -36,23 +37,17 @@ class MoE:
     matrices: tuple[str, str, str] = ("w1", "w3", "w2")  # each expert's gate, up and down
     stacked: tuple[str, str] | None = None  # or else two tensors for all experts: gate with up, and down
 
-    def export(
-        self,
-        graph: GraphBuilder,
-        layer: str,
-        x: ir.Value,
-        hidden_size: int,
-        activate: Callable[[str, ir.Value], ir.Value],
-    ) -> ir.Value:
+    def export(self, graph: GraphBuilder, scope: Scope, x: ir.Value) -> ir.Value:
         """Add the block. Each expert is padded to whole groups, so that no two share a scale."""
-        name = f"{layer}.{self.module}"
+        name = f"{scope.name}.{self.module}"
+        hidden_size = scope.model.hidden_size
         padded = count_groups(self.intermediate_size) * GROUP
         padding = padded - self.intermediate_size
         routing = self._route(graph, name, x, hidden_size)
         gates, ups, downs = (self._find_stacked if self.stacked else self._find)(graph, name, hidden_size)
         gate = graph.matmul(f"{name}.gates", x, _join_experts(name, gates, OUTPUTS, padding))
         up = graph.matmul(f"{name}.ups", x, _join_experts(name, ups, OUTPUTS, padding))
-        gated = graph.op(f"{name}.gated", "Mul", activate(f"{name}.act", gate), up)
+        gated = graph.op(f"{name}.gated", "Mul", scope.model.activate(graph, f"{name}.act", gate), up)
         weighted = graph.op(f"{name}.weighted", "Mul", graph.reshape(gated, self.num_experts, padded), routing)
         flat = graph.reshape(weighted, self.num_experts * padded)
         return graph.matmul(f"{name}.downs", flat, _join_experts(name, downs, INPUTS, padding))

@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from precast.compiler.frontend.checkpoint.attention import Attention
 from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.decoder import Decoder
 from precast.compiler.frontend.checkpoint.description import Description
 from precast.compiler.frontend.checkpoint.families import describe_config
+from precast.compiler.frontend.checkpoint.moe import MoE
 from precast.compiler.frontend.gguf.architectures import EXPERT_MATRICES, ROPE_DIVISORS, ROUTER, Tensors, as_checkpoint
 from precast.compiler.frontend.gguf.checkpoint import GgufCheckpoint
 from precast.compiler.frontend.gguf.header import read_header
@@ -31,9 +33,8 @@ def read_gguf(source: Source, display: Progress, max_context: int | None) -> ir.
         described = described.for_context(max_context, display.note)
         if divisors:
             described = _slow_rope(described, divisors)
-        if isinstance(described, Decoder) and described.moe:  # each family names its experts in its own way
-            moe = replace(described.moe, module="mlp", router=ROUTER, matrices=EXPERT_MATRICES, stacked=None)
-            described = replace(described, moe=moe)
+        if isinstance(described, Decoder):  # each family names its experts in its own way
+            described = described.with_blocks(MoE, module="mlp", router=ROUTER, matrices=EXPERT_MATRICES, stacked=None)
         model = described.export(checkpoint)
     except ModelError as error:  # the families' remedies are for a config.json, which a user could correct
         cause = str(error).split(". ")[0].replace("config.json", "its metadata")
@@ -50,14 +51,20 @@ def read_gguf(source: Source, display: Progress, max_context: int | None) -> ir.
 
 
 def _slow_rope(decoder: Description, divisors: GgufTensor) -> Decoder:
+    """Divide RoPE's frequencies, in the layers that have no window or else in all."""
+    layers = decoder.layers if isinstance(decoder, Decoder) else ()
+    rotated = {i: x.mixer for i, x in enumerate(layers) if isinstance(x.mixer, Attention) and x.mixer.rope}
+    slowed = {i: attention for i, attention in rotated.items() if not attention.window} or rotated
+    rope = next((attention.rope for attention in slowed.values()), None)
     if not (
         isinstance(decoder, Decoder)
-        and divisors.shape == (len(decoder.rope.frequencies),)
+        and rope
+        and divisors.shape == (len(rope.frequencies),)
         and ((values := divisors.read()) > 0).all()
     ):
         raise ModelError(f"{ROPE_DIVISORS} is not one positive number for each of rope's frequencies")
-    frequencies = np.array(decoder.rope.frequencies) / values
-    return replace(decoder, rope=replace(decoder.rope, frequencies=tuple(frequencies.tolist())))
+    frequencies = np.array(rope.frequencies) / values
+    return decoder.with_attention(slowed, rope=replace(rope, frequencies=tuple(frequencies.tolist())))
 
 
 def _keep_tables(model: ir.Model, tensors: Tensors) -> None:

@@ -3,14 +3,13 @@
 from dataclasses import replace
 from functools import partial
 
+from precast.compiler.frontend.checkpoint.attention import Attention
 from precast.compiler.frontend.checkpoint.config import Config
-from precast.compiler.frontend.checkpoint.decoder import FULL, SLIDING, Decoder, read_decoder, read_window
+from precast.compiler.frontend.checkpoint.decoder import FULL, SLIDING, TEXT_PART, Decoder, read_decoder, read_window
 from precast.compiler.frontend.checkpoint.families import gemma2
 from precast.compiler.frontend.checkpoint.rope import Rope, rope_from
 
 ARCHITECTURES = {"gemma3_text": "Gemma3ForCausalLM", "gemma3": "Gemma3ForConditionalGeneration"}
-
-TEXT_PART = {"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."}
 
 
 def describe(config: Config) -> Decoder:
@@ -23,14 +22,11 @@ def describe(config: Config) -> Decoder:
     gemma2.assume_sizes(config)
     decoder = read_decoder(config, partial(_read_rope, FULL))
     period = config.get("sliding_window_pattern", 6)
-    window_rope = _read_rope(SLIDING, config, decoder.head_dim, config.get("max_position_embeddings", 2048))
-    return replace(
-        gemma2.as_gemma(decoder, config),
-        context=min(decoder.context, window_rope.context, key=lambda limits: limits.longest),
-        qk_norm=True,
-        window=read_window(config, lambda layer: (layer + 1) % period > 0),
-        window_rope=window_rope,
-    )
+    head_dim = decoder.blocks(Attention)[0].head_dim
+    window_rope = _read_rope(SLIDING, config, head_dim, config.get("max_position_embeddings", 2048))
+    decoder = gemma2.as_gemma(decoder, config).with_attention(qk_norm="each_head")
+    decoder = decoder.with_window(read_window(config, lambda layer: (layer + 1) % period > 0), rope=window_rope)
+    return replace(decoder, context=min(decoder.context, window_rope.context, key=lambda limits: limits.longest))
 
 
 def _read_rope(kind: str, config: Config, head_dim: int, context: int) -> Rope:

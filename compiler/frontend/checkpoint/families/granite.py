@@ -10,10 +10,9 @@ ARCHITECTURES = {"granite": "GraniteForCausalLM"}
 
 
 def describe(config: Config) -> Decoder:
+    decoder = llama.describe(config).with_attention(scale=config.get("attention_multiplier", 1.0))
     return replace(
-        llama.describe(config),
+        decoder.with_layers(residual_scale=config.get("residual_multiplier", 1.0)),
         embedding_scale=config.get("embedding_multiplier", 1.0),
-        attention_scale=config.get("attention_multiplier", 1.0),
-        residual_scale=config.get("residual_multiplier", 1.0),
         logit_scale=1 / config.get("logits_scaling", 1.0),
     )

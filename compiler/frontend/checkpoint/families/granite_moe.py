@@ -13,4 +13,4 @@ ARCHITECTURES = {"granitemoe": "GraniteMoeForCausalLM"}
 def describe(config: Config) -> Decoder:
     decoder = granite.describe(config)
     moe = read_moe(config, decoder.intermediate_size)
-    return replace(decoder, moe=replace(moe, router="router.layer", stacked=("input_linear", "output_linear")))
+    return decoder.with_moe(replace(moe, router="router.layer", stacked=("input_linear", "output_linear")))

@@ -1,7 +1,5 @@
 """Mistral: Llama with a sliding window, in every layer or in those that `layer_types` lists."""
 
-from dataclasses import replace
-
 from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.decoder import Decoder, read_decoder, read_window
 
@@ -10,4 +8,4 @@ ARCHITECTURES = {"mistral": "MistralForCausalLM", "ministral": "MinistralForCaus
 
 def describe(config: Config) -> Decoder:
     config.assume(num_key_value_heads=8, max_position_embeddings=131072, sliding_window=4096)
-    return replace(read_decoder(config), window=read_window(config, lambda layer: True))
+    return read_decoder(config).with_window(read_window(config, lambda layer: True))

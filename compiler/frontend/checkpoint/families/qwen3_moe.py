@@ -22,10 +22,5 @@ def describe(config: Config) -> Decoder:
         module="mlp",
         matrices=("gate_proj", "up_proj", "down_proj"),
     )
-    return replace(
-        decoder,
-        attention_bias=config.get("attention_bias", False),
-        qk_norm=True,
-        window=read_window(config) if config.get("use_sliding_window", False) else None,
-        moe=moe,
-    )
+    window = read_window(config) if config.get("use_sliding_window", False) else None
+    return decoder.with_attention_bias(config).with_attention(qk_norm="each_head").with_window(window).with_moe(moe)

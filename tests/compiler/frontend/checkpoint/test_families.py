@@ -18,6 +18,7 @@ from precast.compiler import compile_model, export_model
 from precast.compiler.evaluate.reference import GraphLogits
 from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint
+from precast.compiler.frontend.checkpoint.layer import Norms
 from precast.compiler.frontend.model import Model
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.weights import Calibration, default_formats, measure_weights, quantized
@@ -78,19 +79,19 @@ def staged_logits(model, tokens):
 
 
 @pytest.mark.parametrize(
-    ("family", "turned_off"),
+    ("family", "turn_off"),
     [
-        ("qwen2", {"qkv_bias": False}),
-        ("qwen3", {"qk_norm": False}),
-        ("gemma2", {"norm_offset": 0.0}),
-        ("gemma2", {"post_norms": False}),
-        ("gemma2", {"embedding_scale": 1.0}),
+        ("qwen2", lambda x: x.with_attention(qkv_bias=False)),
+        ("qwen3", lambda x: x.with_attention(qk_norm=None)),
+        ("gemma2", lambda x: replace(x, norm_offset=0.0)),
+        ("gemma2", lambda x: x.with_layers(mixer_norms=Norms("input_layernorm"))),
+        ("gemma2", lambda x: replace(x, embedding_scale=1.0)),
     ],
 )
-def test_a_family_needs_the_features_that_its_config_does_not_mention(family, turned_off, tmp_path, monkeypatch):
+def test_a_family_needs_the_features_that_its_config_does_not_mention(family, turn_off, tmp_path, monkeypatch):
     monkeypatch.setattr(Checkpoint, "require_all_used", lambda _: None)
     folder = ModelFolder(families.write_checkpoint(tmp_path, family))
-    model = replace(describe_checkpoint(folder)[0], **turned_off).export(Checkpoint.open(folder))
+    model = turn_off(describe_checkpoint(folder)[0]).export(Checkpoint.open(folder))
     assert divergence(families.reference(family)["logits"], staged_logits(model, tiny.TOKENS)[POSITIONS]).max() > 1e-3
 
 

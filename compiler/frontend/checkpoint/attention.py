@@ -1,0 +1,99 @@
+"""Grouped-query attention, which is the token mixer of most layers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from precast.compiler.frontend.checkpoint.builder import GraphBuilder
+from precast.compiler.frontend.checkpoint.layer import Scope
+from precast.compiler.frontend.checkpoint.rope import Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionNames:
+    """What a checkpoint calls the block and its modules. The defaults are Llama's."""
+
+    module: str = "self_attn"
+    q: str = "q_proj"
+    k: str = "k_proj"
+    v: str = "v_proj"
+    output: str = "o_proj"
+    q_norm: str = "q_norm"
+    k_norm: str = "k_norm"
+    fused: str | None = None  # the one module that holds q, k and v, if there is one
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    """Causal attention over the layer's KV cache."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: Rope | None
+    window: int | None = None  # how many tokens each one sees, itself included
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: Literal["each_head", "all_heads"] | None = None  # what a query's or key's norm is taken over
+    scale: float | None = None  # in place of head_dim ** -0.5
+    softcap: float | None = None  # a soft cap is cap * tanh(x / cap)
+    output_gate: bool = False  # each head's query is followed by a gate, whose sigmoid weights the head's result
+    names: AttentionNames = AttentionNames()
+
+    def export(self, graph: GraphBuilder, scope: Scope, x: ir.Value) -> ir.Value:
+        """Add the block, and return its result."""
+        name = f"{scope.name}.{self.names.module}"
+        parts = self._project(graph, name, x, scope.model.hidden_size)
+        query = self._prepare(graph, scope, "q", parts["q"])
+        key = self._prepare(graph, scope, "k", parts["k"])
+        attended = graph.attention(
+            name,
+            scope.index,
+            [query, key, parts["v"]],
+            self.head_dim,
+            q_num_heads=self.num_heads,
+            kv_num_heads=self.num_kv_heads,
+            scale=self.scale,
+            softcap=self.softcap,
+            left_window_size=self.window - 1 if self.window and self.window < scope.model.context.longest else None,
+        )
+        if self.output_gate:
+            gate = graph.op(f"{name}.gate", "Sigmoid", parts["gate"])
+            attended = graph.op(f"{name}.gated", "Mul", attended, gate)
+        output = f"{name}.{self.names.output}"
+        return graph.linear(output, attended, self._size("q"), scope.model.hidden_size, bias=self.output_bias)
+
+    def _heads(self, part: str) -> int:
+        return self.num_heads if part == "q" else self.num_kv_heads
+
+    def _size(self, part: str) -> int:
+        return self._heads(part) * self.head_dim
+
+    def _project(self, graph: GraphBuilder, name: str, x: ir.Value, hidden_size: int) -> dict[str, ir.Value]:
+        """Return `q`, `k` and `v`, and `gate` if there is one."""
+        sizes = {part: self._size(part) for part in "qkv"}
+        if self.names.fused:
+            fused = graph.fused_linear(f"{name}.{self.names.fused}", x, hidden_size, sizes, bias=self.qkv_bias)
+            return dict(zip(sizes, fused, strict=True))
+        parts = {}
+        if self.output_gate:
+            rows = np.arange(2 * sizes.pop("q")).reshape(self.num_heads, 2, self.head_dim)
+            halves = {"q": rows[:, 0].ravel(), "gate": rows[:, 1].ravel()}
+            both = graph.split_linear(f"{name}.{self.names.q}", x, hidden_size, halves, bias=self.qkv_bias)
+            parts = dict(zip(halves, both, strict=True))
+        for part, size in sizes.items():
+            parts[part] = graph.linear(f"{name}.{getattr(self.names, part)}", x, hidden_size, size, bias=self.qkv_bias)
+        return parts
+
+    def _prepare(self, graph: GraphBuilder, scope: Scope, part: str, x: ir.Value) -> ir.Value:
+        """Normalize and rotate the queries or the keys."""
+        name = f"{scope.name}.{self.names.module}"
+        norm = f"{name}.{self.names.q_norm if part == 'q' else self.names.k_norm}"
+        if self.qk_norm == "each_head":
+            by_head = graph.reshape(x, self._heads(part), self.head_dim)
+            x = graph.reshape(scope.model.norm(graph, norm, by_head, self.head_dim), self._size(part))
+        elif self.qk_norm == "all_heads":
+            x = scope.model.norm(graph, norm, x, self._size(part))
+        return graph.rotate(f"{name}.{part}_rope", x, self.rope, self._heads(part), self.head_dim) if self.rope else x
