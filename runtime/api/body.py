@@ -15,12 +15,16 @@ IGNORED = frozenset(
     | {"cache_salt", "user", "safety_identifier", "service_tier"}
     | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"}
     | {"prediction", "keep_alive", "speed", "stream_options", "parallel_tool_calls"}
+    | {"client_metadata", "storage_routing", "diagnostics", "user_profile_id", "workspace_id"}
+    | {"max_tool_calls"}  # it counts only the calls of hosted tools
 )
 """Bookkeeping and hints about speed, on a route that has no use for them."""
 
 NEUTRAL: Json = {
     "add_generation_prompt": True,
+    "background": False,
     "best_of": 1,
+    "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
     "echo": False,
     "function_call": "none",
     "include_stop_str_in_output": False,
@@ -61,10 +65,15 @@ def read_body(fields: Json, kind: type[Body]) -> Body:
             raise OptionError(
                 f"{name[:80]} is not supported, and could change the answer. Leave it out.", field=name[:80]
             )
+    return convert(known, kind)
+
+
+def convert(fields: Json, kind: type[Body], within: str = "") -> Body:
+    """Return an object as a struct, or raise an error that names the field at fault. `within` is the object's path."""
     try:
-        return msgspec.convert(known, kind, str_keys=True)
+        return msgspec.convert(fields, kind, str_keys=True)
     except msgspec.ValidationError as error:
         cause, _, place = str(error).partition(" - at ")
         path = re.findall(r"\$\.([^`]+)`", place) + re.findall(r"(?:required|unknown) field `([^`]+)`", cause)
-        field = ".".join(path).removesuffix("[...]")[:200]
+        field = ".".join([within, *path] if within else path).removesuffix("[...]")[:200]
         raise OptionError(f"Invalid {field or 'body'}: {cause[:200]}.", field=field or None) from None

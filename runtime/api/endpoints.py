@@ -10,8 +10,12 @@ from msgspec import Struct
 from precast.runtime.api.body import Json, read_body
 from precast.runtime.api.chat_completions import ChatBody, prepare_chat
 from precast.runtime.api.completions import CompletionBody, prepare_completion
-from precast.runtime.api.errors import openai_error
+from precast.runtime.api.errors import anthropic_error, openai_error
 from precast.runtime.api.job import Context, Job
+from precast.runtime.api.messages.body import CountTokensBody, MessagesBody
+from precast.runtime.api.messages.job import count_tokens, prepare_message
+from precast.runtime.api.responses.body import ResponsesBody
+from precast.runtime.api.responses.job import prepare_response
 from precast.runtime.api.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 
@@ -31,14 +35,19 @@ class Endpoint:
 ENDPOINTS = {
     "/v1/chat/completions": Endpoint(ChatBody, prepare_chat),
     "/v1/completions": Endpoint(CompletionBody, prepare_completion),
+    "/v1/responses": Endpoint(ResponsesBody, prepare_response),
+    "/v1/messages": Endpoint(MessagesBody, prepare_message, anthropic_error),
+    "/v1/messages/count_tokens": Endpoint(CountTokensBody, count_tokens, anthropic_error),
     "/tokenize": Endpoint(TokenizeBody, tokenize),
     "/detokenize": Endpoint(DetokenizeBody, detokenize),
 }
 
 
-def describe_error(path: str, error: Exception) -> Json:
-    """Return an error's body in the shape of the API that a path belongs to."""
-    return ENDPOINTS[path].describe_error(error) if path in ENDPOINTS else openai_error(error)
+def describe_error(path: str, error: Exception, *, to_anthropic_client: bool = False) -> Json:
+    """Return an error's body in the shape of the API that a path belongs to, or else in the client's own."""
+    if path in ENDPOINTS:
+        return ENDPOINTS[path].describe_error(error)
+    return anthropic_error(error) if to_anthropic_client else openai_error(error)
 
 
 def nearest_route(path: str, routes: list[str]) -> str:

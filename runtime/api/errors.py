@@ -1,8 +1,18 @@
-"""The status of an error, and its body in OpenAI's shape."""
+"""The status of an error, and its body in OpenAI's shape or Anthropic's."""
 
 from typing import Any
 
 from precast.runtime.errors import ContextLengthError, EngineError, OptionError, PrecastError
+
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class HttpError(PrecastError):
@@ -11,6 +21,18 @@ class HttpError(PrecastError):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.code = code
+
+
+class NotStoredError(OptionError):
+    """A request refers to a response, or to one of its items, that is not in its API key's store."""
+
+    def __init__(self, subject: str, field: str, code: str) -> None:
+        super().__init__(
+            f"{subject} was not found: it was not stored, was deleted, or has made room for newer ones. "
+            "Send the whole conversation as input.",
+            field=field,
+        )
         self.code = code
 
 
@@ -33,8 +55,14 @@ def openai_error(error: Exception) -> dict[str, Any]:
     return {"error": {"message": message_of(error), "type": kind, "param": param, "code": _code(error)}}
 
 
+def anthropic_error(error: Exception) -> dict[str, Any]:
+    """Return an error's body as Anthropic's clients read it."""
+    kind = ANTHROPIC_TYPES.get(status_of(error), "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message_of(error)}}
+
+
 def _code(error: Exception) -> str | None:
-    if isinstance(error, HttpError):
+    if isinstance(error, HttpError | NotStoredError):
         return error.code
     if isinstance(error, ContextLengthError):
         return "context_length_exceeded"

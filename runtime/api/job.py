@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from precast.runtime.api import limits
 from precast.runtime.api.body import Json
 from precast.runtime.api.sampling_body import SamplingBody
+from precast.runtime.api.store import ResponseStore
 from precast.runtime.chat.conversation import AnswerFormat, Conversation
 from precast.runtime.core.generation import Generation
 from precast.runtime.core.pages import owner_key
@@ -64,6 +65,7 @@ class Context:
     created: int = field(default_factory=lambda: int(time.time()))
     defaults: SamplingParams = _UNSET
     system: str | None = None
+    store: ResponseStore | None = None
 
     def chat(
         self,
@@ -74,11 +76,24 @@ class Context:
         *,
         n: int = 1,
         field: str = "messages",
+        fit_to_cache: bool = False,
     ) -> list[Reply]:
-        """Return `n` replies to a conversation, whose errors are blamed on `field`."""
+        """Return `n` replies to a conversation, whose errors are blamed on `field`.
+
+        With `fit_to_cache`, a `max_tokens` that the KV cache cannot hold is lowered and not refused.
+        """
         conversation, params = conversation.with_default_system(self.system), self._with_defaults(params)
+
+        def prepare(batching: Batching) -> Iterator[Reply]:
+            if fit_to_cache and params.max_tokens:
+                batching = batching._replace(default_max_tokens=params.max_tokens)
+                return self.core.prepare_chat(
+                    conversation, dataclasses.replace(params, max_tokens=None), answer, batching
+                )
+            return self.core.prepare_chat(conversation, params, answer, batching)
+
         try:
-            return self._start(body, params, n, n, lambda x: self.core.prepare_chat(conversation, params, answer, x))[0]
+            return self._start(body, params, n, n, prepare)[0]
         except OptionError as error:
             error.field = field if error.field in ("prompt", "messages") else error.field
             raise
@@ -125,7 +140,7 @@ class Context:
         echo: bool = False,
     ) -> tuple[list[Reply], int]:
         each = 0 if params.logprobs is None else 1 + params.logprobs
-        room = max(limits.MAX_REPLY_LOGPROBS // (sequences * each), 1) if each and not body.stream else None
+        room = max(limits.MAX_REPLY_LOGPROBS // (sequences * each), 1) if each and body.holds_reply else None
         owner = owner_key(self.api_key, *body.owners)
         replies = []
         prompt_tokens = 0
@@ -138,7 +153,7 @@ class Context:
                     field="prompt",
                 )
         echoed = each * prompt_tokens if echo else 0
-        generated = 0 if body.stream else each * sum(reply.generation.num_tokens_left for reply in replies)
+        generated = each * sum(reply.generation.num_tokens_left for reply in replies) if body.holds_reply else 0
         if echoed + generated > limits.MAX_REPLY_LOGPROBS:
             raise OptionError(
                 f"The reply could hold {echoed + generated:,} log-probabilities at once, and the limit is "

@@ -13,6 +13,7 @@ from precast.runtime.params import MAX_LOGPROBS, SamplingParams
 
 Count = Annotated[int, Meta(ge=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
 
@@ -41,6 +42,11 @@ class SamplingBody(Strict, kw_only=True):
     @property
     def tier(self) -> str:
         return self.service_tier if self.service_tier in ("priority", "flex") else "default"
+
+    @property
+    def holds_reply(self) -> bool:
+        """Whether the whole reply is in memory at once."""
+        return not self.stream
 
     @property
     def owners(self) -> tuple[object, ...]:

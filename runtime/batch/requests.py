@@ -7,25 +7,24 @@ from precast.runtime.api.endpoints import ENDPOINTS
 from precast.runtime.batch.fields import OPTIONS, PROMPTS
 from precast.runtime.errors import OptionError
 
-SUBJECTS = {
-    "messages": ("/v1/chat/completions", "/v1/messages"),
-    "prompt": ("/v1/completions",),
-    "input": ("/v1/responses",),
-}
-"""The routes that a bare request may be for, by the field that holds its prompt."""
+SUBJECTS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "input": "/v1/responses"}
+"""The route that a bare request is for, by the field that holds its prompt."""
+
+ANTHROPIC_FIELDS = frozenset({"system", "stop_sequences", "thinking", "output_config", "output_format"})
+ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 UNMISTAKABLE = frozenset(
     {"tools", "tool_choice", "response_format", "structured_outputs", "chat_template_kwargs"}
-    | {"reasoning_effort", "thinking_budget", "continue_final_message"}
+    | {"reasoning_effort", "thinking_budget", "continue_final_message", "output_config"}
 )
 """Fields that are never taken for the user's own, since the reply would silently lack what they ask for."""
 
 
 @dataclass(frozen=True)
 class ServerRequest:
-    """A body, for the first of `paths` that accepts it."""
+    """A body, and the route that it is for."""
 
-    paths: tuple[str, ...]
+    path: str
     body: Json
     is_batch_format: bool = False
 
@@ -33,15 +32,32 @@ class ServerRequest:
 def find_request(line: Json) -> ServerRequest | None:
     """Return the request that a line is, or None if it is a prompt with options and the user's own fields."""
     if isinstance(line.get("body"), dict) and {"url", "custom_id"} & line.keys():
-        return ServerRequest((str(line.get("url")),), line["body"], is_batch_format=True)
+        return ServerRequest(str(line.get("url")), line["body"], is_batch_format=True)
     body = {name: value for name, value in line.items() if name != "id" and value is not None}
-    paths = [path for path in next((SUBJECTS[name] for name in SUBJECTS if name in body), ()) if path in ENDPOINTS]
+    path = next((path for name, path in SUBJECTS.items() if name in body), None)
     extra = body.keys() - {*PROMPTS, *OPTIONS}
-    if "model" not in body and extra <= IGNORED:
+    if path is None or ("model" not in body and extra <= IGNORED):
         return None
-    if accepting := [path for path in paths if _accepts(path, body)]:
-        return ServerRequest(tuple(accepting), body)
-    return ServerRequest((paths[0],), body) if paths and extra & UNMISTAKABLE else None
+    if "messages" in body and _is_anthropic(body):
+        path = "/v1/messages"
+    sets_thinking = isinstance(body.get("thinking"), dict) and "type" in body["thinking"]
+    return ServerRequest(path, body) if extra & UNMISTAKABLE or sets_thinking or _accepts(path, body) else None
+
+
+def _is_anthropic(body: Json) -> bool:
+    """Return whether a body with `messages` has something that only the Messages API has."""
+    choice = body.get("tool_choice")
+    blocks = (block for message in _objects(body["messages"]) for block in _objects(message.get("content")))
+    return (
+        not ANTHROPIC_FIELDS.isdisjoint(body)
+        or (isinstance(choice, dict) and choice.get("type") in ("auto", "any", "tool", "none"))
+        or any("input_schema" in tool for tool in _objects(body.get("tools")))
+        or any(block.get("type") in ANTHROPIC_BLOCKS for block in blocks)
+    )
+
+
+def _objects(given: object) -> list[Json]:
+    return [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
 
 
 def _accepts(path: str, body: Json) -> bool:

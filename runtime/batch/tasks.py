@@ -37,7 +37,7 @@ def describe_failure(job: Job, error: PrecastError) -> Json:
     """Return the fields of a failed job's record, in the kind of its line."""
     if not job.request:
         return {"error": str(error)}
-    body = describe_error(job.request.paths[0], error)
+    body = describe_error(job.request.path, error)
     if not job.request.is_batch_format:
         return body
     summary = {"code": body["error"].get("code") or body["error"]["type"], "message": body["error"]["message"]}
@@ -45,19 +45,11 @@ def describe_failure(job: Job, error: PrecastError) -> Json:
 
 
 def _prepare_request(prompter: Prompter, job: Job, request: ServerRequest) -> Task:
+    if request.path not in ENDPOINTS:
+        remedy = f"Set url to one such as {nearest_route(request.path, list(ENDPOINTS))}"
+        raise HttpError(404, f"There is no route {request.path[:100]}. {remedy}.", "unknown_route")
     context = Context(prompter.core, defaults=prompter.params, system=prompter.system)
-    errors: list[PrecastError] = []
-    for path in request.paths:
-        if path not in ENDPOINTS:
-            nearest = nearest_route(path, list(ENDPOINTS))
-            raise HttpError(404, f"There is no route {path[:100]}. Set url to one such as {nearest}.", "unknown_route")
-        try:
-            prepared = ENDPOINTS[path].prepare(context, {**request.body, "stream": None})
-            break
-        except OptionError as error:
-            errors.append(error)
-    else:
-        raise errors[0]
+    prepared = ENDPOINTS[request.path].prepare(context, {**request.body, "stream": None})
 
     def answer(pieces: Sequence[Sequence[Piece]]) -> Json:
         body = prepared if isinstance(prepared, dict) else prepared.whole(pieces)

@@ -21,6 +21,7 @@ from precast.runtime.server.limits import MAX_BODY_BYTES
 
 OPEN_PATHS = ("/health", "/metrics")
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's name, and Anthropic's
 CLIENT_LEFT = 499  # nginx's status for it
 
 log = logging.getLogger("precast.server")
@@ -50,8 +51,13 @@ def guard(app: ASGIApp, access: Access) -> ASGIApp:
         allow_methods=["*"],
         allow_headers=["*"],
         allow_private_network=True,
-        expose_headers=["x-request-id", "retry-after"],
+        expose_headers=[*ID_HEADERS, "retry-after"],
     )
+
+
+def is_anthropic_client(scope: Scope) -> bool:
+    """Return whether a request has the header that all of Anthropic's clients send."""
+    return "anthropic-version" in Headers(scope=scope)
 
 
 class _Gate:
@@ -64,7 +70,7 @@ class _Gate:
         async def record(message: Message) -> None:
             if message["type"] == "http.response.start":
                 exchange.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
+                message["headers"] = [*message["headers"], *((x.encode(), exchange.id.encode()) for x in ID_HEADERS)]
             else:
                 exchange.complete = not message.get("more_body")
             await send(message)
@@ -83,8 +89,8 @@ class _Gate:
                 log.exception("request %s failed", exchange.id)
             if exchange.status is None:
                 status = status_of(error)
-                response = JSONResponse(describe_error(scope["path"], error), status, ERROR_HEADERS.get(status))
-                await response(scope, receive, record)
+                body = describe_error(scope["path"], error, to_anthropic_client=is_anthropic_client(scope))
+                await JSONResponse(body, status, ERROR_HEADERS.get(status))(scope, receive, record)
         finally:
             facts = {"seconds": f"{time.monotonic() - exchange.arrived:.3f}", **exchange.facts, "id": exchange.id}
             listed = " ".join(f"{name}={value}" for name, value in facts.items())

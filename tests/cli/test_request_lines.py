@@ -4,8 +4,10 @@ import json
 
 import pytest
 import scripted
+from anthropic.types import Message
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 from scripted import call, say
 
 from precast.cli.main import main
@@ -74,3 +76,25 @@ def test_the_commands_options_fill_what_a_request_leaves_open(run):
     _, (short, own) = run([chat("abcdef"), chat("abcdef", max_tokens=4)], "--max-tokens", "2", "--system", "Be brief.")
     assert [x["choices"][0]["message"]["content"] for x in (short, own)] == ["ab", "abcd"]
     assert short["usage"]["prompt_tokens"] > len("Be brief.system" + say("abcdef") + "<|turn|>" * 3)
+
+
+def test_responses_and_messages_are_answered_in_kind(run):
+    response = {"input": say("a"), "instructions": "Be brief."}
+    message = chat(call("time", "{}"), max_tokens=99, tools=[{"name": "time", "input_schema": {}}])
+    lines = [response, message, batch("r", response, "/v1/responses"), batch("m", message, "/v1/messages")]
+    code, records = run(lines)
+    bodies = records[:2] + [record["response"]["body"] for record in records[2:]]
+    assert [Response.model_validate(body).output_text for body in bodies[::2]] == ["a", "a"]
+    assert [Message.model_validate(body).content[0].name for body in bodies[1::2]] == ["time", "time"]
+    assert code == 0 and not records[0]["store"]
+
+
+def test_a_bad_line_gets_the_error_of_its_own_api(run):
+    lines = [
+        chat("", max_tokens=9, system="Be brief.", temperature=-1),
+        chat("", max_tokens=9, thinking={"type": "adaptive"}, label=1),
+        {"input": "a", "previous_response_id": "resp_0"},
+    ]
+    code, (hot, labelled, continued) = run(lines)
+    assert code == 2 and hot["type"] == "error" and "temperature" in hot["error"]["message"]
+    assert "label" in labelled["error"]["message"] and continued["error"]["param"] == "previous_response_id"
