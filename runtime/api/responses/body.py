@@ -33,8 +33,10 @@ class TextFormat(Strict, omit_defaults=True):
 
 
 class TextOptions(Strict, omit_defaults=True):
+    """`verbosity` goes to the chat template, which is all the control that an open model can have for it."""
+
     format: TextFormat | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class ResponsesBody(SamplingBody, kw_only=True):
@@ -73,11 +75,12 @@ class ResponsesBody(SamplingBody, kw_only=True):
         tools = read_tools(self.tools)
         for i, tool in enumerate(self.tools):
             refuse_indirect_tool(tool, f"tools[{i}]")
+        verbosity = {"verbosity": self.text.verbosity} if self.text.verbosity else {}
         return Conversation(
             (Message("system", self.instructions), *history) if self.instructions else history,
             tools,
             read_tool_choice(self.tool_choice, parallel=self.parallel_tool_calls),
-            self.chat_template_kwargs,
+            verbosity | self.chat_template_kwargs,
             reasoning_effort=self.reasoning.effort,
         )
 

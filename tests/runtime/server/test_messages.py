@@ -125,7 +125,6 @@ def test_the_model_thinks_only_as_much_as_it_is_asked_to(agent_server, fields, l
     ("choice", "text", "names"),
     [
         ({"type": "auto", "disable_parallel_tool_use": True}, f"{call('time', '{}')}\n{call('time', '{}')}", ["time"]),
-        ({"type": "any", "disable_parallel_tool_use": True}, "!" + call("time", "{}")[1:], ["time"]),
         ({"type": "tool", "name": "time"}, call("weather", "{}"), ["time"]),
         ({"type": "none"}, call("time", "{}"), []),
     ],
@@ -133,6 +132,11 @@ def test_the_model_thinks_only_as_much_as_it_is_asked_to(agent_server, fields, l
 def test_tool_choice_decides_the_calls(agent_server, choice, text, names):
     content = reply(agent_server, text, tools=TOOLS, tool_choice=choice, seed=1).content
     assert [block.name for block in content if block.type == "tool_use"] == names
+
+
+def test_any_tool_leaves_no_way_to_answer_in_text(agent_server):
+    content = reply(agent_server, "No", tools=TOOLS, tool_choice={"type": "any"}, seed=1).content
+    assert {block.type for block in content} == {"tool_use"}
 
 
 def test_an_output_format_holds_the_answer(agent_server):
@@ -194,7 +198,7 @@ def test_the_key_is_checked_and_every_refusal_is_in_the_clients_shape(agent_plan
         client, stranger = client_of(server, "sesame"), client_of(server, "wrong")
         (model,) = client.models.list()
         assert strictly(ModelInfo, client.get("/v1/models/any", cast_to=object)) == model
-        ample = client.messages.create(**request("a" * 25, max_tokens=64000), extra_body={"ignore_eos": True})
+        ample = client.messages.create(**request("a" * 35, max_tokens=64000))
         assert ample.stop_reason == "model_context_window_exceeded" and ample._request_id
         for kind, action in [
             ("authentication_error", lambda: stranger.messages.create(**request("a"))),

@@ -120,7 +120,7 @@ def test_a_text_format_holds_the_answer(agent_server):
     parsed = agent_server.client.responses.parse(model="any", input=say('{"rainy": true}'), text_format=Forecast)
     assert parsed.output_parsed == Forecast(sunny=True)
     wanted = {"format": {"type": "json_object"}}
-    assert respond(agent_server, input=say("[]"), text=wanted, max_output_tokens=3).output_text.startswith("{")
+    assert respond(agent_server, input=say('{"a": 1} and more'), text=wanted).output_text == '{"a": 1}'
 
 
 @pytest.mark.parametrize(
@@ -192,6 +192,14 @@ def test_fields_that_cannot_change_the_answer_are_ignored(agent_server):
     assert (response.output_text, response.metadata) == ("Hi", {"a": "b"})
 
 
+def test_verbosity_reaches_the_template(agent_plan, tmp_path):
+    """openai-agents sends it by default."""
+    (template := tmp_path / "template.jinja").write_text("{{ verbosity }}{{ messages[-1].content }}")
+    with Server(agent_plan, "--chat-template", template) as server:
+        sizes = [respond(server, input="a", max_output_tokens=1, text={"verbosity": x}).usage for x in (None, "low")]
+    assert sizes[1].input_tokens == sizes[0].input_tokens + len("low")
+
+
 def test_a_stored_response_belongs_to_its_key_until_it_is_deleted(agent_plan):
     with Server(agent_plan, "--api-key", "one", "--api-key", "two", key="one", command=scripted.COMMAND) as server:
         own, other = server.client.responses, server.client.with_options(api_key="two").responses
@@ -201,8 +209,9 @@ def test_a_stored_response_belongs_to_its_key_until_it_is_deleted(agent_plan):
                 with pytest.raises(openai.NotFoundError):
                     action(response.id)
             for fields in ({"previous_response_id": response.id}, {"input": [{"id": response.output[0].id}]}):
-                with pytest.raises(openai.BadRequestError, match="_not_found"):
+                with pytest.raises(openai.BadRequestError, match="not found") as caught:
                     responses.create(model="any", **fields)
+                assert caught.value.code == ("item_not_found" if "input" in fields else "previous_response_not_found")
 
         first = own.create(model="any", input=say("a"))
         second = own.create(model="any", input=say("b"), previous_response_id=first.id)
