@@ -39,7 +39,7 @@ def worst_error(plan):
             generations = [core.prepare(tokens[:n], SamplingParams(max_tokens=4, ignore_eos=True)) for n in lengths]
             for generation in generations:
                 generation.watch_logits(compare)
-                generation._choose = lambda _, own=generation.request.tokens: (tokens[len(own)], None)
+                generation._choose = lambda _, may_end, own=generation.request.tokens: (tokens[len(own)], None)
             require_success(core.complete(generations))
         greedy = [core.prepare(tokens[:9], SamplingParams(max_tokens=8, temperature=0, logprobs=n)) for n in (None, 0)]
         on_device, on_host = require_success(core.complete(greedy))
