@@ -3,13 +3,11 @@
 import functools
 import os
 import queue
-import re
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from numbers import Integral
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -23,7 +21,7 @@ from precast.runtime.results import Piece, concatenate
 from precast.runtime.sampling.penalties import Bias
 from precast.runtime.sampling.sampler import Sampler
 from precast.runtime.system import hardware
-from precast.runtime.text.tokenizer import TEMPLATE_FILES, Tokenizer
+from precast.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from precast.runtime.chat.conversation import AnswerFormat, Conversation
@@ -148,13 +146,13 @@ class EngineCore:
 
     @functools.cached_property
     def grammars(self) -> "GrammarCompiler":
-        """Made on first use, since it reads the whole vocabulary."""
+        """The compiler of raw completions' grammars, made on first use since it reads the whole vocabulary."""
         from precast.runtime.text.grammar import GrammarCompiler
 
         return GrammarCompiler(self.tokenizer, self.vocab_size)
 
     def check_tokens(self, tokens: Sequence[int], field: str) -> list[int]:
-        """A list of ids that are all in the vocabulary: the kernels index by them unchecked."""
+        """Return the ids as a list, or raise if one is outside the vocabulary: kernels index by them unchecked."""
         if isinstance(tokens, bytes) or not isinstance(tokens, Sequence | np.ndarray):
             raise OptionError(f"{field} must be text or a list of token ids, not {type(tokens).__name__}.", field=field)
         if {*map(type, tokens)} == {int} and min(tokens) >= 0 and max(tokens) < self.vocab_size:
@@ -294,16 +292,6 @@ def _tokenizer_files(plan: Plan, chat_template: str | os.PathLike[str] | None) -
     files = plan.tokenizer_files()
     if chat_template is None:
         return files
-    from precast.runtime.text.encoding import decode_text, require_text
+    from precast.runtime.text.template_file import read_template
 
-    field = "chat_template"
-    try:
-        source = require_text(decode_text(Path(chat_template).read_bytes()), str(chat_template), field)
-    except OSError as error:
-        raise OptionError(f"Cannot read {chat_template}: {error.strerror}. Check the path.", field=field) from None
-    is_json = re.match(r'\s*\{\s*"', source)  # such as tokenizer_config.json, which holds a template as a string
-    if is_json or "messages" not in source or not re.search(r"\{[%{]", source):
-        raise OptionError(
-            f"{chat_template} is not a chat template. Give a Jinja file that reads messages.", field=field
-        )
-    return files | dict.fromkeys(TEMPLATE_FILES, source.encode())
+    return files | read_template(chat_template)
