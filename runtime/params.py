@@ -103,7 +103,7 @@ def check_number(name: str, value: Any, kind: type, low: float, high: float = ma
 
 
 def has_format(params: SamplingParams) -> bool:
-    """Whether the reply is held to a schema, a pattern or a list of choices."""
+    """Return whether the reply is held to a schema, a pattern or a list of choices."""
     return any(getattr(params, name) is not None for name in _FORMATS)
 
 

@@ -22,7 +22,10 @@ class Prompter:
     system: str | None = None
 
     def prepare(self, prompt: Any, **overrides: Any) -> Reply:
-        """Text is a user's message unless `raw`. Decoding is greedy unless the model or an option implies sampling."""
+        """Return the reply to a prompt, whose text is a user's message unless `raw`.
+
+        Decoding is greedy unless the model or an option implies sampling.
+        """
         params = dataclasses.replace(self.params, **overrides)
         hints = (params.temperature, params.top_k, params.top_p, params.min_p, params.seed)
         if all(hint is None for hint in hints) and "temperature" not in self.core.tokenizer.defaults:

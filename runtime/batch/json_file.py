@@ -17,7 +17,7 @@ _SEPARATORS = re.compile(r"[\s,]*")
 
 
 def is_json(name: str, text: str) -> bool:
-    """Whether the file is named as JSON, or starts as an object or an array of entries does."""
+    """Return whether the file is named as JSON, or starts as an object or an array of entries does."""
     return name.lower().endswith(SUFFIXES) or bool(_JSON_START.match(text))
 
 

@@ -25,7 +25,7 @@ Event = Piece | PrecastError
 
 
 def is_last(event: Event) -> bool:
-    """Whether no event follows this one."""
+    """Return whether no event follows this one."""
     return isinstance(event, PrecastError) or event.finish_reason is not None
 
 

@@ -46,7 +46,8 @@ class Dispatcher:
     """Lives on the event loop. Only `_listen` runs on the engine's thread."""
 
     def __init__(self, core: EngineCore, max_queue: int) -> None:
-        self._core, self._max_queue = core, max_queue
+        self._core = core
+        self._max_queue = max_queue
         self.metrics = Metrics(core.loop.scheduler)
         self._tickets: set[Ticket] = set()
         self._unfinished: dict[Generation, _Sequence] = {}
@@ -137,7 +138,8 @@ class Dispatcher:
             self._event_loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
-        self._woken, now = False, time.monotonic()
+        self._woken = False
+        now = time.monotonic()
         while self._inbox:
             generation, event = self._inbox.popleft()
             if sequence := self._unfinished.get(generation):

@@ -62,7 +62,8 @@ def is_anthropic_client(scope: Scope) -> bool:
 
 class _Gate:
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+        self._app = app
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope["exchange"] = Exchange()
@@ -97,7 +98,7 @@ class _Gate:
             log.info("%s %s %s %s", scope["method"], ascii(scope["path"][:100])[1:-1], exchange.status, listed)
 
     async def _until_the_client_leaves(self, scope: Scope, receive: Receive, send: Send, exchange: Exchange) -> None:
-        """With the body read, the only message still to come is that the connection is over."""
+        """Run the route, and cancel it on the one message that can follow the body: that the connection is over."""
         route = asyncio.ensure_future(self._app(scope, asyncio.Queue[Message]().get, send))
         left = asyncio.ensure_future(receive())
         try:

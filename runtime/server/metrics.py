@@ -15,8 +15,8 @@ class Metrics:
     """Counts are of sequences: a request with `n` choices is `n` of them."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, registry = scheduler, CollectorRegistry()
-        self._registry = registry
+        self._scheduler = scheduler
+        self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
 
@@ -35,7 +35,7 @@ class Metrics:
         self.e2e_request_latency = histogram("e2e_request_latency", "From arrival to the last token.")
 
     def collect(self) -> Iterable[Metric]:
-        """The scheduler's state, read as it stands."""
+        """Return the scheduler's state, read as it stands."""
         scheduler = self._scheduler
         return [
             GaugeMetricFamily(f"{PREFIX}num_requests_running", "Sequences that hold pages.", len(scheduler.running)),
@@ -52,5 +52,5 @@ class Metrics:
         ]
 
     def render(self) -> bytes:
-        """In the text format."""
+        """Return all metrics in Prometheus's text format."""
         return generate_latest(self._registry)

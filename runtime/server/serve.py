@@ -37,7 +37,7 @@ def serve(
     max_queue: int,
     drain_seconds: int,
 ) -> None:
-    """Call it on the main thread, which gets the signals."""
+    """Serve a plan until a signal. It must be called on the main thread, which gets the signals."""
     check_number("port", port, Integral, 0, 65535)
     check_number("max_queue", max_queue, Integral, 1)
     check_number("drain_seconds", drain_seconds, Real, 0)
@@ -70,7 +70,8 @@ class _Server(uvicorn.Server):
     """uvicorn's server, with bounded connections and a shutdown that ends on time."""
 
     def __init__(self, core: EngineCore, access: Access, max_queue: int, drain_seconds: int) -> None:
-        self._dispatcher, self._connections = Dispatcher(core, max_queue), Connections()
+        self._dispatcher = Dispatcher(core, max_queue)
+        self._connections = Connections()
         self._drain_seconds = drain_seconds
         config = uvicorn.Config(
             create_app(core, self._dispatcher, access),
@@ -109,7 +110,7 @@ def _abandon() -> None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the plan loads, so that a port in use is reported at once."""
+    """Take the port before the plan loads, so that one in use is reported at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -97,7 +97,7 @@ def flatten_messages(messages: object) -> list[dict[str, Any]]:
 
 
 def flatten_message(message: object, field: str) -> dict[str, Any]:
-    """A message whose content is one string. Text parts are joined with line breaks."""
+    """Return a message with its content as one string. Text parts are joined with line breaks."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise OptionError(f"{field} must have a role and a content.", field=field)
     content = message.get("content")

@@ -21,12 +21,12 @@ JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separat
 
 
 def literal(text: str) -> str:
-    """A Lark expression for exactly this text."""
+    """Return Lark for exactly this text."""
     return json.dumps(text, ensure_ascii=False)
 
 
 def json_rule(schema: Mapping[str, Any], field: str, *, lenient: bool = False, any_escape: bool = False) -> str:
-    """A Lark expression for JSON that fits `schema`. Unless `lenient`, an unenforceable keyword is an error.
+    """Return Lark for JSON that fits `schema`. Unless `lenient`, an unenforceable keyword is an error.
 
     With `any_escape`, a string may escape any character by its code, and not only control characters.
     """
@@ -39,12 +39,12 @@ def json_rule(schema: Mapping[str, Any], field: str, *, lenient: bool = False, a
 
 
 def regex_rule(pattern: str) -> str:
-    """A Lark expression for text that matches all of `pattern`. Digits and word characters are ASCII."""
+    """Return Lark for text that matches all of `pattern`. Digits and word characters are ASCII."""
     return f"/{llguidance.regex_to_lark(pattern, 'dw')}/" if pattern else '""'
 
 
 def choices_rule(choices: Sequence[str], field: str) -> str:
-    """A Lark expression for one of these texts."""
+    """Return Lark for one of these texts."""
     check_choices(len(choices), field)
     return " | ".join(map(literal, choices))
 
@@ -69,7 +69,7 @@ class GrammarCompiler:
         self._index = llguidance.LLTokenizer(llguidance.TokenizerWrapper(described), eos_token=self.end_tokens)
 
     def compile(self, lark: str, field: str) -> "Constraint":
-        """A constraint at the start of a reply. Errors in the grammar are blamed on `field`."""
+        """Return a constraint at the start of a reply. Errors in the grammar are blamed on `field`."""
         check_grammar_length(len(lark), field)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         try:
@@ -81,7 +81,7 @@ class GrammarCompiler:
         return constraint
 
     def split(self, content: bytes) -> list[int]:
-        """Tokens for text that the grammar forces: the tokenizer's own, if they spell it exactly."""
+        """Return tokens for text that the grammar forces: the tokenizer's own, if they spell it exactly."""
         tokenizer = self._tokenizer
         tokens = tokenizer.encode(content.decode(errors="ignore"), add_special_tokens=False)
         if b"".join(self.spellings[token] for token in tokens if token < self.vocab_size) == content:
@@ -113,7 +113,7 @@ class Constraint:
         self._budget: ThinkingBudget | None = None
 
     def copy(self) -> "Constraint":
-        """For another reply under the same grammar."""
+        """Return a constraint for another reply under the same grammar."""
         twin = copy.copy(self)
         twin._matcher = self._matcher.deep_copy()
         return twin
@@ -129,7 +129,7 @@ class Constraint:
         return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
     def allowed(self) -> NDArray[np.bool_]:
-        """Which tokens may come next."""
+        """Return which tokens may come next."""
         compiler = self._compiler
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()

@@ -51,7 +51,7 @@ class Guard:
         return [masks.remove(part) for part in parts]
 
     def spells_control(self, text: str) -> bool:
-        """Whether a text holds the spelling of a control token."""
+        """Return whether a text holds the spelling of a control token."""
         return self._spellings.search(text) is not None
 
     def _mask(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def unfinished_marker(text: str, markers: Sequence[str]) -> int:
-    """The length of the longest end of `text` that more text could turn into one of `markers`."""
+    """Return the length of the longest end of `text` that more text could turn into one of `markers`."""
     longest = 0
     for marker in markers:
         start = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
@@ -16,7 +16,7 @@ def unfinished_marker(text: str, markers: Sequence[str]) -> int:
 
 
 class TextStream:
-    """Streamed and plain replies both go through this, so they cannot differ."""
+    """Cuts a reply at its stop string. Streamed and plain replies both go through it, so they cannot differ."""
 
     def __init__(self, stop: Sequence[str] = ()) -> None:
         self._stop = stop
@@ -25,11 +25,11 @@ class TextStream:
         self.matched: str | None = None  # the stop string that has ended it
 
     def would_stop(self, text: str) -> bool:
-        """Whether this much more text would complete a stop string."""
+        """Return whether this much more text would complete a stop string."""
         return any(stop in self._held + text for stop in self._stop)
 
     def awaits(self, spelling: str) -> bool:
-        """Whether a stop string holds this spelling of a control token."""
+        """Return whether a stop string holds this spelling of a control token."""
         return bool(spelling) and any(spelling in stop for stop in self._stop)
 
     def push(self, text: str, *, hidden: str = "", last: bool = False) -> str:

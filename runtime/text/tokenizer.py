@@ -37,12 +37,12 @@ Message = Mapping[str, Any]
 
 
 def is_conversation(prompt: object) -> bool:
-    """Whether it is messages, rather than text or token ids."""
+    """Return whether a prompt is messages, rather than text or token ids."""
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
 def parse_json(name: str, content: bytes) -> dict[str, Any]:
-    """One of a model's JSON files, with or without a byte-order mark."""
+    """Parse one of a model's JSON files, with or without a byte-order mark."""
     try:
         parsed = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -53,7 +53,7 @@ def parse_json(name: str, content: bytes) -> dict[str, Any]:
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """Encodes texts and conversations, and decodes tokens. It is safe to share between threads."""
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         def settings(name: str) -> dict[str, Any]:
@@ -86,7 +86,7 @@ class Tokenizer:
 
     @property
     def num_ordinary_tokens(self) -> int:
-        """Not counting added tokens, which some models have no embedding for."""
+        """The vocabulary's size without added tokens, which some models have no embedding for."""
         return int(self._library.get_vocab_size(with_added_tokens=False))
 
     @property
@@ -99,12 +99,12 @@ class Tokenizer:
         return self._added_ids
 
     def token_id(self, token: str) -> int | None:
-        """The id of a token, spelled as in the vocabulary."""
+        """Return the id of a token, spelled as in the vocabulary."""
         found: int | None = self._added_ids.get(token, self._library.token_to_id(token))
         return found
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Text to ids, never truncated or padded."""
+        """Return a text's ids, never truncated or padded."""
         _require_unicode(text)
         return self._backend.encode(text, add_special_tokens=add_special_tokens)
 
@@ -130,7 +130,7 @@ class Tokenizer:
 
     @functools.cached_property
     def chat_template(self) -> "ChatTemplate":
-        """Compiled on first use, since importing Jinja would slow every start."""
+        """The model's template, compiled on first use since importing Jinja would slow every start."""
         from precast.runtime.text.chat import ChatTemplate
 
         if not self.has_chat_template:
@@ -160,7 +160,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _literal_backend(self) -> LiteralBackend:
-        """Made when a message first spells a control token, since it reads the whole vocabulary again."""
+        """The tokenizer that reads control tokens as text, made when a message first spells one."""
         return LiteralBackend(self._definition, self._backend, self._control)
 
     def spelling(self, token: int) -> str:
@@ -168,16 +168,16 @@ class Tokenizer:
         return str(self._added[token].content if token in self._added else self._library.id_to_token(token) or "")
 
     def is_byte(self, token: int) -> bool:
-        """Whether it is one of SentencePiece's tokens for a single byte."""
+        """Return whether a token is one of SentencePiece's tokens for a single byte."""
         return "ByteFallback" in self._backend.decoder and _BYTE_TOKEN.fullmatch(self.spelling(token)) is not None
 
     def is_silent(self, token: int) -> bool:
-        """Whether it is a control token, which a reply's text leaves out."""
+        """Return whether a token is a control token, which a reply's text leaves out."""
         added = self._added.get(token)
         return token in self.end_tokens or (added is not None and added.special and added.content not in MARKERS)
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to a text in which it is not the first. It may be part of a character."""
+        """Return what a token adds to a text in which it is not the first. It may be part of a character."""
         if token not in self._bytes:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
@@ -194,11 +194,11 @@ class Tokenizer:
         return self.token_bytes(token) if "ByteLevel" in self._backend.decoder else self.decode([token]).encode()
 
     def token_label(self, token: int) -> str:
-        """A token as text, with any bytes that are not whole characters escaped."""
+        """Return a token as text, with any bytes that are not whole characters escaped."""
         return self.token_bytes(token).decode(errors="backslashreplace")
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """A whole text, control tokens included."""
+        """Return the whole text of some ids, control tokens included."""
         known = [token for token in tokens if self._library.id_to_token(token) is not None]
         return str(self._library.decode(known, skip_special_tokens=False))
 
