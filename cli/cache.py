@@ -13,19 +13,20 @@ def command(
 ) -> None:
     from numbers import Real
 
-    from precast.compiler.cache import entries as cache
+    from precast.compiler.cache import usage
+    from precast.compiler.cache.entries import cache_folder
     from precast.runtime.params import check_number
 
     freed = 0
     if prune is not None:
         check_number("--prune", prune, Real, 0)
-        freed = cache.prune(prune * 2**20)
-    stages = cache.usage()
+        freed = usage.prune(prune * 2**20)
+    stages = usage.usage()
     if as_json:
-        display.print_json({"folder": str(cache.cache_folder()), "stages": stages, "freed_bytes": freed})
+        display.print_json({"folder": str(cache_folder()), "stages": stages, "freed_bytes": freed})
         return
     total = display.size(sum(stage["bytes"] for stage in stages.values()))
-    print(f"{cache.cache_folder()}: {total}" + (f", after freeing {display.size(freed)}" if freed else ""))
+    print(f"{cache_folder()}: {total}" + (f", after freeing {display.size(freed)}" if freed else ""))
     display.print_table(
         [(name, f"{own['entries']} entries", display.size(own["bytes"])) for name, own in stages.items()]
     )

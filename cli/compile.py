@@ -1,6 +1,7 @@
 """Build a plan from a model, or add a target to a plan."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ from typer import Argument, Context, Option
 from precast.cli import arguments, display
 from precast.cli.inspect import describe_plan, print_summary
 
-MISSED_BUDGET = 1
+MISSED_LIMIT = 1
 
 
 def command(
@@ -40,58 +41,62 @@ def command(
         float | None, Option(metavar="X", help="Fail, replacing nothing, above this KL divergence.")
     ] = None,
     no_eval: Annotated[bool, Option("--no-eval", help="Do not measure the loss.")] = False,
+    dump_ir: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the IR after each stage and pass here, as text.")
+    ] = None,
     config: arguments.Config = None,
     as_json: arguments.Json = False,
 ) -> int:
-    from precast.compiler import QualityError, compile_model
+    from precast.compiler import QualityError
+    from precast.compiler.incremental.project import read_project
+    from precast.compiler.incremental.replan import make_plan
+    from precast.compiler.options import CompileOptions
+    from precast.compiler.progress import Progress
     from precast.runtime import OptionError
 
     if model is None:
-        for name, value in ctx.params.items():
-            if value not in (None, ()) and value is not False and name not in ("config", "as_json"):
-                flag = f"--{name.replace('_', '-')}"
-                raise OptionError(f"{flag} needs a MODEL. Give one, or set it in precast.toml.", field=name)
-        return _compile_project(config, as_json)
-    if config:
+        _refuse_flags_of_one_plan(ctx)
+        plans = [replace(options, dump_ir=dump_ir and dump_ir / name) for name, options in read_project(config).items()]
+    elif config:
         raise OptionError("--config builds the plans that a file declares. Leave out MODEL.", field="config")
-
-    try:
-        plan = compile_model(
-            model,
-            output,
+    else:
+        options = CompileOptions(
+            model=model,
+            revision=revision,
+            output=None if output is None else Path(output),
             quant=quant,
-            targets=target or (),
+            targets=tuple(target or ()),
             max_context=max_context,
             kv_dtype=kv_dtype,
             calibrate=calibrate,
-            calibration_text=calibration_text,
-            max_kld=max_kld,
+            calibration_text=None if calibration_text is None else Path(calibration_text),
             evaluate=not no_eval,
-            revision=revision,
-            progress=True,
+            max_kld=max_kld,
+            dump_ir=dump_ir,
         )
-    except QualityError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return MISSED_BUDGET
-    (display.print_json if as_json else print_summary)(describe_plan(plan))
-    return 0
+        plans = [options]
 
-
-def _compile_project(config: Path | None, as_json: bool) -> int:
-    from precast.compiler import QualityError
-    from precast.compiler.incremental.project import read_project
-    from precast.compiler.incremental.replan import update_plan
-    from precast.compiler.progress import Progress
-
-    summaries, status = [], 0
-    for spec in read_project(config).values():
+    summaries = []
+    for options in plans:
         try:
-            summaries.append(describe_plan(update_plan(spec, Progress(visible=True))))
+            summaries.append(describe_plan(make_plan(options, Progress(visible=True))))
         except QualityError as error:
-            print(f"error: {spec.output}: {error}", file=sys.stderr)
-            status = MISSED_BUDGET
-    if as_json:
+            print(f"error: {options.output}: {error}" if model is None else f"error: {error}", file=sys.stderr)
+    if not as_json:
+        for summary in summaries:
+            print_summary(summary)
+    elif model is None:
         display.print_json(summaries)
-    for summary in () if as_json else summaries:
-        print_summary(summary)
-    return status
+    elif summaries:
+        display.print_json(summaries[0])
+    return 0 if len(summaries) == len(plans) else MISSED_LIMIT
+
+
+def _refuse_flags_of_one_plan(ctx: Context) -> None:
+    """Raise if a flag was given that `precast.toml` sets for each of its plans."""
+    from precast.runtime import OptionError
+
+    for name, value in ctx.params.items():
+        if value not in (None, ()) and value is not False and name not in ("config", "dump_ir", "as_json"):
+            flag = f"--{name.replace('_', '-')}"
+            raise OptionError(f"{flag} needs a MODEL. Give one, or set it in precast.toml.", field=name)

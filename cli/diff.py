@@ -1,6 +1,5 @@
 """Show what differs between two plans."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +8,7 @@ from typer import Argument, Option
 from precast.cli import arguments, display
 from precast.cli.parsing import at_most_one
 
-MOST_FORMAT_ROWS = 12
+MAX_FORMAT_ROWS = 12
 
 
 def command(
@@ -24,9 +23,9 @@ def command(
     at_most_one({"--markdown": markdown, "--json": as_json})
     rows = diff_plans(old, new, speed=speed)
     if as_json:
-        display.print_json(list(map(asdict, rows)))
+        display.print_json(rows)
         return
-    hidden = [row for row in rows if row.section == "formats"][MOST_FORMAT_ROWS:]
+    hidden = [row for row in rows if row.section == "formats"][MAX_FORMAT_ROWS:]
     table = [["", "", str(old), str(new), "change"]]
     for row in rows:
         if row not in hidden:

@@ -1,6 +1,5 @@
 """Print results as tables or as JSON."""
 
-import json
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,10 @@ UNWRAPPED = 1 << 16  # a width for pipes and files, where a row stays one line
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    """Print structs, dataclasses or plain data as JSON."""
+    from precast.runtime.plan.json_text import format_json
+
+    print(format_json(value, indent=2).decode())
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
@@ -29,6 +31,6 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 
 def size(count: float) -> str:
-    """Bytes, in the unit that suits them."""
+    """Return a number of bytes in the unit that suits it."""
     unit, scale = next(((u, s) for u, s in (("GiB", 2**30), ("MiB", 2**20)) if count >= s), ("KiB", 2**10))
     return f"{count / scale:.1f} {unit}"

@@ -1,6 +1,5 @@
 """Measure how far a plan's predictions are from the unquantized model's."""
 
-import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,16 +18,19 @@ def command(
     ] = None,
     as_json: arguments.Json = False,
 ) -> None:
-    from precast.compiler.evaluate.meter import evaluate_plan
+    import msgspec
+
+    from precast.compiler.evaluate.evaluator import evaluate_plan
     from precast.compiler.evaluate.texts import Text
     from precast.compiler.progress import Progress
 
     sample = Text.read(text) if text else Text.builtin(quick=False)
     quality = evaluate_plan(Path(plan), sample, model, Progress(visible=True))
-    (display.print_json if as_json else print_quality)(dataclasses.asdict(quality))
+    (display.print_json if as_json else print_quality)(msgspec.to_builtins(quality))
 
 
 def print_quality(quality: dict[str, Any]) -> None:
+    """Print the fields of a `Quality` as a table."""
     bands = ", ".join(f"{kld:.3g} at {band}" for band, kld in quality["kld_by_position"].items())
     rows = [
         (
@@ -45,7 +47,7 @@ def print_quality(quality: dict[str, Any]) -> None:
 
 
 def caveats(quality: dict[str, Any]) -> list[str]:
-    """What the figures leave out."""
+    """Return a sentence for each kind of loss that the figures leave out."""
     said = []
     if quality["target"] is None:
         said.append("No target could run, so this is the quantized graph's loss, without the kernels' own rounding.")

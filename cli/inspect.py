@@ -28,6 +28,7 @@ def describe_plan(path: str | Path) -> dict[str, Any]:
 
 
 def print_summary(plan: dict[str, Any]) -> None:
+    """Print a plan's summary as a table."""
     formats = ", ".join(f"{count / plan['parameters']:.0%} {name}" for name, count in plan["formats"].items())
     rows = [
         ("Plan", f"{plan['path']} (format {plan['format']})"),
@@ -68,7 +69,7 @@ def _describe_chat(chat: dict[str, Any] | None) -> list[tuple[str, str]]:
 
 
 def _describe_mix(tensors: dict[str, str]) -> list[str]:
-    """One line for the tensors whose names differ only in a layer's number."""
+    """Return one line for the tensors whose names differ only in a layer's number."""
     kinds: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for name, format in tensors.items():
         number = re.search(r"(?<=\.)\d+(?=\.)", name)

@@ -77,7 +77,7 @@ def _plan_for(name: str) -> Path:
         or (path.parts[:1] == ("artifacts",) and not path.exists())
     ):
         return path
-    from precast.compiler.incremental.replan import ensure_plan
+    from precast.compiler.incremental.on_demand import ensure_plan
 
     return ensure_plan(name)
 

@@ -1,7 +1,6 @@
 """The flags that make up `SamplingParams`."""
 
 import functools
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -62,6 +61,8 @@ def sampling_params(
 
 
 def _read_schema(given: str) -> Any:
+    import msgspec
+
     from precast.runtime import OptionError
     from precast.runtime.text.encoding import decode_text, require_text
 
@@ -72,6 +73,6 @@ def _read_schema(given: str) -> Any:
     except OSError as error:
         raise OptionError(f"Cannot read {given}: {error.strerror}. Check the path.", field=field) from None
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise OptionError(f"The schema is not valid JSON: {error}. Correct it.", field=field) from None

@@ -4,10 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from precast.compiler.incremental.replan import update_plan
-from precast.compiler.options import Options
+from precast.compiler.incremental.replan import make_plan
+from precast.compiler.options import CompileOptions
 from precast.compiler.progress import Progress
-from precast.compiler.spec import Spec
 
 PathLike = str | os.PathLike[str]
 
@@ -25,6 +24,7 @@ def compile_model(
     max_kld: float | None = None,
     evaluate: bool = True,
     revision: str | None = None,
+    dump_ir: PathLike | None = None,
     progress: bool = False,
 ) -> Path:
     """Build a plan, and return its folder. What is there already is reused, and replaced only by a whole plan.
@@ -38,30 +38,29 @@ def compile_model(
         targets: What to build kernels for. The default is `cpu`, this machine's CPU.
         kv_dtype: `fp16` (the default) or `int8`, which holds about twice the tokens in the same memory.
         max_context: The most tokens in a prompt and its reply. By default, the model's limit.
-        calibrate: Whether to fit the rounding to sample text, which takes minutes and loses less.
+        calibrate: Whether to fit the quantization to sample text, which takes minutes and loses less.
         calibration_text: A file of text, or of chats as JSON, to calibrate on. By default the model writes its own.
         max_kld: Raise `QualityError`, and replace nothing, if the mean KL divergence from the model is above this.
         evaluate: Whether to measure the loss, and keep the figures in the plan's `report.json`.
         revision: A branch, tag or commit of a hub model.
+        dump_ir: A folder to write the IR to, as text, after each stage and pass.
         progress: Whether to show progress on standard error.
     """
-    options = Options(
+    options = CompileOptions(
+        model=os.fspath(model),
+        revision=revision,
+        output=_path(output),
         quant=quant,
+        targets=(targets,) if isinstance(targets, str) else tuple(targets),
         max_context=max_context,
         kv_dtype=kv_dtype,
-        calibrate=calibrate or calibration_text is not None,
-        max_kld=max_kld,
+        calibrate=calibrate,
+        calibration_text=_path(calibration_text),
         evaluate=evaluate,
+        max_kld=max_kld,
+        dump_ir=_path(dump_ir),
     )
-    spec = Spec(
-        model=os.fspath(model),
-        output=None if output is None else Path(output),
-        revision=revision,
-        targets=(targets,) if isinstance(targets, str) else tuple(targets),
-        options=options,
-        calibration_text=None if calibration_text is None else Path(calibration_text),
-    )
-    return update_plan(spec, Progress(progress))
+    return make_plan(options, Progress(progress))
 
 
 def export_model(
@@ -70,4 +69,9 @@ def export_model(
     """Write `model.onnx`, its data and its tokenizer to the folder `output`, and return the ONNX file's path."""
     from precast.compiler.pipeline import export_onnx
 
-    return export_onnx(os.fspath(model), Path(output), quant, revision, Progress(progress))
+    options = CompileOptions(model=os.fspath(model), revision=revision, quant=quant)
+    return export_onnx(options, Path(output), Progress(progress))
+
+
+def _path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path)

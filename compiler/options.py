@@ -1,63 +1,139 @@
-"""What a build was asked for."""
+"""The options of a build. The command line, `compile_model` and `precast.toml` all fill in this one struct."""
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral, Real
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
+import msgspec
+import xxhash
+
+from precast.compiler.source import hub
+from precast.compiler.source.text_file import read_text
 from precast.runtime.errors import OptionError
 from precast.runtime.params import check_number
+from precast.runtime.plan.folder import Plan
+from precast.targets.catalog import resolve_targets
 
-KV_DTYPES = {"fp16": "float16", "int8": "int8"}  # by option
 QUANTS = ("none", "int8", "int4", "fp8", "auto")
+KV_DTYPES = {"fp16": "float16", "int8": "int8"}  # each option's element type
+DEFAULT_QUANT = "int8"
+DEFAULT_KV_DTYPE = "fp16"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """See `compile_model`. None leaves the choice to the default, or to the plan that is lowered again."""
+class CompileOptions:
+    """One plan to build: from what, how, and where. `compile_model` and docs/ci.md describe the fields.
 
+    None leaves a choice open until `for_model` fills it with the default, or `for_plan` with a plan's own.
+    """
+
+    model: Annotated[str, msgspec.Meta(min_length=1)]
+    revision: str | None = None
+    output: Path | None = None
     quant: str | None = None
+    targets: tuple[str, ...] = ()
     max_context: int | None = None
     kv_dtype: str | None = None
     calibrate: bool = False
-    max_kld: float | None = None
+    calibration_text: Path | None = None
     evaluate: bool = True
+    max_kld: float | None = None
+    max_size_mib: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    dump_ir: Path | None = None
 
     def __post_init__(self) -> None:
-        for name, noun, choices in (("kv_dtype", "KV type", tuple(KV_DTYPES)), ("quant", "quantization", QUANTS)):
-            if (value := getattr(self, name)) not in (None, *choices):
-                raise OptionError(f"There is no {noun} '{value}'. Choose from {', '.join(choices)}.", field=name)
+        _check_choice(self.quant, QUANTS, "quantization", "quant")
+        _check_choice(self.kv_dtype, tuple(KV_DTYPES), "KV type", "kv_dtype")
+        resolve_targets(self.targets)
         if self.max_context is not None:
             check_number("max_context", self.max_context, Integral, 2)
-        budget: Any = self.max_kld
-        if budget is not None and (
-            isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf
-        ):
-            raise OptionError(f"--max-kld is {budget!r}. Give a number above 0, such as 0.05.", field="max_kld")
-        if budget is not None and not self.evaluate:
+        if self.max_kld is not None and not _is_positive(self.max_kld):
+            raise OptionError(f"--max-kld is {self.max_kld!r}. Give a number above 0, such as 0.05.", field="max_kld")
+        if self.max_kld is not None and not self.evaluate:
             raise OptionError("--max-kld needs the measure that --no-eval skips. Leave one out.", field="max_kld")
-        if self.calibrate and self.quant == "none":
+        if self.calibrates and self.quant == "none":
             raise OptionError("--quant none leaves nothing to calibrate. Choose a format.", field="calibrate")
 
-    def changes(self) -> dict[str, Any]:
-        """Those that a plan can be lowered again with."""
-        return {"quant": self.quant, "max_context": self.max_context, "kv_dtype": self.kv_dtype}
+    @property
+    def calibrates(self) -> bool:
+        """Whether calibration was asked for, either outright or by giving a text."""
+        return self.calibrate or self.calibration_text is not None
 
-    def for_new_plan(self) -> "Options":
-        """With the defaults filled in."""
+    @cached_property
+    def calibration_content(self) -> str | None:
+        """The content of `calibration_text`. It is read once, so the text that is hashed is the text that is used."""
+        return read_text(self.calibration_text, "calibration_text") if self.calibration_text else None
+
+    def for_model(self) -> "CompileOptions":
+        """Return these options with the defaults of a new plan, and a page's address turned into a hub name."""
         if self.quant == "auto" and self.max_kld is None:
             raise OptionError("--quant auto needs a budget. Add --max-kld, such as 0.035.", field="max_kld")
-        return replace(self, quant=self.quant or "int8", kv_dtype=self.kv_dtype or "fp16")
+        model, revision = hub.from_address(self.model, self.revision)
+        return replace(
+            self,
+            model=model,
+            revision=revision,
+            quant=self.quant or DEFAULT_QUANT,
+            kv_dtype=self.kv_dtype or DEFAULT_KV_DTYPE,
+        )
 
-    def recorded(self, text_digest: str | None) -> dict[str, Any]:
-        """Those that shape a new plan, for `plan.json`. A budget does so only where it chooses the formats."""
-        calibration = {"calibrate": True, "calibration_text": text_digest} if self.calibrate else {}
-        return self.changes() | calibration | ({"max_kld": float(self.max_kld or 0)} if self.quant == "auto" else {})
+    def for_plan(self, plan: Plan) -> "CompileOptions":
+        """Return the options for lowering a plan again: its own, except where these differ, and any further targets."""
+        built = plan.manifest.options
+        if self.revision:
+            raise OptionError(
+                f"--revision is for hub models, and {plan.path} is a plan. Leave it out.", field="revision"
+            )
+        if self.calibrates:
+            raise OptionError(
+                f"{plan.path} is already quantized. To calibrate, compile from the model.", field="calibrate"
+            )
+        if self.quant not in (None, built["quant"]):
+            raise OptionError(
+                f"{plan.path} holds only its {built['quant']} weights. To change --quant, compile from the model.",
+                field="quant",
+            )
+        return replace(
+            self,
+            targets=(*(target.name for target in plan.manifest.targets), *self.targets),
+            max_context=self.max_context or built["max_context"],
+            kv_dtype=self.kv_dtype or built["kv_dtype"],
+            evaluate=self.max_kld is not None,  # only a budget brings in the plan's source, which may be gone
+        )
 
-    def remedy(self) -> str:
-        """For a plan that misses its budget."""
+    def recorded(self, lowered_from: Plan | None = None) -> dict[str, Any]:
+        """Return the options that shape a plan, for `plan.json`. A budget does so only where it chooses the formats."""
+        lowering = {"max_context": self.max_context and int(self.max_context), "kv_dtype": self.kv_dtype}
+        if lowered_from:
+            return lowered_from.manifest.options | lowering
+        recorded: dict[str, Any] = {"quant": self.quant, **lowering}
+        if self.calibrates:
+            text = self.calibration_content
+            recorded["calibrate"] = True
+            recorded["calibration_text"] = xxhash.xxh3_128_hexdigest(text.encode()) if text else None
+        if self.quant == "auto":
+            recorded["max_kld"] = float(self.max_kld or 0)
+        return recorded
+
+    def budget_remedy(self) -> str:
+        """Return what to try when a plan built with these options misses `max_kld`."""
         ways = ["Raise the budget"]
-        ways += ["use --kv-dtype fp16"] if self.kv_dtype == "int8" else []
-        ways += ["add --calibrate"] if self.quant in ("int4", "fp8") and not self.calibrate else []
-        ways += ["use --quant auto"] if self.quant not in ("auto", "none") else []
+        if self.kv_dtype != DEFAULT_KV_DTYPE:
+            ways.append(f"use --kv-dtype {DEFAULT_KV_DTYPE}")
+        if self.quant in ("int4", "fp8") and not self.calibrates:
+            ways.append("add --calibrate")
+        if self.quant not in ("auto", "none"):
+            ways.append("use --quant auto")
         return ", or ".join(ways)
+
+
+def _check_choice(value: str | None, choices: tuple[str, ...], noun: str, field: str) -> None:
+    if value is not None and value not in choices:
+        raise OptionError(f"There is no {noun} '{value}'. Choose from {', '.join(choices)}.", field=field)
+
+
+def _is_positive(number: object) -> bool:
+    return isinstance(number, Real) and not isinstance(number, bool) and 0 < float(number) < math.inf

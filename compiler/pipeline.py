@@ -1,100 +1,137 @@
-"""The stages of a build, in order."""
+"""The stages of a build, in order. Each one takes what it can from the cache."""
 
 import time
-from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
-from precast.compiler.evaluate.meter import Meter, find_reference
-from precast.compiler.evaluate.quality import Quality, QualityError, require_within
+import msgspec
+
+from precast.compiler.evaluate.evaluator import Evaluator, find_reference
+from precast.compiler.evaluate.limits import require_limits
 from precast.compiler.evaluate.texts import Text
+from precast.compiler.evaluate.trials import TrialPlans
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint
-from precast.compiler.frontend.model import Model, read_graph
+from precast.compiler.frontend.model import Model, read_graph, read_model
 from precast.compiler.frontend.tokenizer import read_tokenizer_files
-from precast.compiler.graph import onnx_file
+from precast.compiler.graph.dump import IrDump
 from precast.compiler.graph.export_folder import MODEL_FILE
-from precast.compiler.incremental.freshness import missed_limits
-from precast.compiler.options import Options
-from precast.compiler.plan.build import Build
-from precast.compiler.plan.outputs import foreign_to_export, foreign_to_plan, write_report
-from precast.compiler.plan.restore import lower_again
-from precast.compiler.plan.staging import check_output, staged, workshop
+from precast.compiler.graph.onnx_file import save_onnx
+from precast.compiler.lower.program import read_program
+from precast.compiler.lower.regroup import regroup_weights
+from precast.compiler.options import KV_DTYPES, CompileOptions
+from precast.compiler.plan.files import write_files, write_report
+from precast.compiler.plan.kernels import generate_code
+from precast.compiler.plan.notes import note_slow_paths
+from precast.compiler.plan.ownership import foreign_to_export, foreign_to_plan
+from precast.compiler.plan.restore import RestoredModel, restore_model
+from precast.compiler.plan.staging import check_output, staged, with_scratch
+from precast.compiler.plan.writer import write_plan
 from precast.compiler.progress import Progress
-from precast.compiler.quantization.auto import write_smallest
-from precast.compiler.quantization.calibration.text import GivenText, calibration_text_for
+from precast.compiler.quantization.choose import choose_recipe
+from precast.compiler.quantization.recipe import Recipe, apply_recipe
 from precast.compiler.quantization.weights import default_formats, quantized
 from precast.compiler.source.find import find_source
-from precast.compiler.spec import Spec
 from precast.runtime.errors import OptionError
 from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.report import Quality, Report
 from precast.targets.registry import find_targets
 
 
-def build_plan(spec: Spec, output: Path, display: Progress) -> None:
-    """Export, calibrate, quantize, lower, build, measure and gate. Each stage takes what it can from the cache."""
-    started, options, targets = time.monotonic(), spec.options.for_new_plan(), find_targets(spec.targets)
-    given = GivenText(spec.calibration_text, spec.calibration_content or "") if spec.calibration_text else None
-    source = find_source(spec.model, spec.revision, vet=describe_checkpoint, progress=display.visible)
-    build = Build(Model(source, options.max_context), targets, spec.recorded_options(), display)
-    meter = Meter(build.model, Text.builtin(quick=options.max_kld is None), display)
-    with staged(output, foreign_to_plan) as staging, workshop(staging) as folder:
-        build.model.read(display)  # the one reading that has notes and progress to show
-        if options.calibrate:
-            build = replace(build, calibration=calibration_text_for(build, given, folder.parent))
-        if options.quant == "auto" and options.max_kld is not None:
-            quality: Quality | None = write_smallest(build, meter, options.max_kld, folder)
+def build_plan(
+    options: CompileOptions, output: Path, progress: Progress, *, old: Plan | None = None, made_by_run: bool = False
+) -> None:
+    """Build a plan at `output`, from the model that `options` names or else from the weights of the plan `old`."""
+    started = time.monotonic()
+    find_targets(options.targets)  # a missing toolchain is reported before anything is downloaded
+
+    # 1. Find the model, on disk or on the hub.
+    source = old or find_source(options.model, options.revision, vet=describe_checkpoint, progress=progress.visible)
+
+    with staged(output, foreign_to_plan) as staging, with_scratch(staging) as (folder, scratch):
+        # 2. Read it as a canonical ONNX graph, whose weights stay on disk.
+        if isinstance(source, Plan):
+            model: Model | RestoredModel = restore_model(source, options.max_context)
         else:
-            build.write(folder, str(options.quant))
-            quality = meter.measure(folder) if options.evaluate else None
-        require_within(quality, options.max_kld, options.remedy())
-        report = {
-            "name": source.name,
-            **source.record(),
-            "made_by_run": spec.for_run,
-            "notes": display.notes,
-            "quality": quality and asdict(quality),
-            "fully_measured": options.max_kld is not None,
-            "cache": display.counts,
-            "seconds": round(time.monotonic() - started, 1),
-        }
+            model = read_model(source, options.max_context, progress)
+
+        def compile_into(folder: Path, recipe: Recipe, options: CompileOptions, progress: Progress) -> None:
+            """Run stages 3 to 6. Calibration and `--quant auto` run them too, for plans that they throw away."""
+            dump = IrDump(options.dump_ir)
+            graph = model.copy_graph()
+            dump.graph("read", graph)
+
+            # 3. Quantize. This rewrites the graph; each weight's numbers are computed when stage 6 reads them.
+            if not old:
+                regroup_weights(graph)
+                dump.graph("regrouped", graph)
+            with apply_recipe(graph, recipe, scratch, progress):
+                dump.graph("quantized", graph)
+
+                # 4. Lower the graph to fused operations, which are the same for every target.
+                kv_dtype = KV_DTYPES[str(options.kv_dtype)]
+                program = read_program(graph, model.max_context, kv_dtype, dump.stage("ops"))
+                note_slow_paths(program, progress)
+                tokenizer_files = model.tokenizer_files(program.vocab_size)
+
+                # 5. Generate each target's kernels, and link them into a library.
+                targets = progress.track("Building kernels", find_targets(options.targets))
+                libraries = [generate_code(program, x, folder, progress, dump.stage(x.name)) for x in targets]
+
+                # 6. Write the packed weights, the graph, the tokenizer and the manifest.
+                write_plan(folder, model, graph, program, libraries, tokenizer_files, options.recorded(old), progress)
+
+        evaluator = _evaluator_for(options, model if isinstance(model, Model) else model.plan, progress)
+        recipe = Recipe("none")  # a plan's weights are quantized already
+        if isinstance(model, Model):
+            trials = TrialPlans(model, options, compile_into, evaluator, scratch, progress)
+            recipe = choose_recipe(model, options, trials, progress)
+        compile_into(folder, recipe, options, progress)
+
+        # 7. Evaluate the plan against the model. One that misses a limit replaces nothing.
+        quality = evaluator.measure(folder) if evaluator else None
+        if isinstance(source, Plan):
+            report = _carried_report(source, options, quality)
+        else:
+            report = Report(
+                name=source.name,
+                made_by_run=made_by_run,
+                notes=tuple(progress.notes),
+                quality=quality,
+                fully_measured=options.max_kld is not None,
+                cache=progress.counts,
+                seconds=round(time.monotonic() - started, 1),
+            ).with_origin(source.origin)
         write_report(folder, report)
-        for missed in missed_limits(Plan(folder), spec):
-            raise QualityError(f"{output} was not written: {missed.detail}. Raise the limit, or use a smaller format.")
+        require_limits(Plan(folder), options, output, lowered_again=old is not None)
 
 
-def compile_plan(spec: Spec, display: Progress) -> Path:
-    """Lower a plan again, with any targets added. Only a budget brings in its source, which may be gone."""
-    path, options = Path(spec.model), spec.options
-    old, output = Plan(path), spec.output or path
-    targets = [*(target.name for target in old.manifest.targets), *spec.targets]
-    if spec.revision:
-        raise OptionError(f"--revision is for hub models, and {path} is a plan. Leave it out.", field="revision")
-    if options.calibrate:
-        raise OptionError(f"{path} is already rounded. To calibrate, compile from the model.", field="calibrate")
-    if options.max_kld is None:
-        return lower_again(old, output, targets, options.changes(), display)
-    reference = find_reference(old, None, display)
-
-    def gate(folder: Path) -> dict[str, Any]:
-        model = replace(reference, max_context=Plan(folder).manifest.max_context)
-        quality = Meter(model, Text.builtin(quick=False), display).measure(folder)
-        require_within(quality, options.max_kld, "Raise the budget, or compile from the model with wider formats")
-        return asdict(quality)
-
-    return lower_again(old, output, targets, options.changes(), display, gate)
-
-
-def export_onnx(model: str, output: Path, quant: str, revision: str | None, display: Progress) -> Path:
-    """The stages as far as the quantized graph."""
-    if Options(quant=quant).quant == "auto":
+def export_onnx(options: CompileOptions, output: Path, progress: Progress) -> Path:
+    """Run the stages as far as the quantized graph, write that to `output`, and return the ONNX file's path."""
+    if options.quant == "auto":
         raise OptionError("--quant auto chooses by measuring plans. Use it with `precast compile`.", field="quant")
     check_output(output, foreign_to_export)
-    source = find_source(model, revision, vet=describe_checkpoint, progress=display.visible)
-    graph = read_graph(source, display)
-    formats = default_formats(graph, quant)
-    with quantized(graph, formats, display), staged(output, foreign_to_export) as folder:
-        for name, content in read_tokenizer_files(source.folder).items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(content)
-        onnx_file.save_onnx(graph, folder, display)
+    source = find_source(options.model, options.revision, vet=describe_checkpoint, progress=progress.visible)
+    graph = read_graph(source, progress)
+    formats = default_formats(graph, options.quant or "none")
+    with quantized(graph, formats, progress), staged(output, foreign_to_export) as folder:
+        write_files(folder, read_tokenizer_files(source.folder))
+        save_onnx(graph, folder, progress)
     return output / MODEL_FILE
+
+
+def _evaluator_for(options: CompileOptions, built_from: Model | Plan, progress: Progress) -> Evaluator | None:
+    """Return an evaluator, if the options ask for one. A plan that is lowered again is compared with its source."""
+    if not options.evaluate:
+        return None
+    if isinstance(built_from, Plan):
+        built_from = find_reference(built_from, None, progress, options.max_context)
+    return Evaluator(built_from, Text.builtin(quick=options.max_kld is None), progress)
+
+
+def _carried_report(old: Plan, options: CompileOptions, quality: Quality | None) -> Report:
+    """Return the report of a plan that was lowered again from `old`, whose figures hold unless the KV type changed."""
+    report = msgspec.structs.replace(old.report, made_by_run=False)
+    if quality:
+        return msgspec.structs.replace(report, quality=quality, fully_measured=True)
+    if options.kv_dtype != old.manifest.options["kv_dtype"]:
+        return msgspec.structs.replace(report, quality=None)
+    return report

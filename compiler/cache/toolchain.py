@@ -1,4 +1,4 @@
-"""Which compiler this is. A cached result or a plan made by any other is not reused."""
+"""Identify this compiler. A cached result or a plan made by any other is not reused."""
 
 import functools
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ SOURCE_PACKAGES = ("precast.compiler", "precast.quantize", "precast.runtime", "p
 
 
 def toolchain(targets: Sequence[str] = ()) -> dict[str, str]:
-    """Package versions, and a hash of the compiler's own source, which changes more often than its version does."""
+    """Return package versions, and a hash of the compiler's source, which changes more often than its version."""
     cuda = any(name.startswith("cuda") for name in targets)
     return {**_versions(PACKAGES + CUDA_PACKAGES if cuda else PACKAGES), "compiler source": _source_digest()}
 
@@ -54,5 +54,5 @@ def _source_digest() -> str:
 
 
 def _is_litter(name: str) -> bool:
-    """Whether Python or an editor left this file among the source."""
+    """Return whether Python or an editor left this file among the source."""
     return name.endswith("~") or any(part.startswith((".", "__pycache__")) for part in Path(name).parts)

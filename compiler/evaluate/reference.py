@@ -1,6 +1,5 @@
 """A graph's logits from ONNX Runtime, computed a stage at a time."""
 
-import io
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -19,22 +18,25 @@ class GraphLogits:
     """Holds the head's inputs, and keeps them in `cache`, rather than the logits, which are fifty times larger."""
 
     def __init__(
-        self, graph: ir.Graph, sequences: Sequence[list[int]], title: str, display: Progress, cache: Entry | None = None
+        self,
+        graph: ir.Graph,
+        sequences: Sequence[list[int]],
+        title: str,
+        display: Progress,
+        cache: Entry[list[np.ndarray]] | None = None,
     ) -> None:
         *body, self._head = split_stages(graph)
         self._inputs = body[-1].kept
         self._lengths = [len(tokens) for tokens in sequences]
 
-        def run_body() -> bytes:
+        def run_body() -> list[np.ndarray]:
             states = [first_state(graph, tokens) for tokens in sequences]
             for stage in display.track(title, body):
                 states = StageRunner(stage, hardware.usable_cpus()).run(states)
-            np.savez(archive := io.BytesIO(), *(state[x] for state in states for x in self._inputs))
-            return archive.getvalue()
+            return [state[x] for state in states for x in self._inputs]
 
-        with np.load(io.BytesIO(cache.fetch(run_body, display) if cache else run_body())) as saved:
-            arrays = iter(saved.values())
-            self._states: list[State] = [{x: next(arrays) for x in self._inputs} for _ in sequences]
+        arrays = iter(cache.fetch(run_body, display) if cache else run_body())
+        self._states: list[State] = [{x: next(arrays) for x in self._inputs} for _ in sequences]
 
     def slabs(self) -> Iterator[tuple[int, int, NDArray[np.float32]]]:
         """Yield the number of a sequence, a position in it, and the logits of a run of tokens from there."""

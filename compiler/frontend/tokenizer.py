@@ -1,19 +1,17 @@
 """Read a model's tokenizer, chat template and generation defaults."""
 
-import json
-
 from precast.compiler.source.find import GENAI_CONFIG, OLD_TOKENIZERS, Source, missing_tokenizer
 from precast.compiler.source.folder import ModelFolder
 from precast.runtime.errors import ModelError
+from precast.runtime.plan.json_text import format_json
 from precast.runtime.text import tokenizer
 
 
 def read_tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
-    """The files that `Tokenizer` reads, with what older models keep elsewhere folded in."""
+    """Return the files that `Tokenizer` reads, with what older models keep elsewhere folded in."""
     if folder.gguf_file:
-        from precast.compiler.frontend.gguf.tokenizer import (
-            tokenizer_files,  # too slow an import for a plan that is up to date
-        )
+        # This import is too slow for a plan that is up to date.
+        from precast.compiler.frontend.gguf.tokenizer import tokenizer_files
 
         return tokenizer_files(folder)
     if not folder.has("tokenizer.json"):
@@ -27,19 +25,19 @@ def read_tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
             config = folder.read_json(name)
             settings = config.get("model") if name == GENAI_CONFIG else config
             generation["eos_token_id"] = settings.get("eos_token_id") if isinstance(settings, dict) else None
-            files["generation_config.json"] = json.dumps(generation, indent=2).encode()
+            files["generation_config.json"] = format_json(generation, indent=2)
     return files
 
 
-def checked_tokenizer_files(source: Source, vocabulary: int) -> dict[str, bytes]:
-    """A plan that could not be opened, or could not chat, should fail now and not when it is deployed."""
+def checked_tokenizer_files(source: Source, vocab_size: int) -> dict[str, bytes]:
+    """Return the tokenizer's files, or raise now if a plan with them would fail to open or to chat."""
     files = read_tokenizer_files(source.folder)
     loaded = tokenizer.Tokenizer(files)
     if loaded.has_chat_template:
         loaded.chat_template.check_limits()
-    if loaded.num_ordinary_tokens > vocabulary:
+    if loaded.num_ordinary_tokens > vocab_size:
         raise ModelError(
-            f"tokenizer.json has {loaded.num_ordinary_tokens:,} tokens and the model only {vocabulary:,}. "
+            f"tokenizer.json has {loaded.num_ordinary_tokens:,} tokens and the model only {vocab_size:,}. "
             "Use the model's own tokenizer."
         )
     return files

@@ -1,1 +1,1 @@
-"""Redo only what has changed: the build cache, freshness and `precast.toml`."""
+"""Redo only what has changed: freshness, the choice of what to rebuild, and `precast.toml`."""

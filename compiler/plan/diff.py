@@ -1,4 +1,4 @@
-"""What differs between two plans."""
+"""Find what differs between two plans."""
 
 import time
 from collections.abc import Iterator
@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from precast.compiler.incremental.freshness import file_kind
+from precast.compiler.source.kinds import file_kind
 from precast.runtime import Engine, SamplingParams
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.summary import summarize
 
 SPEED_ROUNDS = 3
-PREFILL_TOKENS, DECODE_TOKENS = 512, 64
+PREFILL_TOKENS = 512
+DECODE_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Row:
 
 
 def diff_plans(old: Path, new: Path, *, speed: bool) -> list[Row]:
-    """Size, quality and speed are always listed; the rest only where they differ."""
+    """Return size and quality, the other facts where they differ, and with `speed` a timing of both plans."""
     before, after = dict(_facts(old)), dict(_facts(new))
     order = list(dict.fromkeys(section for section, _ in (*before, *after)))
     keys = sorted({**before, **after}, key=lambda key: order.index(key[0]))
@@ -37,11 +38,12 @@ def diff_plans(old: Path, new: Path, *, speed: bool) -> list[Row]:
 
 
 def _facts(path: Path) -> Iterator[tuple[tuple[str, str], Any]]:
-    plan, summary = Plan(path), summarize(path)
+    plan = Plan(path)
+    summary = summarize(path)
     quality = summary["quality"] or {}
     sections = {
         "inputs": {f"{name} ({file_kind(name)})": info.xxh3[:12] for name, info in plan.manifest.source.items()}
-        | {"hub revision": plan.report.get("revision"), "base revision": plan.report.get("base", {}).get("revision")},
+        | {"hub revision": plan.report.revision, "base revision": plan.report.base and plan.report.base.revision},
         "options": plan.manifest.options | {"targets": ", ".join(target.name for target in plan.manifest.targets)},
         "compiler": plan.manifest.toolchain,
         "size": {
@@ -58,7 +60,7 @@ def _facts(path: Path) -> Iterator[tuple[tuple[str, str], Any]]:
 
 
 def _time(old: Path, new: Path) -> list[Row]:
-    """The plans take turns, and each gets its best round."""
+    """Time prefill and decode. The plans take turns, and each gets its best round."""
     context = min(Plan(path).manifest.max_context for path in (old, new))
     cases = {"prefill": (min(PREFILL_TOKENS, context - 1), 1), "decode": (1, min(DECODE_TOKENS, context - 1))}
 

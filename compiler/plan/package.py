@@ -4,12 +4,12 @@ import shutil
 from importlib import metadata, util
 from pathlib import Path
 
-from precast.compiler.incremental.freshness import open_whole
-from precast.compiler.plan.outputs import foreign_to_plan, write_report
+from precast.compiler.plan.files import copy_plan
+from precast.compiler.plan.ownership import foreign_to_plan
 from precast.compiler.plan.staging import staged
 from precast.runtime.errors import PlanError
 from precast.runtime.executor import native
-from precast.runtime.plan.folder import MANIFEST, Plan
+from precast.runtime.plan.folder import open_verified
 from precast.runtime.system.gpus import is_cuda
 
 REQUIREMENTS = (
@@ -45,14 +45,21 @@ CONTENTS = ("Dockerfile", "requirements.txt", "plan", "precast")
 
 
 def package_plan(path: Path, output: Path) -> None:
-    """An earlier package there is replaced only once the new one is whole."""
-    plan = open_whole(path)
+    """Write the plan at `path` as a package. An earlier package at `output` is replaced only by a whole one."""
+    plan = open_verified(path)
     native.require_abi(plan)
     if path.resolve().is_relative_to(output.resolve()) or output.resolve().is_relative_to(path.resolve()):
         raise PlanError(f"{output} and {path} lie one inside the other. Choose another folder with -o.")
     cuda = any(target.needs.gpu and is_cuda(target.needs.gpu) for target in plan.manifest.targets)
-    with staged(output, _foreign) as folder:
-        _copy_plan(plan, folder / "plan")
+    with staged(output, _foreign_to_package) as folder:
+        copy_plan(
+            plan,
+            folder / "plan",
+            plan.report,
+            tokenizer_files=plan.tokenizer_files(),
+            source_files=plan.manifest.source,
+            link=False,
+        )
         copy_runtime(folder, cuda=cuda)
         pins = [f"{name}=={metadata.version(name)}" for name in REQUIREMENTS] + ([CUDA_REQUIREMENT] if cuda else [])
         (folder / "requirements.txt").write_text("\n".join(pins) + "\n")
@@ -68,7 +75,8 @@ def copy_runtime(folder: Path, *, cuda: bool) -> None:
         shutil.copytree(Path(spec.origin).parent, package / name, ignore=shutil.ignore_patterns("__pycache__"))
     (package / "__init__.py").write_text(f'__version__ = "{metadata.version("precast")}"\n')
     (package / "__main__.py").write_text(MAIN)
-    tvm, libraries = native.runtime_folder(), package / "runtime" / native.BUNDLED_LIBRARIES
+    tvm = native.runtime_folder()
+    libraries = package / "runtime" / native.BUNDLED_LIBRARIES
     libraries.mkdir()
     for name in ("libtvm_runtime.so", *(["libtvm_runtime_cuda.so"] if cuda else []), "../LICENSE", "../NOTICE"):
         shutil.copy(tvm / name, libraries)
@@ -76,15 +84,7 @@ def copy_runtime(folder: Path, *, cuda: bool) -> None:
     (package / "LICENSE").write_text(metadata.distribution("precast").read_text("licenses/LICENSE") or "Apache-2.0\n")
 
 
-def _copy_plan(plan: Plan, folder: Path) -> None:
-    for name in plan.manifest.files:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(plan.map(name))
-    (folder / MANIFEST).write_bytes(plan.manifest.encode())
-    write_report(folder, plan.report)
-
-
-def _foreign(folder: Path) -> list[str]:
+def _foreign_to_package(folder: Path) -> list[str]:
     names = [path.name for path in folder.iterdir()]
     if not (folder / "precast/runtime" / native.BUNDLED_LIBRARIES).is_dir():
         return names

@@ -1,8 +1,7 @@
-"""Lower a plan again without its source: for another target, or under a later toolchain."""
+"""Read a plan back as a graph, to lower it again without its source: for another target, or a later toolchain."""
 
 import functools
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,54 +13,44 @@ from precast.compiler.graph.context import limit_context
 from precast.compiler.graph.onnx_file import tensor_of
 from precast.compiler.graph.weights import part_tensor
 from precast.compiler.lower.by_expert import rejoin
-from precast.compiler.lower.program import read_program
-from precast.compiler.options import KV_DTYPES
-from precast.compiler.plan.outputs import foreign_to_plan, write_report
-from precast.compiler.plan.staging import staged
-from precast.compiler.plan.writer import PlanWriter
-from precast.compiler.progress import Progress
 from precast.quantize.formats import FORMATS
 from precast.quantize.weight import Weight
-from precast.runtime.errors import OptionError, PlanError
+from precast.runtime.errors import PlanError
 from precast.runtime.plan.folder import GRAPH, Plan
-from precast.runtime.plan.manifest import WeightRecord
+from precast.runtime.plan.manifest import FileInfo, WeightRecord
 from precast.targets.ops import MatrixOperand
-from precast.targets.registry import LAYOUTS, find_targets
+from precast.targets.registry import LAYOUTS
 
 
-def lower_again(
-    old: Plan,
-    output: Path,
-    targets: Sequence[str],
-    changes: dict[str, Any],
-    display: Progress,
-    measure: Callable[[Path], dict[str, Any]] | None = None,
-) -> Path:
-    """Build `targets` from the plan's own weights. Options that are None in `changes` stay."""
-    options = old.manifest.options | {name: value for name, value in changes.items() if value is not None}
-    if options["quant"] != old.manifest.options["quant"]:
-        cause = f"{old.path} holds only its {old.manifest.options['quant']} weights"
-        raise OptionError(f"{cause}. To change --quant, compile from the model.", field="quant")
-    chosen = find_targets(targets)
-    graph = restore_graph(old)
-    context = limit_context(graph, options["max_context"])
-    with staged(output, foreign_to_plan) as folder:
-        plan = PlanWriter(folder, read_program(graph, context, KV_DTYPES[options["kv_dtype"]]), display)
-        plan.write_tokenizer(old.tokenizer_files())
-        plan.write_targets(chosen)
-        plan.write_graph(graph)
-        plan.write_manifest(old.manifest.source, options, context)
-        report = old.report | {"made_by_run": False}
-        if measure:
-            report |= {"quality": measure(folder), "fully_measured": True}
-        elif options["kv_dtype"] != old.manifest.options["kv_dtype"]:
-            report["quality"] = None  # it was measured with the other cache
-        write_report(folder, report)
-    return output
+@dataclass(frozen=True)
+class RestoredModel:
+    """A plan's quantized graph, which stands in for a `Model` when the plan is lowered again."""
+
+    plan: Plan
+    graph: ir.Model
+    max_context: int
+
+    def copy_graph(self) -> ir.Model:
+        """Return a graph that a stage may rewrite. It shares the weights."""
+        return self.graph.clone()
+
+    def tokenizer_files(self, vocab_size: int) -> dict[str, bytes]:
+        """Return the tokenizer's files, which were checked against this vocabulary when the plan was built."""
+        return self.plan.tokenizer_files()
+
+    def source_files(self) -> dict[str, FileInfo]:
+        """Return the size and hash of each file that the plan was first built from."""
+        return self.plan.manifest.source
+
+
+def restore_model(plan: Plan, max_context: int | None) -> RestoredModel:
+    """Read a plan as a model, with `max_context` positions or else its own."""
+    graph = restore_graph(plan)
+    return RestoredModel(plan, graph, int(limit_context(graph, max_context)))
 
 
 def restore_graph(plan: Plan) -> ir.Model:
-    """The quantized graph that the plan was built from, with lazy weights."""
+    """Return the quantized graph that the plan was built from, with lazy weights."""
     known = [
         (LAYOUTS[name, info.version], info)
         for name, info in plan.manifest.layouts.items()

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from precast.runtime.errors import PlanError
 
-AT_FDCWD, RENAME_EXCHANGE = -100, 2
+AT_FDCWD = -100
+RENAME_EXCHANGE = 2
 
 Foreign = Callable[[Path], list[str]]
-"""Lists what a folder holds that an earlier run did not write."""
+"""A function that lists what a folder holds that an earlier run did not write."""
 
 
 def check_output(output: Path, foreign: Foreign) -> None:
@@ -31,7 +32,7 @@ def check_output(output: Path, foreign: Foreign) -> None:
 
 @contextmanager
 def staged(output: Path, foreign: Foreign) -> Iterator[Path]:
-    """An empty folder beside `output`, which takes its place if the block succeeds."""
+    """Yield an empty folder beside `output`, which takes its place if the block succeeds."""
     destination = output.resolve()
     prefix = f".{destination.name}.partial-"
     folder = destination.with_name(prefix + secrets.token_hex(4))
@@ -62,16 +63,18 @@ def staged(output: Path, foreign: Foreign) -> Iterator[Path]:
 
 
 @contextmanager
-def workshop(staging: Path) -> Iterator[Path]:
-    """An empty folder whose content ends up in `staging`. Anything made beside it is scratch, and is dropped.
+def with_scratch(staging: Path) -> Iterator[tuple[Path, Path]]:
+    """Yield an empty folder whose content ends up in `staging`, and a scratch folder that is then dropped.
 
     Scratch files are as large as the model, so they go on the output's disk and are cleared up along with `staging`.
     """
-    (folder := staging / ".workshop/result").mkdir(parents=True)
-    yield folder
+    scratch = staging / ".scratch"
+    folder = scratch / "result"
+    folder.mkdir(parents=True)
+    yield folder, scratch
     for path in list(folder.iterdir()):
         path.rename(staging / path.name)
-    shutil.rmtree(folder.parent)
+    shutil.rmtree(scratch)
 
 
 def _lock(folder: Path, mode: int) -> int:
@@ -98,7 +101,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _remove_abandoned(parent: Path, prefix: str) -> None:
-    """A build holds a lock on its folder for as long as it lives, so an unlocked one was killed."""
+    """Remove the folders of builds that were killed. A build holds a lock on its own for as long as it lives."""
     for folder in parent.iterdir():
         if folder.name.startswith(prefix):
             with suppress(OSError):

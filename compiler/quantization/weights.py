@@ -1,6 +1,5 @@
 """Quantize a graph's float weights, by RTN or with calibration, through the build cache."""
 
-import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import onnx_ir as ir
 import xxhash
@@ -20,13 +18,13 @@ from precast.compiler.graph.onnx_file import tensor_of
 from precast.compiler.graph.weights import replace_weight
 from precast.compiler.progress import Progress
 from precast.quantize.calibrate import Calibrator
-from precast.quantize.formats import FLOAT32, Format, QuantizeError, find_format
+from precast.quantize.formats import Format, QuantizeError, find_format
 from precast.quantize.graph import WeightSite, default_format, find_weights
 from precast.quantize.mixed_precision import Formats
 from precast.quantize.rtn import quantize_rtn
 from precast.quantize.sensitivity import measure_sensitivity, split_layers
 from precast.quantize.session import StageError
-from precast.quantize.store import WeightStore, decode_weight, encode_weight
+from precast.quantize.store import WeightStore
 from precast.quantize.weight import Weight
 from precast.runtime.errors import ModelError
 from precast.runtime.system import hardware
@@ -87,16 +85,17 @@ def _calibrate(
     sites = {site.name: site for site in formats}
     initializers = model.graph.initializers
     key = digest(calibration.model_key, calibration.sequences, {name: formats[x].name for name, x in sites.items()})
-    listed = Entry("calibration", key).read()
-    names, norms = msgspec.msgpack.decode(listed) if listed else ([], {})
+    index = Entry("calibration", tuple[list[str], dict[str, np.ndarray]], key)
+    listed = index.read()
+    names, norms = listed or ([], {})
     for name in names:
-        if content := Entry("calibration", key, name).read():
-            store[sites[name]] = decode_weight(content)
+        if arrays := Entry("calibration", list[np.ndarray], key, name).read():
+            store[sites[name]] = Weight.of(formats[sites[name]], *arrays)
     reused = listed is not None and len(store) == len(names)
     display.count("calibration", reused=reused)
     if reused:
-        for name, content in norms.items():
-            initializers[name].const_value = ir.Tensor(decode_weight(content).codes(), name=name)
+        for name, array in norms.items():
+            initializers[name].const_value = ir.Tensor(array, name=name)
         return
     store.clear()
     before = {name: value.const_value for name, value in initializers.items()}
@@ -104,25 +103,25 @@ def _calibrate(
     with display.bar("Calibrating", len(calibrator.stages)) as bar:
         calibrator.run(calibration.sequences, bar.update)
     for site, weight in store.items():
-        Entry("calibration", key, site.name).write(encode_weight(weight))
+        Entry("calibration", list[np.ndarray], key, site.name).write(list(weight.arrays()))
     changed = {name: value for name, value in initializers.items() if value.const_value is not before[name]}
-    norms = {name: encode_weight(Weight.of(FLOAT32, tensor_of(value).numpy())) for name, value in changed.items()}
-    Entry("calibration", key).write(msgspec.msgpack.encode(([site.name for site in store], norms)))
+    norms = {name: tensor_of(value).numpy() for name, value in changed.items()}
+    index.write(([site.name for site in store], norms))
 
 
 def measure_weights(model: Model, sequences: Sequences, display: Progress) -> dict[WeightSite, float]:
     """Return the KL divergence that each float weight would add in the narrow format of a mix."""
-    graph = model.read()[0].graph
+    graph = model.copy_graph().graph
     layers = split_layers(graph)
     sites = find_weights(graph)
 
-    def measure() -> bytes:
+    def measure() -> dict[str, float]:
         with _rtn_quantizer(display) as rtn, display.bar("Measuring sensitivity", len(layers)) as bar:
             found = measure_sensitivity(layers, sites, sequences, rtn, hardware.usable_cpus(), bar.update)
-        return json.dumps({site.name: float(kld) for site, kld in found.items()}).encode()
+        return {site.name: float(kld) for site, kld in found.items()}
 
     by_name = {site.name: site for site in sites}
-    found = json.loads(Entry("sensitivity", model.key(), sequences).fetch(measure, display))
+    found = Entry("sensitivity", dict[str, float], model.cache_key(), sequences).fetch(measure, display)
     return {by_name[name]: kld for name, kld in found.items()}
 
 
@@ -134,13 +133,16 @@ def _rtn_quantizer(display: Progress) -> Iterator[Quantizer]:
             matrix = np.ascontiguousarray(site.read())
             entry = Entry(
                 "weights",
+                list[np.ndarray],
                 format.name,
                 matrix.shape,
                 matrix.dtype.name,
                 xxhash.xxh3_128_hexdigest(matrix.view(np.uint8).data),
             )
             try:
-                return decode_weight(entry.fetch(lambda: encode_weight(quantize_rtn(matrix, format, workers)), display))
+                return Weight.of(
+                    format, *entry.fetch(lambda: list(quantize_rtn(matrix, format, workers).arrays()), display)
+                )
             except QuantizeError as error:
                 raise QuantizeError(f"{site.name} {error}") from None
 

@@ -18,7 +18,8 @@ class AdapterFolder(ModelFolder):
 
     def __init__(self, own: ModelFolder, base: ModelFolder) -> None:
         super().__init__(own.path)
-        self._own, self._base = own, base
+        self._own = own
+        self._base = base
 
     def has(self, name: str) -> bool:
         return self._owner(name).has(name)
@@ -34,7 +35,7 @@ class AdapterFolder(ModelFolder):
         return dict(sorted(inputs.items()))
 
     def _owner(self, name: str) -> ModelFolder:
-        """The config is always the base's, as in peft. A tokenizer is never made of the files of both."""
+        """Return the folder that a file comes from. The config is the base's, and a tokenizer comes whole from one."""
         if name != "config.json" and self._own.has(name):
             return self._own
         of_model = name in ("config.json", "generation_config.json") or ".safetensors" in name
@@ -43,14 +44,15 @@ class AdapterFolder(ModelFolder):
 
 
 def has_adapter(folder: ModelFolder) -> bool:
-    """Whether either of an adapter's files is there, since half an adapter is an error and not a plain model."""
+    """Return whether either of an adapter's files is there, since half an adapter is an error, not a plain model."""
     return any(folder.has(name) for name in ADAPTER_FILES)
 
 
 def named_base(folder: ModelFolder) -> tuple[str, str | None]:
-    """The model that an adapter was trained on, and its revision if that is pinned."""
+    """Return the model that an adapter was trained on, and its revision if that is pinned."""
     config = folder.read_json(ADAPTER_CONFIG)
-    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    name = config.get("base_model_name_or_path")
+    revision = config.get("revision")
     if not name or not isinstance(name, str):
         raise ModelError(
             f"{folder.path} holds an adapter and no model, and {ADAPTER_CONFIG} names no base. "
@@ -72,7 +74,7 @@ def blaming_base(adapter: str, base: str) -> Iterator[None]:
 
 
 def pickled_adapter(where: str | Path) -> ModelError:
-    """The error for an adapter that has no safetensors."""
+    """Return the error for an adapter that has no safetensors."""
     return ModelError(
         f"{where} has an adapter with no {ADAPTER_WEIGHTS}. Precast never opens adapter_model.bin, which can run "
         "code: if you trust it, load and save the adapter with peft, which writes safetensors."

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from precast.compiler.source import hub
 from precast.compiler.source.adapter import (
@@ -23,6 +22,7 @@ from precast.compiler.source.folder import GGUF_MAGIC, GGUF_PART, ModelFolder, s
 from precast.compiler.source.lora_config import read_lora_config
 from precast.compiler.source.shards import INDEX, SINGLE, find_shards, weights_entry
 from precast.runtime.errors import ModelError, OptionError
+from precast.runtime.plan.report import Origin
 from precast.runtime.text import tokenizer
 
 HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*(:[\w./-]+)?)?")  # a tag after the colon picks a GGUF file
@@ -48,19 +48,19 @@ class Source:
     needs_base: bool = False  # it is an adapter, for a model that is elsewhere
     base: "Source | None" = None  # that model, once `find_source` has found it
 
-    def record(self) -> dict[str, Any]:
-        """Where it came from, for a plan's report."""
-        own = {"source": self.location, "requested_revision": self.requested_revision, "revision": self.revision}
-        return own | ({"base": self.base.record()} if self.base else {})
+    @property
+    def origin(self) -> Origin:
+        """Where the model was found, for a plan's report."""
+        return Origin(self.location, self.requested_revision, self.revision, self.base.origin if self.base else None)
 
     @property
     def gguf_file(self) -> str | None:
-        """Of a split model, the first part."""
+        """The name of the GGUF file, or of a split model's first part."""
         return self.folder.gguf_file
 
 
 def find_source(model: str | os.PathLike[str], revision: str | None, *, vet: Vet, progress: bool) -> Source:
-    """`vet` sees a hub checkpoint's settings before its weights are downloaded, and raises if they are no use."""
+    """Find a model, and an adapter's base. `vet` may refuse a hub checkpoint's config before its weights download."""
     source = _find(*hub.from_address(os.fspath(model), revision), vet, progress)
     if not source.needs_base:
         return source
@@ -80,13 +80,15 @@ def _find(model: str, revision: str | None, vet: Vet, progress: bool, *, needs_t
         return source
     repository, tag = split_tag(model)
     settings = hub.download(repository, revision, HUB_SETTINGS, progress=False)
-    files, commit = hub.list_files(repository, settings), settings.name  # a branch could move between downloads
+    files = hub.list_files(repository, settings)
+    commit = settings.name  # a branch could move between downloads
     entry = weights_entry(ModelFolder(settings)) or next((name for name in (SINGLE, INDEX) if name in files), None)
     needs_base = False
     if gguf_file := _choose_gguf(repository, tag, files) if tag or not entry else None:
         weights = split_parts(gguf_file)
     elif ADAPTER_CONFIG in files and (not entry or _names_another_base(repository, commit)):
-        weights, needs_base = list(ADAPTER_FILES), True
+        weights = list(ADAPTER_FILES)
+        needs_base = True
     elif entry:
         vet(ModelFolder(settings))
         if needs_tokenizer and "tokenizer.json" not in files:
@@ -99,33 +101,39 @@ def _find(model: str, revision: str | None, vet: Vet, progress: bool, *, needs_t
         raise _no_weights(repository, files)
     path = hub.download(repository, commit, [*HUB_SETTINGS, *map(glob.escape, weights)], progress=progress)
     source = Source(hub_model_name(model), model, ModelFolder(path, gguf_file), needs_base=needs_base)
-    return _watched(replace(source, revision=path.name, requested_revision=revision))
+    return _track_inputs(replace(source, revision=path.name, requested_revision=revision))
 
 
 def _names_another_base(repository: str, commit: str) -> bool:
-    """transformers then loads that base, and not the repository's own weights, which often have the adapter in them."""
+    """Return whether an adapter's base is another repository, which transformers then loads in place of this one."""
     folder = ModelFolder(hub.download(repository, commit, [ADAPTER_CONFIG], progress=False))
     return folder.read_json(ADAPTER_CONFIG).get("base_model_name_or_path") not in (None, "", repository)
 
 
 def split_tag(model: str) -> tuple[str, str]:
-    """A hub name's repository, and its tag or else nothing."""
+    """Return a hub name's repository and its tag, which may be empty."""
     repository, _, tag = model.partition(":")
     return repository, tag
 
 
 def hub_model_name(model: str) -> str:
-    """What plans of a hub model are named after."""
+    """Return the name that a hub model's plans get."""
     return "-".join(Path(part).name.removesuffix(".gguf") for part in split_tag(model) if part)
 
 
+def identify(model: str, revision: str | None) -> tuple[str, str]:
+    """Return a model's name and its location, without a download."""
+    source = local_source(model, revision)
+    return (source.name, source.location) if source else (hub_model_name(model), model)
+
+
 def local_source(model: str | os.PathLike[str], revision: str | None) -> Source | None:
-    """The model on disk, or None if that is a hub name."""
+    """Return the model on disk, or None if `model` is a hub name."""
     path = Path(model).expanduser()
     if path.exists():
         if revision:
             raise OptionError(f"--revision is for hub models, and {path} is on disk. Leave it out.", field="revision")
-        return _watched(_local(path.absolute()))
+        return _track_inputs(_local_path(path.absolute()))
     if not HUB_NAME.fullmatch(str(model)) or split_tag(str(model))[0].endswith((".onnx", ".gguf")):
         raise ModelError(
             f"{model} does not exist. Give a checkpoint folder, an .onnx or .gguf file, or a hub name (owner/name)."
@@ -133,7 +141,7 @@ def local_source(model: str | os.PathLike[str], revision: str | None) -> Source 
     return None
 
 
-def _watched(source: Source) -> Source:
+def _track_inputs(source: Source) -> Source:
     """Count as inputs the files whose mere presence can change a build, whether or not this build reads them."""
     weights = [source.onnx_file] if source.onnx_file else [SINGLE, INDEX, *ADAPTER_FILES]
     for name in (*tokenizer.FILES, source.gguf_file) if source.gguf_file else (*HUB_SETTINGS, GENAI_CONFIG, *weights):
@@ -142,11 +150,13 @@ def _watched(source: Source) -> Source:
     return source
 
 
-def _local(path: Path) -> Source:
+def _local_path(path: Path) -> Source:
     if path.is_file():
         return _local_file(path)
-    name, files = path.resolve().name, sorted(file.name for file in path.glob("*"))
-    graphs, ggufs = [file for file in files if file.endswith(".onnx")], _gguf_models(files)
+    name = path.resolve().name
+    files = sorted(file.name for file in path.glob("*"))
+    graphs = [file for file in files if file.endswith(".onnx")]
+    ggufs = _gguf_models(files)
     if any(file.endswith(".safetensors") for file in files) or not (graphs or ggufs):
         folder = ModelFolder(path)
         alone = has_adapter(folder) and not any(map(WEIGHTS.fullmatch, files)) and weights_entry(folder) not in files
@@ -171,13 +181,13 @@ def _local_file(path: Path) -> Source:
 
 
 def _gguf_models(files: Collection[str]) -> list[str]:
-    """The first file of each. Image encoders and importance matrices come in the same format, and are no models."""
+    """Return the first file of each GGUF model. Image encoders and importance matrices are not models."""
     models = (name for name in files if name.endswith(".gguf") and not re.search(r"mmproj|imatrix\.gguf|^\._", name))
     return sorted({split_parts(name)[0] for name in models})
 
 
 def _choose_gguf(repository: str, tag: str, files: Collection[str]) -> str | None:
-    """A tag is a file's name, or how it ends."""
+    """Return the GGUF file that a tag picks by its name or its ending, or None if the repository has none."""
     models = _gguf_models(files)
     ending = re.compile(rf"(^|[-._/]){re.escape(tag)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
     chosen = [name for name in models if name == tag] or [name for name in models if not tag or ending.search(name)]
@@ -207,6 +217,7 @@ def _no_weights(repository: str, files: Collection[str]) -> ModelError:
 
 
 def missing_tokenizer(where: str | Path, files: Collection[str]) -> ModelError:
+    """Return the error for a folder or repository that has these files and no `tokenizer.json`."""
     fetch = "" if isinstance(where, Path) else f"Fetch it with `hf download {where} --local-dir FOLDER`. "
     if old := [name for name in OLD_TOKENIZERS if name in files]:
         return ModelError(

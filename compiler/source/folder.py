@@ -16,14 +16,14 @@ GGUF_PART = re.compile(r"(.+)-\d{5}-of-(?!0{5})(\d{5})\.gguf")
 
 
 def split_parts(name: str) -> list[str]:
-    """All the files of a GGUF model, from the name of any one."""
+    """Return all the files of a GGUF model, from the name of any one."""
     if not (part := GGUF_PART.fullmatch(name)):
         return [name]
     return [f"{part[1]}-{i + 1:05}-of-{part[2]}.gguf" for i in range(int(part[2]))]
 
 
 def describe_file(path: Path) -> FileInfo:
-    """Size and hash, read in pieces."""
+    """Return a file's size and hash, without holding it in memory."""
     digest = xxhash.xxh3_128()
     with path.open("rb", buffering=0) as file:
         while piece := file.read(1 << 20):
@@ -41,11 +41,11 @@ class ModelFolder:
         self._described: dict[str, FileInfo] = {}
 
     def has(self, name: str) -> bool:
-        """Whether it lists such a file, if only as a broken link."""
+        """Return whether the folder lists such a file, if only as a broken link."""
         return (self.path / name).is_file() or (self.path / name).is_symlink()
 
     def file(self, name: str) -> Path:
-        """The path of a file that must exist. It may be a link, as in the hub's cache."""
+        """Return the path of a file that must exist. It may be a link, as in the hub's cache."""
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise ModelError(f"The model refers to '{name}', outside {self.path}. Move that file into its folder.")
         path = self.path / name
@@ -58,11 +58,11 @@ class ModelFolder:
         return path
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """A JSON object."""
+        """Return the object that a JSON file holds."""
         return parse_json(str(self.path / name), self.file(name).read_bytes())
 
     def describe(self) -> dict[str, FileInfo]:
-        """The files used so far. Raises if one has been written to since, as its hash would not be of what was read."""
+        """Return the size and hash of each file used so far. Raise if one has been written to since it was used."""
         for name, state in self.used.items():
             if name not in self._described:
                 self._described[name] = describe_file(self.path / name)

@@ -18,7 +18,7 @@ class HubError(ModelError):
 
 
 def from_address(model: str, revision: str | None) -> tuple[str, str | None]:
-    """The hub name and revision that a pasted address stands for. Anything else is returned as it is."""
+    """Return the hub name and revision that a pasted address stands for, or anything else as it is."""
     if not ADDRESS.fullmatch(model) or Path(model).exists():
         return model, revision
     from huggingface_hub import parse_hf_uri
@@ -38,7 +38,7 @@ def from_address(model: str, revision: str | None) -> tuple[str, str | None]:
 
 
 def current_commit(name: str, revision: str | None) -> str:
-    """Asked of the hub itself. What is cached here could be out of date."""
+    """Return the commit that a revision points to, from the hub itself, since a cached answer could be stale."""
     with _reaching(name):
         from huggingface_hub import model_info
 
@@ -46,7 +46,7 @@ def current_commit(name: str, revision: str | None) -> str:
 
 
 def list_files(name: str, snapshot: Path) -> list[str]:
-    """At the commit of a folder from `download`. With no network, only those cached in it."""
+    """Return a repository's files at the commit of a folder from `download`. Offline, return those cached there."""
     try:
         with _reaching(name):
             from huggingface_hub import model_info
@@ -60,7 +60,7 @@ def list_files(name: str, snapshot: Path) -> list[str]:
 
 
 def download(name: str, revision: str | None, patterns: list[str], *, progress: bool) -> Path:
-    """The folder of the files that match. With no network, those cached here are used."""
+    """Download the files that match, and return their folder. Offline, those cached here are used."""
     with _reaching(name):
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars

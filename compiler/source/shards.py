@@ -1,4 +1,4 @@
-"""Which files hold a checkpoint's weights."""
+"""Find the files that hold a checkpoint's weights."""
 
 from precast.compiler.source.folder import ModelFolder
 from precast.runtime.errors import ModelError
@@ -7,13 +7,13 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def weights_entry(folder: ModelFolder) -> str | None:
-    """The weights file or index that `config.json` names in place of the usual ones, if it does."""
+    """Return the weights file or index that `config.json` names in place of the usual ones, if it does."""
     named = folder.read_json("config.json").get("transformers_weights") if folder.has("config.json") else None
     return str(named) if named else None
 
 
 def find_shards(folder: ModelFolder) -> list[str]:
-    """The files that transformers would load. It needs only the config and the index to be there."""
+    """Return the files that transformers would load. Only the config and the index need to be there."""
     entry = weights_entry(folder) or next((name for name in (SINGLE, INDEX) if folder.has(name)), None)
     if entry and not entry.endswith(".index.json"):
         return [entry]

@@ -11,10 +11,11 @@ MOST_BYTES = 1 << 22  # far more than is ever used; a whole corpus would take mi
 
 
 def read_text(path: Path, field: str) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark, with any line ends. A huge file is cut at the end of a line."""
+    """Return a text file's content. A huge file is cut at the end of a line. Errors blame the option `field`."""
     try:
         with path.open("rb") as file:
-            content, whole = file.read(MOST_BYTES), not file.read(1)
+            content = file.read(MOST_BYTES)
+            whole = not file.read(1)
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}. Check the path.", field=field) from error
     text = decode_text(content)
@@ -25,21 +26,22 @@ def read_text(path: Path, field: str) -> str:
     return text
 
 
-def cut_text(text: str, tokenizer: Tokenizer, length: int, vocabulary: int) -> list[list[int]]:
-    """Consecutive sequences of up to `length` tokens, each starting as the tokenizer starts a text."""
-    bare, marked = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+def cut_text(text: str, tokenizer: Tokenizer, length: int, vocab_size: int) -> list[list[int]]:
+    """Return consecutive sequences of up to `length` tokens, each starting as the tokenizer starts a text."""
+    bare = tokenizer.encode("a", add_special_tokens=False)
+    marked = tokenizer.encode("a")
     start = marked[: marked.index(bare[0])][: length - 1] if bare and bare[0] in marked else []
-    tokens = embeddable(tokenizer.encode(text, add_special_tokens=False), vocabulary)
+    tokens = embeddable(tokenizer.encode(text, add_special_tokens=False), vocab_size)
     step = length - len(start)
     return [start + tokens[i : i + step] for i in range(0, len(tokens), step)]
 
 
-def embeddable(tokens: Sequence[int], vocabulary: int) -> list[int]:
-    """Without the added tokens that some models have no embedding for."""
-    return [token for token in tokens if token < vocabulary]
+def embeddable(tokens: Sequence[int], vocab_size: int) -> list[int]:
+    """Return the tokens without the added ones that some models have no embedding for."""
+    return [token for token in tokens if token < vocab_size]
 
 
-def spread(sequences: list[list[int]], most_tokens: int) -> list[list[int]]:
-    """Sequences from all along the text, with about that many tokens together."""
-    count = max(len(sequences) * most_tokens // max(sum(map(len, sequences)), 1), 1)
+def spread(sequences: list[list[int]], max_tokens: int) -> list[list[int]]:
+    """Return sequences from all along the text, with about that many tokens together."""
+    count = max(len(sequences) * max_tokens // max(sum(map(len, sequences)), 1), 1)
     return sequences if count >= len(sequences) else [sequences[i * len(sequences) // count] for i in range(count)]

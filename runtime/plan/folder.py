@@ -5,12 +5,11 @@ import mmap
 import os
 import weakref
 from pathlib import Path
-from typing import Any, TypeVar
-
-import msgspec
+from typing import TypeVar
 
 from precast.runtime.errors import OptionError, PlanError
 from precast.runtime.plan.manifest import FileInfo, Manifest, TargetInfo
+from precast.runtime.plan.report import Report
 from precast.runtime.system.memory import map_file
 from precast.runtime.system.pinning import map_pinned
 
@@ -25,7 +24,7 @@ log = logging.getLogger("precast")
 
 
 def is_plan(path: Path) -> bool:
-    """Whether a folder is a plan, even a damaged one."""
+    """Return whether a folder is a plan, even a damaged one."""
     return (path / MANIFEST).is_file() or all((path / name).exists() for name in (GRAPH, "kernels", "weights"))
 
 
@@ -57,17 +56,17 @@ class Plan:
             self._open(name, folder)
             self._size(name)
         try:
-            self.report = msgspec.json.decode(_read_all(self._open(REPORT, folder)), type=dict[str, Any])
-        except (PlanError, ValueError, msgspec.DecodeError):
-            self.report = {}  # nothing in it is needed to run
+            self.report = Report.decode(_read_all(self._open(REPORT, folder)))
+        except (PlanError, OSError):
+            self.report = Report()  # nothing in it is needed to run
 
     @property
     def name(self) -> str:
         """The model's name, for display."""
-        return str(self.report.get("name") or self.path.resolve().name)
+        return self.report.name or self.path.resolve().name
 
     def choose_target(self, name: str | None = None) -> TargetInfo:
-        """The target of that name, or the fastest that this machine can run."""
+        """Return the target of that name, or the fastest that this machine can run."""
         built = self.manifest.targets
         wanted = [target for target in built if name in (None, target.name, target.name.partition("-")[0])]
         if not wanted:
@@ -100,17 +99,18 @@ class Plan:
         return self._checked(name, _read_all(self._descriptors[name]))
 
     def descriptor(self, name: str) -> int:
-        """A checked file's descriptor, which stays this plan's to close."""
+        """Return a checked file's descriptor, which stays this plan's to close."""
         self.map(name)
         return self._descriptors[name]
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """The content of the tokenizer folder, by file name."""
+        """Return the content of the tokenizer folder, by file name."""
         names = [name for name in self.manifest.files if name.startswith(f"{TOKENIZER}/")]
         return {name.partition("/")[2]: self.read(name) for name in names}
 
     def _size(self, name: str) -> int:
-        size, expected = os.fstat(self._descriptors[name]).st_size, self.manifest.files[name].size
+        size = os.fstat(self._descriptors[name]).st_size
+        expected = self.manifest.files[name].size
         if size != expected:
             raise self._damaged(f"{name} has {size:,} bytes where it was built with {expected:,}")
         return size
@@ -131,6 +131,14 @@ class Plan:
 
     def _damaged(self, cause: str) -> PlanError:
         return PlanError(f"{self.path} is damaged: {cause}. Copy or compile the plan again.")
+
+
+def open_verified(path: Path) -> Plan:
+    """Open a plan, and check every one of its files against the manifest."""
+    plan = Plan(path)
+    for name in plan.manifest.files:
+        plan.map(name)
+    return plan
 
 
 def _lacks(targets: list[TargetInfo]) -> str:

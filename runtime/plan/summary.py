@@ -1,4 +1,4 @@
-"""The facts about a plan that people ask for."""
+"""Gather the facts about a plan that people ask for."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from precast.runtime.plan.folder import Plan
 
 
 def summarize(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """What `precast inspect --json` prints. It loads no code."""
+    """Return what `precast inspect --json` prints. It loads no code."""
     plan = Plan(path)
     manifest = plan.manifest
     layout = manifest.layouts[manifest.targets[0].layout]
@@ -23,7 +23,7 @@ def summarize(path: str | os.PathLike[str]) -> dict[str, Any]:
     return {
         "path": str(plan.path),
         "name": plan.name,
-        "source": plan.report.get("source"),
+        "source": plan.report.source,
         "format": manifest.format,
         "options": manifest.options,
         "toolchain": manifest.toolchain,
@@ -40,6 +40,6 @@ def summarize(path: str | os.PathLike[str]) -> dict[str, Any]:
             {"name": target.name, "needs": msgspec.to_builtins(target.needs), "unmet": target.needs.unmet()}
             for target in manifest.targets
         ],
-        "quality": plan.report.get("quality"),
-        "notes": plan.report.get("notes", []),
+        "quality": msgspec.to_builtins(plan.report.quality),
+        "notes": list(plan.report.notes),
     }

@@ -11,6 +11,8 @@ import tarfile
 import tempfile
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
@@ -22,15 +24,15 @@ from harness import plan_logits  # noqa: E402
 from oracles import onnx_logits  # noqa: E402
 
 from precast.compiler import compile_model, export_model  # noqa: E402
-from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint  # noqa: E402
-from precast.compiler.frontend.checkpoint.families import describe_checkpoint  # noqa: E402
+from precast.compiler.frontend.model import read_model  # noqa: E402
 from precast.compiler.graph.weights import replace_weight  # noqa: E402
 from precast.compiler.lower.program import read_program  # noqa: E402
 from precast.compiler.plan import writer  # noqa: E402
+from precast.compiler.plan.kernels import generate_code  # noqa: E402
 from precast.compiler.plan.package import copy_runtime  # noqa: E402
 from precast.compiler.progress import Progress  # noqa: E402
 from precast.compiler.quantization.weights import default_formats  # noqa: E402
-from precast.compiler.source.folder import ModelFolder  # noqa: E402
+from precast.compiler.source.find import local_source  # noqa: E402
 from precast.quantize.weight import Weight  # noqa: E402
 from precast.runtime.system.gpus import cuda_package  # noqa: E402
 from precast.targets.registry import find_targets  # noqa: E402
@@ -64,23 +66,19 @@ def write_small_plans(folder, targets, scratch):
         np.savez(f"{plan}.npz", tokens=TOKENS, logits=expected)
 
 
-class WeightlessWriter(writer.PlanWriter):
-    def _write_weights(self, layout):
-        self._layouts[layout.name] = writer.describe_layout(self._program, layout)
-
-
 def write_weightless_plan(folder, shapes, quant, targets, scratch):
     tiny.write_hollow_checkpoint(scratch / "large", shapes)
-    source = ModelFolder(scratch / "large")
-    decoder, _ = describe_checkpoint(source)
-    model = decoder.export(Checkpoint.open(source))
-    for site, format in default_formats(model, quant).items():
-        replace_weight(model.graph, site, Weight.deferred(format, site.shape, None))
+    model = read_model(local_source(scratch / "large", None))
+    graph = model.copy_graph()
+    for site, format in default_formats(graph, quant).items():
+        replace_weight(graph.graph, site, Weight.deferred(format, site.shape, None))
     folder.mkdir(parents=True)
-    writer = WeightlessWriter(folder, read_program(model, decoder.context.default), Progress(False))
-    writer.write_tokenizer(tiny.tokenizer_files())
-    writer.write_targets(find_targets(targets))
-    writer.write_manifest({}, {"quant": quant}, decoder.context.default)
+    program = read_program(graph, model.max_context)
+    quiet = Progress(visible=False)
+    libraries = [generate_code(program, target, folder, quiet, None) for target in find_targets(targets)]
+    unhashed = SimpleNamespace(source_files=dict, max_context=model.max_context)
+    with mock.patch.object(writer, "write_weights"), mock.patch.object(writer, "write_graph"):
+        writer.write_plan(folder, unhashed, graph, program, libraries, tiny.tokenizer_files(), {"quant": quant}, quiet)
 
 
 def write_runtime(folder, python):

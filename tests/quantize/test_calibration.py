@@ -6,7 +6,7 @@ import pytest
 import tiny
 from oracles import divergence
 
-from precast.compiler.frontend.model import Model
+from precast.compiler.frontend.model import read_model
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.weights import Calibration, default_formats, measure_weights, quantized
 from precast.compiler.source.find import find_source
@@ -22,7 +22,7 @@ SAMPLE = np.random.RandomState(1).randint(0, 256, (8, 200)).tolist()
 
 
 def read(folder):
-    return Model(find_source(folder, None, vet=print, progress=False), None).read()[0]
+    return read_model(find_source(folder, None, vet=print, progress=False)).graph
 
 
 def logits(model, tokens=tiny.TOKENS):
@@ -59,7 +59,7 @@ def test_folded_smoothing_scales_leave_the_model_the_same(variant, tmp_path):
 
 
 def test_sensitivity_follows_what_each_weight_alone_does(checkpoint):
-    source = Model(find_source(checkpoint, None, vet=None, progress=False), None)
+    source = read_model(find_source(checkpoint, None, vet=None, progress=False))
     sensitivity = {weight.name: loss for weight, loss in measure_weights(source, SAMPLE[:1], QUIET).items()}
     expected = logits(read(checkpoint), SAMPLE[0])
     for name, predicted in sensitivity.items():

@@ -1,6 +1,5 @@
 """Turn another exporter's decoder into a canonical graph, and make sure that it is the same model."""
 
-import json
 from contextlib import suppress
 
 import onnx_ir as ir
@@ -45,10 +44,10 @@ def normalize(model: ir.Model, folder: ModelFolder, max_context: int | None, dis
     context = limit_context(canonical, max_context)
     rounded = _note_weights(graph.writer, display) or _has_float16(original)
 
-    def compare() -> bytes:
-        return json.dumps(measure_difference(original, canonical.graph, graph.writer.pasts, context, display)).encode()
+    def compare() -> float:
+        return float(measure_difference(original, canonical.graph, graph.writer.pasts, context, display))
 
-    difference = json.loads(Entry("references", "normalized", folder.describe(), context).fetch(compare, display))
+    difference = Entry("references", float, "normalized", folder.describe(), context).fetch(compare, display)
     if not difference <= (TOLERANCE_16_BIT if rounded else TOLERANCE):
         raise ModelError(
             "Precast misread the graph: in ONNX Runtime, the logits of its rewrite differ from the original's by "

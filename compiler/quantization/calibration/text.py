@@ -1,81 +1,66 @@
-"""Gather a build's sample text: the user's, filled up with what the model writes itself."""
+"""Gather a build's calibration text: the user's, filled up with what the model writes itself."""
 
-import json
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
+import math
 
 from precast.compiler.cache.entries import Entry
-from precast.compiler.frontend.tokenizer import checked_tokenizer_files
-from precast.compiler.lower.program import read_program
-from precast.compiler.plan.build import Build
+from precast.compiler.frontend.model import Model
+from precast.compiler.options import CompileOptions
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.calibration.given import tokenize_given
 from precast.compiler.quantization.calibration.sampled import sample_text
+from precast.compiler.quantization.recipe import Trials
+from precast.compiler.quantization.weights import Sequences
 from precast.compiler.source.text_file import spread
-from precast.quantize.formats import NEAR_LOSSLESS
 from precast.quantize.graph import find_weights
 from precast.runtime.errors import OptionError
 from precast.runtime.text.tokenizer import Tokenizer
-from precast.targets import ops
-from precast.targets.registry import find_targets
 
 LENGTH = 256
 USUAL_TOKENS = 8192
-TOKENS_PER_INPUT = (3, 16)  # of the widest matrix: too few to pin down its inputs' moments, and more than enough
-PROBE_COUNT, PROBE_LENGTH = 6, 96  # sensitivity takes about one pass over these for each layer
+TOKENS_PER_INPUT = (3, 16)  # of the widest matrix: too few to estimate its Hessian, and more than enough
+PROBE_COUNT = 6  # sensitivity takes about one pass over the probes for each layer
+PROBE_LENGTH = 96
 
 
-@dataclass(frozen=True)
-class GivenText:
-    """The content of `--calibration-text`."""
-
-    path: Path
-    content: str
-
-
-def calibration_text_for(build: Build, given: GivenText | None, scratch: Path) -> list[list[int]]:
-    """Token ids to calibrate on. Too few would fit the weights to those tokens alone, hence the filling up."""
-    graph, context = build.model.read()
-    program, length = read_program(graph, context), min(LENGTH, context)
-    if all(weight.at_edge for weight in find_weights(graph.graph)):
+def calibration_text_for(model: Model, options: CompileOptions, trials: Trials, progress: Progress) -> list[list[int]]:
+    """Return token ids to calibrate on. A short text is filled up, or the weights would fit those tokens alone."""
+    vocab_size, widest = trials.dimensions()
+    if all(site.at_edge for site in find_weights(model.graph.graph)):
         raise OptionError("This model's layers are already quantized. Leave out --calibrate.", field="calibrate")
-    tokenizer = Tokenizer(checked_tokenizer_files(build.model.source, program.vocab_size))
-    widest = max(matrix.inputs for matrix in program.constants if isinstance(matrix, ops.MatrixOperand))
+    tokenizer = Tokenizer(model.tokenizer_files(vocab_size))
+    length = min(LENGTH, model.max_context)
     fewest, most = (count * widest for count in TOKENS_PER_INPUT)
-    wanted, own = max(min(USUAL_TOKENS, most), fewest), []
-    if given:
-        own = spread(tokenize_given(given.path, given.content, tokenizer, length, program.vocab_size), wanted)
-    count = sum(map(len, own))
-    missing = 0 if count > 0.9 * wanted else -((count - wanted) // length)
-    parts = [f"{count:,} tokens of {given.path.name}"] if given else []
-    parts += [f"{missing * length:,} tokens that the model sampled itself"] if missing else []
-    sampled = _sample(build, missing, length, scratch) if missing else []
-    build.display.note(f"Calibrated on {' and '.join(parts)}.")
-    return own + sampled
+    wanted = max(min(USUAL_TOKENS, most), fewest)
+    sequences: list[list[int]] = []
+    parts = []
+    if path := options.calibration_text:
+        given = tokenize_given(path, options.calibration_content or "", tokenizer, length, vocab_size)
+        sequences += spread(given, wanted)
+        parts.append(f"{sum(map(len, sequences)):,} tokens of {path.name}")
+    if (num_tokens := sum(map(len, sequences))) <= 0.9 * wanted:
+        missing = math.ceil((wanted - num_tokens) / length)
+        sequences += _sample(model, missing, length, trials, progress)
+        parts.append(f"{missing * length:,} tokens that the model sampled itself")
+    progress.note(f"Calibrated on {' and '.join(parts)}.")
+    return sequences
 
 
-def probe_text(build: Build, scratch: Path) -> list[list[int]]:
-    """A few sequences of one length to measure sensitivity on: from the calibration text if there is any."""
-    length = min(PROBE_LENGTH, build.model.read()[1])
-    if not build.calibration:
-        return _sample(build, PROBE_COUNT, length, scratch)
-    length = min(length, max(map(len, build.calibration)))
-    long_enough = [list(tokens[:length]) for tokens in build.calibration if len(tokens) >= length]
+def probe_text(model: Model, calibration: Sequences, trials: Trials, progress: Progress) -> list[list[int]]:
+    """Return a few sequences of one length to measure sensitivity on, from the calibration text if there is any."""
+    length = min(PROBE_LENGTH, model.max_context)
+    if not calibration:
+        return _sample(model, PROBE_COUNT, length, trials, progress)
+    length = min(length, max(map(len, calibration)))
+    long_enough = [list(tokens[:length]) for tokens in calibration if len(tokens) >= length]
     return spread(long_enough, PROBE_COUNT * length)
 
 
-def _sample(build: Build, count: int, length: int, scratch: Path) -> list[list[int]]:
-    """From a throwaway int8 plan for this machine, which writes many times faster than the reference could."""
+def _sample(model: Model, count: int, length: int, trials: Trials, progress: Progress) -> list[list[int]]:
+    """Sample from a throwaway plan, which writes many times faster than ONNX Runtime could."""
 
-    def sample() -> bytes:
-        build.display.say("Sampling text from the model")
-        quick = Build(build.model, find_targets(["cpu"]), {"kv_dtype": "fp16"}, Progress(visible=False))
-        with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            quick.write(Path(folder), NEAR_LOSSLESS.name)
-            return json.dumps(sample_text(Path(folder), count, length)).encode()
+    def sample() -> list[list[int]]:
+        progress.say("Sampling text from the model")
+        with trials.sampling_plan() as plan:
+            return sample_text(plan, count, length)
 
-    sampled: list[list[int]] = json.loads(
-        Entry("samples", build.model.key(), count, length).fetch(sample, build.display)
-    )
-    return sampled
+    return Entry("samples", list[list[int]], model.cache_key(), count, length).fetch(sample, progress)

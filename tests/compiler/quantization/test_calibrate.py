@@ -47,7 +47,7 @@ def test_a_short_text_is_filled_up_and_the_kernels_stay_the_same(checkpoint, tin
 
 
 def test_auto_keeps_the_mix_that_it_measured(checkpoint, tiny_plan, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("precast.compiler.quantization.auto.TRIALS", 2)
+    monkeypatch.setattr("precast.compiler.quantization.choose.TRIALS", 2)
     plan = tmp_path / "plan"
     assert main(["compile", str(checkpoint), "-o", str(plan), "--quant", "auto", "--max-kld", "0.02"]) == 0
     summary, shown = summarize(plan), capsys.readouterr().out

@@ -17,7 +17,7 @@ from oracles import divergence, onnx_logits, saved
 
 from precast.compiler import compile_model, export_model
 from precast.compiler.evaluate.reference import GraphLogits
-from precast.compiler.frontend.model import Model
+from precast.compiler.frontend.model import read_model
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import find_source
 from precast.runtime import ModelError, OptionError, PrecastError
@@ -55,7 +55,8 @@ def test_longrope_takes_its_long_factors_when_asked_for_a_longer_context_and_say
         model, tokens, positions = families.write_checkpoint(tmp_path, "phi3"), tiny.TOKENS, families.POSITIONS
         expected = families.reference("phi3")["logits"]
     display = Progress(visible=False)
-    graph, context = Model(find_source(model, None, vet=print, progress=False), 256).read(display)
+    read = read_model(find_source(model, None, vet=print, progress=False), 256, display)
+    graph, context = read.graph, read.max_context
     logits = np.concatenate([rows for *_, rows in GraphLogits(graph.graph, [tokens], "", display).slabs()])
     assert context == 256 and divergence(expected, logits[positions]).max() < 1e-5
     assert any("up to 64 tokens then differ from transformers" in note for note in display.notes)

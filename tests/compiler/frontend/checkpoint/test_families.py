@@ -19,7 +19,7 @@ from precast.compiler.evaluate.reference import GraphLogits
 from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint
 from precast.compiler.frontend.checkpoint.layer import Norms
-from precast.compiler.frontend.model import Model
+from precast.compiler.frontend.model import read_model
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.weights import Calibration, default_formats, measure_weights, quantized
 from precast.compiler.source.find import find_source
@@ -64,7 +64,7 @@ def test_a_plan_matches_transformers(family, tmp_path):
 def test_longrope_takes_its_short_factors_in_a_plan_no_longer_than_the_original_context(tmp_path):
     source = find_source(families.write_checkpoint(tmp_path, "phi3"), None, vet=print, progress=False)
     for context in (None, 64, 40):
-        logits = staged_logits(Model(source, context).read()[0], tiny.TOKENS[:40])
+        logits = staged_logits(read_model(source, context).graph, tiny.TOKENS[:40])
         assert divergence(families.reference("phi3")["short_logits"], logits[-1:]) < 1e-5
 
 
@@ -98,10 +98,10 @@ def test_a_family_needs_the_features_that_its_config_does_not_mention(family, tu
 @pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_moe"])
 def test_calibration_loses_less_and_auto_can_rank_every_weight(family, tmp_path):
     source = find_source(families.write_checkpoint(tmp_path / "model", family), None, vet=print, progress=False)
-    model, text = Model(source, None), np.random.default_rng(0).integers(0, 256, (12, 128)).tolist()
-    expected, losses = staged_logits(model.read()[0], tiny.TOKENS), []
-    for calibration in (None, Calibration(text, model.key(), tmp_path)):
-        graph, _ = model.read()
+    model, text = read_model(source), np.random.default_rng(0).integers(0, 256, (12, 128)).tolist()
+    expected, losses = staged_logits(model.copy_graph(), tiny.TOKENS), []
+    for calibration in (None, Calibration(text, model.cache_key(), tmp_path)):
+        graph = model.copy_graph()
         with quantized(graph, formats := default_formats(graph, "int4"), QUIET, calibration):
             losses.append(divergence(expected, staged_logits(graph, tiny.TOKENS)).mean())
     assert losses[1] < 0.9 * losses[0]

@@ -12,7 +12,7 @@ from oracles import divergence, onnx_logits
 
 from precast.compiler import compile_model, export_model
 from precast.compiler.frontend.checkpoint.checkpoint import read_safetensors
-from precast.compiler.frontend.model import Model
+from precast.compiler.frontend.model import read_model
 from precast.compiler.lower.program import read_program
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import find_source
@@ -49,7 +49,8 @@ def write(folder, fixture, edit=lambda tensors, settings: None):
 
 
 def read(folder, display=None):
-    return Model(find_source(folder, None, vet=print, progress=False), None).read(display)
+    model = read_model(find_source(folder, None, vet=print, progress=False), None, display)
+    return model.graph, model.max_context
 
 
 def product(matmul):

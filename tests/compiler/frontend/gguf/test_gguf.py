@@ -14,7 +14,7 @@ from precast.compiler import compile_model, export_model
 from precast.compiler.frontend.gguf.architectures import ARCHITECTURES
 from precast.compiler.frontend.gguf.header import read_header
 from precast.compiler.frontend.gguf.tokenizer import PRE_TOKENIZERS
-from precast.compiler.frontend.model import Model
+from precast.compiler.frontend.model import read_model
 from precast.compiler.frontend.tokenizer import read_tokenizer_files
 from precast.compiler.lower.program import read_program
 from precast.compiler.source.find import local_source
@@ -89,12 +89,12 @@ def mixed_plan(once):
 
 def test_the_other_types_become_int8_and_compile_says_so(mixed_plan):
     report = Plan(mixed_plan).report
-    assert any("Q2_K, Q4_K, Q5_K, Q6_K" in note and "int8" in note for note in report["notes"])
+    assert any("Q2_K, Q4_K, Q5_K, Q6_K" in note and "int8" in note for note in report.notes)
     graph = ir.load(mixed_plan / "graph.onnx").graph
     codes = Counter(node.inputs[0].dtype.name for node in graph if node.op_type == "DequantizeLinear")
     assert codes == {"UINT4": 2, "INT8": 6}
     assert divergence(EXPECTED["mixed"], plan_logits(mixed_plan, TOKENS)[POSITIONS]).max() < 0.02
-    assert report["quality"]["kld"] < 0.02
+    assert report.quality.kld < 0.02
 
 
 def test_every_command_takes_a_file_and_follows_its_changes(mixed_plan, tmp_path, monkeypatch, capsys):
@@ -226,4 +226,4 @@ REFUSED = {
 def test_what_is_not_implemented_is_refused_by_name(cause, tmp_path):
     changes, tensors = REFUSED[cause]
     with pytest.raises(ModelError, match=cause):
-        Model(local_source(rewrite("llama", tmp_path / "a.gguf", changes, tensors=tensors), None), None).read()
+        read_model(local_source(rewrite("llama", tmp_path / "a.gguf", changes, tensors=tensors), None))

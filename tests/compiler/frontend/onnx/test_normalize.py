@@ -34,7 +34,8 @@ def unpack(tmp_path):
 
 def read(path, max_context=None, display=None):
     source = find_source(path, None, vet=None, progress=False)
-    return read_program(*model.Model(source, max_context).read(display))
+    read = model.read_model(source, max_context, display)
+    return read_program(read.graph, read.max_context)
 
 
 def formats(program):
@@ -228,7 +229,7 @@ def test_the_context_comes_from_the_config_or_from_the_user(unpack):
     path.with_name("config.json").unlink()
     with pytest.raises(OptionError, match=r"config\.json.*--max-context"):
         read(path)
-    assert model.Model(find_source(path, None, vet=None, progress=False), 300).read()[1] == 300
+    assert model.read_model(find_source(path, None, vet=None, progress=False), 300).max_context == 300
     assert read(path, 300).attentions[0].key_rotary.pairs == 8
 
 

@@ -13,7 +13,7 @@ from precast.compiler import compile_model
 from precast.runtime.plan.folder import Plan
 from precast.targets.catalog import NEEDS
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 pytestmark = pytest.mark.skipif(NEEDS["cpu-avx2"].unmet() is not None, reason="the fixture is built for cpu-avx2")
 

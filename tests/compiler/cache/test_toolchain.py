@@ -11,8 +11,8 @@ import pytest
 
 PROBE = """
 from precast.compiler.cache.entries import Entry
-print(Entry("kernels", "probe").read() is not None)
-Entry("kernels", "probe").write(b"code")
+print(Entry("kernels", bytes, "probe").read() is not None)
+Entry("kernels", bytes, "probe").write(b"code")
 """
 
 

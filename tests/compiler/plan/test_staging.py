@@ -55,7 +55,7 @@ def test_a_full_disk_leaves_the_previous_plan(previous, checkpoint):
 def interrupt_a_build(checkpoint, plan, number):
     command = ["env", "--default-signal=INT", PRECAST, "compile", checkpoint, "-o", plan]  # a background job ignores it
     build = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-    while not list(plan.parent.glob(".*/.workshop/*/weights/*")):
+    while not list(plan.parent.glob(".*/.scratch/*/weights/*")):
         assert build.poll() is None
         time.sleep(0.01)
     build.send_signal(number)

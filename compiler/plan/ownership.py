@@ -1,8 +1,6 @@
-"""Tell the folders that Precast wrote, and may replace, from anything else."""
+"""Tell the files that Precast wrote, and may replace, from anything else in an output folder."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 from precast.compiler.graph.export_folder import files_of_export
 from precast.runtime.errors import PlanError
@@ -11,13 +9,13 @@ from precast.runtime.plan.manifest import Manifest
 
 
 def foreign_to_plan(folder: Path) -> list[str]:
-    """What a folder holds besides a plan."""
+    """Return the files in a folder that are no part of a plan."""
     present = _contents(folder)
     if not is_plan(folder):
         return present
     try:
         own = set(Manifest.decode((folder / MANIFEST).read_bytes(), str(folder)).files)
-    except (PlanError, OSError):
+    except (PlanError, OSError):  # a damaged plan is known by its folders
         if not all((folder / name).is_dir() for name in ("kernels", "weights")):
             return present
         own = {name for name in present if name.partition("/")[0] in (GRAPH, TOKENIZER, "kernels", "weights")}
@@ -25,15 +23,10 @@ def foreign_to_plan(folder: Path) -> list[str]:
 
 
 def foreign_to_export(folder: Path) -> list[str]:
-    """What a folder holds besides an export."""
+    """Return the files in a folder that are no part of an export."""
     own = files_of_export(folder)
     return [name for name in _contents(folder) if name not in own]
 
 
 def _contents(folder: Path) -> list[str]:
     return [str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()]
-
-
-def write_report(folder: Path, report: dict[str, Any]) -> None:
-    """What may differ between equal builds, and so is not in the manifest."""
-    (folder / REPORT).write_text(json.dumps(report, indent=1) + "\n")

@@ -13,10 +13,11 @@ from serving import Server
 from precast.compiler import compile_model
 from precast.compiler.cache import entries as cache
 from precast.compiler.frontend.checkpoint.decoder import Decoder
-from precast.compiler.incremental.freshness import check_plan, open_whole
+from precast.compiler.incremental.freshness import check_plan
 from precast.compiler.plan import writer
 from precast.compiler.quantization import weights
 from precast.runtime import ModelError
+from precast.runtime.plan.folder import open_verified
 from precast.targets.cpu.target import CpuTarget
 
 
@@ -42,7 +43,7 @@ def plan(model, tmp_path):
 def calls(plan, monkeypatch):
     """Which costly stages run from here on."""
     seen = []
-    for owner, name in ((Decoder, "export"), (weights, "round_matrix"), (CpuTarget, "build")):
+    for owner, name in ((Decoder, "export"), (weights, "quantize_rtn"), (CpuTarget, "build")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *values, name=name, real=real: seen.append(name) or real(*values))
     return seen
@@ -93,7 +94,7 @@ def test_new_weights_requantize_only_what_changed_while_a_server_keeps_answering
         before = server.complete(logprobs=1).choices
         build(tiny.write_checkpoint(model, weights=tensors), plan)
         assert server.complete(logprobs=1).choices == before
-    assert sorted(set(calls)) == ["export", "round_matrix"] and calls.count("round_matrix") == 1
+    assert sorted(set(calls)) == ["export", "quantize_rtn"] and calls.count("quantize_rtn") == 1
     assert json.loads((plan / "report.json").read_text())["cache"]["weights"] == {"reused": 15, "built": 1}
     with Server(plan) as server:
         assert server.complete(logprobs=1).choices != before
@@ -131,9 +132,9 @@ def test_a_calibration_from_the_cache_gives_the_same_bytes(model, tmp_path):
 
 
 def test_a_model_that_changes_during_a_build_is_noticed(model, tmp_path, monkeypatch):
-    real = writer.PlanWriter.write_graph
+    real = writer.write_graph
     monkeypatch.setattr(
-        writer.PlanWriter,
+        writer,
         "write_graph",
         lambda *x: (tiny.edit_json(model / "config.json", rope_theta=9), real(*x)),
     )
@@ -141,14 +142,14 @@ def test_a_model_that_changes_during_a_build_is_noticed(model, tmp_path, monkeyp
         build(model, tmp_path / "plan")
 
 
-@pytest.mark.parametrize("point", ["write_tokenizer", "write_manifest", "_swap", "rmtree"])
+@pytest.mark.parametrize("point", ["write_weights", "write_manifest", "_swap", "rmtree"])
 def test_a_build_killed_at_any_point_leaves_a_whole_plan(point, model, plan, tiny_plan):
     script = f"""
 import os, shutil
 from precast.compiler import compile_model
 from precast.compiler.plan import writer
 from precast.compiler.plan import staging
-real = getattr(owner := next(x for x in (writer.PlanWriter, staging, shutil) if hasattr(x, {point!r})), {point!r})
+real = getattr(owner := next(x for x in (writer, staging, shutil) if hasattr(x, {point!r})), {point!r})
 die = lambda *values, **options: os._exit(9) if {point!r} != "rmtree" or options else real(*values)
 setattr(owner, {point!r}, die)
 compile_model({str(model)!r}, {str(plan)!r}, quant="int8", evaluate=False)
@@ -156,6 +157,6 @@ compile_model({str(model)!r}, {str(plan)!r}, quant="int8", evaluate=False)
     int8 = tiny_plan("int8")
     assert subprocess.run([PRECAST.with_name("python"), "-c", script]).returncode == 9
     assert (
-        content(open_whole(plan).path) in (content(tiny_plan("int4")), content(int8))
+        content(open_verified(plan).path) in (content(tiny_plan("int4")), content(int8))
         and check_plan(plan, None, None) == []
     )

@@ -1,0 +1,50 @@
+"""Build and measure the throwaway plans that calibration and `--quant auto` learn from."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from precast.compiler.evaluate.evaluator import Evaluator
+from precast.compiler.evaluate.limits import weights_mib
+from precast.compiler.frontend.model import Model
+from precast.compiler.lower.program import read_program
+from precast.compiler.options import CompileOptions
+from precast.compiler.progress import Progress
+from precast.compiler.quantization.recipe import Recipe
+from precast.quantize.formats import NEAR_LOSSLESS
+from precast.runtime.plan.folder import Plan
+from precast.targets.ops import MatrixOperand
+
+
+@dataclass(frozen=True)
+class TrialPlans:
+    """The `Trials` of one build. `compile_into` is the pipeline's own, so a trial is the plan that it stands for."""
+
+    model: Model
+    options: CompileOptions
+    compile_into: Callable[[Path, Recipe, CompileOptions, Progress], None]
+    evaluator: Evaluator | None
+    scratch: Path
+    progress: Progress
+
+    def dimensions(self) -> tuple[int, int]:
+        program = read_program(self.model.copy_graph(), self.model.max_context)
+        return program.vocab_size, max(x.inputs for x in program.constants if isinstance(x, MatrixOperand))
+
+    @contextmanager
+    def sampling_plan(self) -> Iterator[Path]:
+        options = CompileOptions(model=self.options.model, quant=NEAR_LOSSLESS.name).for_model()
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            self.compile_into(Path(folder), Recipe(NEAR_LOSSLESS.name), options, Progress(visible=False))
+            yield Path(folder)
+
+    def kld(self, recipe: Recipe) -> float:
+        assert self.evaluator, "a budget always comes with an evaluator"
+        options = replace(self.options, dump_ir=None, calibration_text=None)  # the recipe has the text's tokens
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            self.compile_into(Path(folder), recipe, options, self.progress)
+            kld = self.evaluator.measure(Path(folder)).kld
+            self.progress.say(f"A mix of {weights_mib(Plan(folder)):.1f} MiB has KLD {kld:.3g}")
+        return kld

@@ -1,0 +1,36 @@
+"""Generate a program's kernels for one target, or take them from the cache."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from precast.compiler.cache.entries import Entry
+from precast.compiler.cache.toolchain import toolchain
+from precast.compiler.lower.emit import emit_module
+from precast.compiler.lower.program import Program
+from precast.compiler.progress import Progress
+from precast.targets.interface import Dump, Target
+
+
+@dataclass(frozen=True)
+class Library:
+    """A target's shared library, and the bytes of each scratch buffer that its `step` is to be given."""
+
+    target: Target
+    file: str  # in the plan
+    code: bytes
+    scratch: tuple[int, ...]
+
+
+def generate_code(program: Program, target: Target, folder: Path, progress: Progress, dump: Dump | None) -> Library:
+    """Return the target's library for the plan in `folder`. With `dump`, the passes run even if it is cached."""
+    file = f"kernels/{target.name}.so"
+
+    def build() -> tuple[bytes, tuple[int, ...]]:
+        (folder / file).parent.mkdir(exist_ok=True)
+        scratch = target.build(emit_module(program, target), folder / file, dump)
+        return (folder / file).read_bytes(), scratch
+
+    # Weights are arguments of `step`, so they are no part of the key.
+    key = (repr(target), target.needs, target.limits, toolchain([target.name]), repr(program.calls))
+    entry = Entry("kernels", tuple[bytes, tuple[int, ...]], *key)
+    return Library(target, file, *entry.fetch(build, progress, rebuild=dump is not None))

@@ -1,0 +1,18 @@
+"""Tell the user where a plan will be larger or slower than its model suggests."""
+
+from precast.compiler.lower.program import Program
+from precast.compiler.progress import Progress
+from precast.quantize.formats import GROUP
+from precast.targets import ops
+
+
+def note_slow_paths(program: Program, progress: Progress) -> None:
+    """Note padded matrices, and matrices and MoE layers that have no kernel of their own."""
+    matrices = {x: origin for x, origin in program.constants.items() if isinstance(x, ops.MatrixOperand)}
+    if odd := sorted({size for x in matrices for size in (x.outputs, x.inputs) if size % GROUP}):
+        progress.note(f"Matrix sizes {', '.join(map(str, odd))} are padded with zeros to a multiple of {GROUP}.")
+    if computed := sum(not origin.initializers for origin in matrices.values()):
+        progress.note(f"{computed} matrices are in a form that no kernel reads, so they are stored as float32.")
+    used = {op.routing for op in program.calls if isinstance(op, ops.MoE)}
+    if dense := sum(isinstance(op, ops.Route) and op.outputs[0] not in used for op in program.calls):
+        progress.note(f"{dense} MoE layers are in a form that no kernel reads, so every expert runs for every token.")
