@@ -22,7 +22,6 @@ QUANTIZED = [name for name, format in FORMATS.items() if format.is_quantized]
 MAY_NAME_FORMATS = (
     "quantize/formats.py",
     "compiler/options.py",
-    "compiler/spec.py",
     "cli/",
     "runtime/plan/migrate.py",  # says what the names meant in an earlier plan format
     "compiler/frontend/checkpoint/quantized/__init__.py",  # "fp8" is also a `quant_method` of transformers
