@@ -1,10 +1,10 @@
 """Make the tiny GGUF files with llama.cpp's converter and quantizer, and save what they should give.
 
-    PYTHONPATH=llama.cpp:llama.cpp/gguf-py python tests/references/make_gguf.py llama.cpp/build/bin
+    PYTHONPATH=llama.cpp:llama.cpp/gguf-py python tests/references/make_gguf.py llama.cpp/build/bin [NAME ...]
 
 It needs torch, transformers, accelerate, gguf and sentencepiece, and the programs llama-quantize and llama-tokenize.
 Logits are transformers': of the checkpoint that a file was converted from, or of the file itself if it is lossy.
-Token ids are llama.cpp's.
+Token ids are llama.cpp's. Given names from `MODELS`, it makes only those files, and needs neither program.
 """
 
 import json
@@ -167,18 +167,21 @@ def tokenize(programs, path):
 def main():
     programs = Path(sys.argv[1])
     FOLDER.mkdir(exist_ok=True)
-    logits = {name: convert(FOLDER / f"{name}.gguf", *model, "Q8_0") for name, model in MODELS.items()}
+    for name in sys.argv[2:] or MODELS:
+        np.save(FOLDER / f"{name}.npy", convert(FOLDER / f"{name}.gguf", *MODELS[name], "Q8_0"))
+    if sys.argv[2:]:
+        return
     with tempfile.TemporaryDirectory() as scratch:
         convert(wide := Path(scratch) / "wide.gguf", "llama", "smollm", WIDE, "F16")
         types = [word for name, kind in MIXED.items() for word in ("--tensor-type", f"{name}={kind}")]
         options = ["--token-embedding-type", "q4_0", *types]
         subprocess.run([programs / "llama-quantize", *options, wide, FOLDER / "mixed.gguf", "Q4_K_M"], check=True)
         model = transformers.AutoModelForCausalLM.from_pretrained(FOLDER, gguf_file="mixed.gguf", dtype=torch.float32)
-        logits["mixed"] = logits_of(model)
+        np.save(FOLDER / "mixed.npy", logits_of(model))
         ids = {name: tokenize(programs, FOLDER / f"{name}.gguf") for name in ("mistral", "gemma2", "phi3")}
         for pre in PRE_TOKENIZERS:
             ids[pre] = tokenize(programs, rewrite("llama", Path(scratch) / "pre.gguf", {"tokenizer.ggml.pre": pre}))
-    np.savez(FOLDER / "expected.npz", **logits, ids=json.dumps(ids))
+    (FOLDER / "token_ids.json").write_text(json.dumps(ids) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,17 +1,20 @@
 """Undo what llama.cpp's converter did to each architecture: its config, its tensors' names and their order."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.gguf.fields import (
+    Architecture,
+    Fields,
+    Tensors,
+    bias_fields,
+    decoder_fields,
+    expert_fields,
+)
 from precast.compiler.frontend.gguf.header import Header
 from precast.compiler.frontend.gguf.tensor import GgufTensor
 from precast.runtime.errors import ModelError
-
-Fields = dict[str, Any]
-Tensors = dict[str, GgufTensor]
 
 EMBEDDING = "token_embd.weight"
 ROPE_DIVISORS = "rope_freqs.weight"  # one for each frequency, which is how Llama 3's scaling is kept
@@ -32,16 +35,6 @@ MODULES = {
     "experts": "mlp.experts",
     ROUTER: f"mlp.{ROUTER}",
 }
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """`describe` gives the fields of config.json, and undoes in the tensors what only this architecture has."""
-
-    describe: Callable[[Config, Tensors], Fields]
-    modules: Mapping[str, str] = field(default_factory=dict)  # where their names differ from `MODULES`
-    interleaved: bool = False  # q and k have each pair that rope turns side by side
-    norm_offset: float = 0
 
 
 def as_checkpoint(header: Header) -> tuple[Fields, Tensors]:
@@ -79,72 +72,16 @@ def _restore(name: str, tensor: GgufTensor, architecture: Architecture, config: 
     return replace(tensor, added=architecture.norm_offset) if name.endswith("norm.weight") else tensor
 
 
-def _decoder(settings: Config, model_type: str, *, partial_rope: bool = False) -> Fields:
-    hidden_size = settings.require("embedding_length", int)
-    heads = settings.require("attention.head_count", int)
-    head_dim = settings.get("attention.key_length", hidden_size // heads)
-    for key in ("attention.value_length", *(() if partial_rope else ("rope.dimension_count",))):
-        if settings.get(key, head_dim) != head_dim:
-            raise settings.unsupported(key, f"it must be the size of a head, {head_dim}")
-    return {
-        "model_type": model_type,
-        "hidden_size": hidden_size,
-        "intermediate_size": settings.require("feed_forward_length", int),
-        "num_hidden_layers": settings.require("block_count", int),
-        "num_attention_heads": heads,
-        "num_key_value_heads": settings.get("attention.head_count_kv", heads),
-        "head_dim": head_dim,
-        "max_position_embeddings": settings.require("context_length", int),
-        "rms_norm_eps": settings.require("attention.layer_norm_rms_epsilon", float),
-        "rope_theta": settings.get("rope.freq_base", 10000.0),
-        "rope_scaling": _rope_scaling(settings),
-    }
-
-
-def _rope_scaling(settings: Config) -> Fields | None:
-    factor = settings.get("rope.scaling.factor", settings.get("rope.scale_linear", 1.0))  # the second is the old name
-    if (kind := settings.get("rope.scaling.type", "linear")) not in ("none", "linear", "yarn"):
-        raise settings.unsupported("rope.scaling.type")
-    # llama.cpp reads neither. The first may hold a config's attn_factor, which transformers ignores too.
-    settings.ignore("rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor")
-    if kind == "none" or factor == 1:
-        return None
-    yarn = {
-        "original_max_position_embeddings": settings.optional("rope.scaling.original_context_length", int),
-        "beta_fast": settings.optional("rope.scaling.yarn_beta_fast", float),
-        "beta_slow": settings.optional("rope.scaling.yarn_beta_slow", float),
-    }
-    return {"rope_type": kind, "factor": factor, **(yarn if kind == "yarn" else {})}
-
-
-def _biases(tensors: Tensors) -> Fields:
-    return {"attention_bias": "blk.0.attn_q.bias" in tensors, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
-
-
-def _experts(settings: Config, tensors: Tensors) -> Fields:
-    """Return the MoE's fields, and split each tensor that stacks all the experts into one for each."""
-    experts = settings.require("expert_count", int)
-    for name in [name for name in tensors if re.fullmatch(r"blk\.\d+\.\w+_exps\.weight", name)]:
-        if tensors[name].shape[0] != experts:
-            raise settings.unsupported("expert_count", f"{name} holds {tensors[name].shape[0]:,} experts")
-        layer, stack, _ = name.rsplit(".", 2)
-        tensors |= {f"{layer}.experts.{i}.{stack}.weight": x for i, x in enumerate(tensors.pop(name).unstack())}
-    return {
-        "num_local_experts": experts,
-        "num_experts_per_tok": settings.require("expert_used_count", int),
-    }
-
-
 def _llama(settings: Config, tensors: Tensors) -> Fields:
     if settings.optional("expert_count", int):
-        return _decoder(settings, "mixtral") | _experts(settings, tensors)
-    return _decoder(settings, "llama") | _biases(tensors)
+        return decoder_fields(settings, "mixtral") | expert_fields(settings, tensors)
+    return decoder_fields(settings, "llama") | bias_fields(tensors)
 
 
 def _granite(settings: Config, tensors: Tensors) -> Fields:
     if not settings.get("rope.scaling.finetuned", True):
         raise settings.unsupported("rope.scaling.finetuned", "a Granite without rope is not implemented")
-    fields = _decoder(settings, "granite") | _biases(tensors)
+    fields = decoder_fields(settings, "granite") | bias_fields(tensors)
     return fields | {
         "attention_multiplier": settings.get("attention.scale", fields["head_dim"] ** -0.5),
         "embedding_multiplier": settings.get("embedding_scale", 1.0),
@@ -154,25 +91,25 @@ def _granite(settings: Config, tensors: Tensors) -> Fields:
 
 
 def _granite_moe(settings: Config, tensors: Tensors) -> Fields:
-    return _granite(settings, tensors) | _experts(settings, tensors) | {"model_type": "granitemoe"}
+    return _granite(settings, tensors) | expert_fields(settings, tensors) | {"model_type": "granitemoe"}
 
 
 def _qwen2(settings: Config, tensors: Tensors) -> Fields:
-    return _decoder(settings, "qwen2")
+    return decoder_fields(settings, "qwen2")
 
 
 def _qwen3(settings: Config, tensors: Tensors) -> Fields:
-    return _decoder(settings, "qwen3") | _biases(tensors)
+    return decoder_fields(settings, "qwen3") | bias_fields(tensors)
 
 
 def _qwen3_moe(settings: Config, tensors: Tensors) -> Fields:
     own = {"moe_intermediate_size": settings.require("expert_feed_forward_length", int), "norm_topk_prob": True}
-    return _decoder(settings, "qwen3_moe") | _biases(tensors) | _experts(settings, tensors) | own
+    return decoder_fields(settings, "qwen3_moe") | bias_fields(tensors) | expert_fields(settings, tensors) | own
 
 
 def _gemma(settings: Config, model_type: str, layers_of_27b: int) -> Fields:
     """Return Gemma's fields. A file omits the 27B models' scale of attention, so they are known by their depth."""
-    fields = _decoder(settings, model_type)
+    fields = decoder_fields(settings, model_type)
     is_27b = fields["num_hidden_layers"] == layers_of_27b
     scalar = fields["hidden_size"] // fields["num_attention_heads"] if is_27b else fields["head_dim"]
     cap = settings.optional("final_logit_softcapping", float)
@@ -194,7 +131,7 @@ def _gemma3(settings: Config, tensors: Tensors) -> Fields:
 
 
 def _phi3(settings: Config, tensors: Tensors) -> Fields:
-    fields = _decoder(settings, "phi3", partial_rope=True)
+    fields = decoder_fields(settings, "phi3", partial_rope=True)
     factors: dict[str, list[float]] = {
         f"{length}_factor": tensor.read().tolist() if tensor.nbytes <= 4 * fields["head_dim"] else []
         for length in ("long", "short")

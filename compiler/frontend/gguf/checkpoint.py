@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
-from precast.compiler.frontend.gguf.architectures import Tensors
+from precast.compiler.frontend.gguf.fields import Tensors
 from precast.compiler.frontend.gguf.tensor import EXACT_TYPES
 from precast.quantize.weight import Weight
 

@@ -11,8 +11,9 @@ from precast.compiler.frontend.checkpoint.decoder import Decoder
 from precast.compiler.frontend.checkpoint.description import Description
 from precast.compiler.frontend.checkpoint.families import describe_config
 from precast.compiler.frontend.checkpoint.moe import MoE
-from precast.compiler.frontend.gguf.architectures import EXPERT_MATRICES, ROPE_DIVISORS, ROUTER, Tensors, as_checkpoint
+from precast.compiler.frontend.gguf.architectures import EXPERT_MATRICES, ROPE_DIVISORS, ROUTER, as_checkpoint
 from precast.compiler.frontend.gguf.checkpoint import GgufCheckpoint
+from precast.compiler.frontend.gguf.fields import Tensors
 from precast.compiler.frontend.gguf.header import read_header
 from precast.compiler.frontend.gguf.tensor import EXACT_TYPES, FLOAT_TYPES, GgufTensor
 from precast.compiler.graph.weights import replace_weight

@@ -3,11 +3,12 @@ import shutil
 from collections import Counter
 
 import gguf
+import numpy as np
 import onnx_ir as ir
 import pytest
 from gguf_files import FOLDER, POSITIONS, TEXTS, TOKENS, read, rewrite
 from harness import plan_logits, snapshot
-from oracles import divergence, onnx_logits, saved
+from oracles import divergence, onnx_logits
 
 from precast.cli.main import main
 from precast.compiler import compile_model, export_model
@@ -23,7 +24,7 @@ from precast.runtime.plan.folder import Plan
 from precast.runtime.text.tokenizer import Tokenizer
 from precast.targets import ops
 
-EXPECTED = saved("gguf/expected")
+EXPECTED = {path.stem: np.load(path) for path in FOLDER.glob("*.npy")}
 LONG = {"phi3": {"phi3.rope.scaling.original_context_length": 1}}  # the references have longrope's long factors
 Type = gguf.GGMLQuantizationType
 
@@ -151,7 +152,7 @@ def test_text_is_cut_as_llama_cpp_cuts_it(name, tmp_path):
     tokenizer = tokenizer_of(
         rewrite("llama", tmp_path / "a.gguf", changes) if name in PRE_TOKENIZERS else FOLDER / f"{name}.gguf"
     )
-    assert [tokenizer.encode(text) for text in TEXTS] == json.loads(EXPECTED["ids"].item())[name]
+    assert [tokenizer.encode(text) for text in TEXTS] == json.loads((FOLDER / "token_ids.json").read_text())[name]
     assert all(tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text for text in TEXTS[:2])
 
 
