@@ -75,14 +75,29 @@ def find_weights(graph: ir.Graph) -> list[WeightSite]:
     for node, root, transposed in matrix_uses(graph):
         tensor = root.const_value
         is_float = tensor is not None and tensor.dtype in FLOAT_TYPES and len(tensor.shape) == 2
-        if is_float and not _feeds_top_k(node.outputs[0]):
+        if is_float and not _is_routing(node):
             sites.setdefault(root, WeightSite(root, transposed, node.op_type == "Gather" or node is last_matmul))
     return list(sites.values())
 
 
+def _is_routing(node: ir.Node) -> bool:
+    """Whether a matmul scores experts, gates a shared one, or weights the experts' biases."""
+    source = node.inputs[0].producer() if node.inputs[0] else None
+    is_gate = node.op_type == "MatMul" and (matrix := node.inputs[1]) is not None and _has_one_output(matrix)
+    return is_gate or _feeds_top_k(node.outputs[0]) or (source is not None and source.op_type == "ScatterElements")
+
+
+def _has_one_output(matrix: ir.Value) -> bool:
+    root, transposed = trace(matrix)
+    return root.const_value is not None and root.const_value.shape[0 if transposed else -1] == 1
+
+
 def _feeds_top_k(value: ir.Value) -> bool:
-    users = value.consumers()
-    return any(x.op_type == "TopK" or (x.op_type == "Softmax" and _feeds_top_k(x.outputs[0])) for x in users)
+    def passes_on(node: ir.Node) -> bool:
+        adds_bias = node.op_type == "Add" and any(x is not None and x.const_value is not None for x in node.inputs)
+        return adds_bias or node.op_type in ("Softmax", "Sigmoid", "Reshape")
+
+    return any(x.op_type == "TopK" or (passes_on(x) and _feeds_top_k(x.outputs[0])) for x in value.consumers())
 
 
 def default_format(site: WeightSite, requested: Format) -> Format:

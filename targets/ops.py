@@ -182,12 +182,23 @@ class Attend(Op):
 
 
 @dataclass(frozen=True)
+class SigmoidRouting:
+    """How a `Route` chooses among scores that are sigmoids, and so are already the experts' weights."""
+
+    bias: Array | None = None  # added to the scores to choose the experts, but not to weight them
+    groups: int = 1  # runs of experts, each scored by the sum of its best two
+    top_groups: int = 1  # the experts are chosen from this many of those
+    epsilon: float = 0.0  # added to the sum that normalizes the weights
+
+
+@dataclass(frozen=True)
 class Route(Op):
     """Weight each token's experts by the softmax of their scores. A weight is zero exactly outside the top k."""
 
     scores: Rows
     top_k: int
-    normalized: bool  # whether the softmax is over the top k alone
+    normalized: bool  # whether the weights of the top k add up to one
+    sigmoid: SigmoidRouting | None = None  # in place of the softmax
 
 
 @dataclass(frozen=True)

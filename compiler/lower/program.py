@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from precast.compiler.graph.fold import is_constant
-from precast.compiler.lower import angles, fuse
+from precast.compiler.lower import angles, fuse, sigmoid_routing
 from precast.compiler.lower.by_expert import split_origin
 from precast.compiler.lower.constants import Origin
 from precast.compiler.lower.context import Context, Node
@@ -65,11 +65,12 @@ def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16", d
 
 def _lower_nodes(graph: ir.Graph, max_context: int, kv_dtype: str) -> Context:
     context = Context(max_context, kv_dtype)
+    routers = sigmoid_routing.find_rules(graph)
     for onnx_node in graph:
         if not is_constant(onnx_node.outputs[0]):
             node = Node(onnx_node, context)
             rule = (angles.find_rule(node) or RULES.get(onnx_node.op_type)) if onnx_node.domain == "" else None
-            if rule is None:
+            if (rule := routers.get(onnx_node, rule)) is None:
                 raise node.refuse("there is no rule for that operator")
             rule(node)
             node.require_attributes_read()

@@ -7,27 +7,68 @@ which experts run and how much each counts.
 from tvm import tirx
 
 from precast.targets import ops
-from precast.targets.codegen.tir import Buffer, Expr, Variable, bitcast, cast, let, load, loop, magnitude_bits, splat
+from precast.targets.codegen.tir import (
+    Arguments,
+    Buffer,
+    Expr,
+    Variable,
+    bitcast,
+    index,
+    let,
+    load,
+    loop,
+    magnitude_bits,
+    splat,
+)
 
 SMALLEST_NORMAL = 0x00800000  # as the bits of a float32
+KEY_STEP = 1 << 20  # more than there are experts
+LOWEST_KEY = -(1 << 60)
 
 
-def is_top_k(op: ops.Route, scores: Buffer, token: Expr, expert: Expr) -> Expr:
-    """Return whether an expert is among a token's top k. Ties go to the lower index.
+def sort_key(score: Expr, number: Expr) -> Expr:
+    """Return an int64 that orders like the score, and then puts the lower number first.
 
-    Scores are compared as integers, so that exactly `top_k` experts win even among NaNs.
+    No two keys are equal, so exactly `top_k` experts win even among NaNs.
     """
+    bits = let(bitcast("int32", score))
+    return index(bits ^ (bits >> 31 & 0x7FFFFFFF)) * KEY_STEP - index(number)
 
-    def key(number: Expr) -> Expr:
-        bits = let(bitcast("int32", load(scores, token, number)))
-        return let(bits ^ (bits >> 31 & 0x7FFFFFFF))
 
-    own_key = key(expert)
-    rank = Variable(splat(0, 1, "int32"))
-    with loop(op.scores.width) as other:
-        other_key = key(other)
-        rank.set(rank.get() + cast("int32", tirx.Select(other < expert, other_key >= own_key, other_key > own_key)))
-    return let(rank.get() < op.top_k)
+def selection_score(op: ops.Route, args: Arguments, token: Expr, expert: Expr) -> Expr:
+    """Return the score by which an expert is chosen."""
+    score = load(args[op.scores], token, expert)
+    return score + load(args[op.sigmoid.bias], expert) if op.sigmoid and op.sigmoid.bias else score
+
+
+def group_key(op: ops.Route, args: Arguments, token: Expr, group: Expr, size: int) -> Expr:
+    """Return the sort key of a group of `size` experts, whose score is the sum of its best two."""
+    best = Variable(splat(-1e30, 1))
+    second = Variable(splat(-1e30, 1))
+    with loop(size) as member:
+        score = let(selection_score(op, args, token, group * size + member))
+        second.set(tirx.max(second.get(), tirx.min(best.get(), score)))
+        best.set(tirx.max(best.get(), score))
+    return sort_key(best.get() + second.get(), group)
+
+
+def kth_largest(keys: Buffer, k: int) -> Expr:
+    """Return the least of the `k` largest keys."""
+    bound = Variable(index(-LOWEST_KEY))
+    with loop(k):
+        previous = let(bound.get())
+        bound.set(index(LOWEST_KEY))
+        with loop(keys.shape[0]) as i:
+            key = let(load(keys, i))
+            bound.set(tirx.max(bound.get(), tirx.Select(key < previous, key, index(LOWEST_KEY))))
+    return let(bound.get())
+
+
+def denominator(op: ops.Route, total: Expr) -> Expr:
+    """Return what the weights are divided by, given their sum."""
+    if op.sigmoid is None:
+        return total
+    return total + splat(op.sigmoid.epsilon, 1) if op.normalized else splat(1.0, 1)
 
 
 def routing_weight(selected: Expr, weight: Expr) -> Expr:

@@ -15,7 +15,16 @@ from collections.abc import Iterator, Sequence
 from tvm import tirx
 
 from precast.targets import ops
-from precast.targets.codegen.routing import is_routed, is_top_k, routing_weight
+from precast.targets.codegen.routing import (
+    LOWEST_KEY,
+    denominator,
+    group_key,
+    is_routed,
+    kth_largest,
+    routing_weight,
+    selection_score,
+    sort_key,
+)
 from precast.targets.codegen.tir import (
     Arguments,
     Buffer,
@@ -48,18 +57,39 @@ def route(op: ops.Route, args: Arguments) -> None:
     weights = args[op.outputs[0]]
     num_experts = op.scores.width
     with parallel(args.tokens) as token:
+        keys = _sort_keys(op, args, token)
+        threshold = kth_largest(keys, op.top_k)
         max_score = Variable(load(scores, token, 0))
         total = Variable(splat(0.0, 1))
+        if op.sigmoid is None:
+            with loop(num_experts) as expert:
+                max_score.set(tirx.max(max_score.get(), load(scores, token, expert)))
         with loop(num_experts) as expert:
-            max_score.set(tirx.max(max_score.get(), load(scores, token, expert)))
-        with loop(num_experts) as expert:
-            unnormalized = let(exp(load(scores, token, expert) - max_score.get()))
-            weight = let(routing_weight(is_top_k(op, scores, token, expert), unnormalized))
+            score = load(scores, token, expert)
+            unnormalized = let(score if op.sigmoid else exp(score - max_score.get()))
+            weight = let(routing_weight(load(keys, expert) >= threshold, unnormalized))
             store(weights, token, expert, value=weight)
             total.set(total.get() + (weight if op.normalized else unnormalized))
+        divisor = let(denominator(op, total.get()))
         with loop(num_experts) as expert:
-            weight = routing_weight(is_routed(weights, token, expert), load(weights, token, expert) / total.get())
+            weight = routing_weight(is_routed(weights, token, expert), load(weights, token, expert) / divisor)
             store(weights, token, expert, value=weight)
+
+
+def _sort_keys(op: ops.Route, args: Arguments, token: Expr) -> Buffer:
+    """Return each expert's sort key, which is `LOWEST_KEY` outside the groups that the token keeps."""
+    keys = allocate((op.scores.width,), "int64")
+    with loop(op.scores.width) as expert:
+        store(keys, expert, value=sort_key(selection_score(op, args, token, expert), expert))
+    if op.sigmoid and (groups := op.sigmoid.groups) > 1:
+        size = op.scores.width // groups
+        group_keys = allocate((groups,), "int64")
+        with loop(groups) as group:
+            store(group_keys, group, value=group_key(op, args, token, group, size))
+        threshold = kth_largest(group_keys, op.sigmoid.top_groups)
+        with loop(groups) as group, when(load(group_keys, group) < threshold), loop(size) as member:
+            store(keys, group * size + member, value=index(LOWEST_KEY))
+    return keys
 
 
 def moe(op: ops.MoE, args: Arguments, isa: InstructionSet, max_tokens: int) -> None:

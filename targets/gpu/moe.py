@@ -11,7 +11,15 @@ from tvm import tirx
 
 from precast.runtime.plan.manifest import TensorType
 from precast.targets import ops
-from precast.targets.codegen.routing import is_routed, is_top_k, routing_weight
+from precast.targets.codegen.routing import (
+    LOWEST_KEY,
+    denominator,
+    group_key,
+    is_routed,
+    routing_weight,
+    selection_score,
+    sort_key,
+)
 from precast.targets.codegen.tir import (
     Arguments,
     Buffer,
@@ -27,7 +35,7 @@ from precast.targets.codegen.tir import (
     store,
     when,
 )
-from precast.targets.gpu.device import WARP_SIZE, Vendor, launch
+from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch
 from precast.targets.gpu.gemm import THREADS, TILE_SIZE, GemmTile, ScaledActivations
 from precast.targets.gpu.gemv import GEMV_MAX_TOKENS, GemvBlock
 from precast.targets.gpu.rowwise import LOWEST, block_reduce, epilogue_value, write_epilogue
@@ -46,20 +54,50 @@ def route(op: ops.Route, args: Arguments, vendor: Vendor) -> None:
     num_experts = op.scores.width
     with launch(vendor, [args.tokens], ROW_THREADS if num_experts > WARP_SIZE else WARP_SIZE) as thread:
         token = thread.block[0]
+        keys = _sort_keys(op, args, thread, token)
         highest = Variable(splat(LOWEST, 1))
         total = Variable(splat(0.0, 1))
         with thread.strided(num_experts) as expert:
             highest.set(tirx.max(highest.get(), load(scores, token, expert)))
         max_score = block_reduce(thread, tirx.max, highest.get())
         with thread.strided(num_experts) as expert:
-            unnormalized = let(tirx.exp(load(scores, token, expert) - max_score))
-            weight = let(routing_weight(is_top_k(op, scores, token, expert), unnormalized))
+            score = load(scores, token, expert)
+            unnormalized = let(score if op.sigmoid else tirx.exp(score - max_score))
+            weight = let(routing_weight(_rank(keys, expert) < op.top_k, unnormalized))
             store(weights, token, expert, value=weight)
             total.set(total.get() + (weight if op.normalized else unnormalized))
-        denominator = block_reduce(thread, tirx.Add, total.get())
+        divisor = let(denominator(op, block_reduce(thread, tirx.Add, total.get())))
         with thread.strided(num_experts) as expert:
-            weight = routing_weight(is_routed(weights, token, expert), load(weights, token, expert) / denominator)
+            weight = routing_weight(is_routed(weights, token, expert), load(weights, token, expert) / divisor)
             store(weights, token, expert, value=weight)
+
+
+def _sort_keys(op: ops.Route, args: Arguments, thread: Thread, token: Expr) -> Buffer:
+    """Return each expert's sort key in shared memory. It is `LOWEST_KEY` outside the groups that the token keeps."""
+    keys = allocate((op.scores.width,), "int64", "shared")
+    with thread.strided(op.scores.width) as expert:
+        store(keys, expert, value=sort_key(selection_score(op, args, token, expert), expert))
+    if op.sigmoid and (groups := op.sigmoid.groups) > 1:
+        size = op.scores.width // groups
+        group_keys = allocate((groups,), "int64", "shared")
+        with thread.strided(groups) as group:
+            store(group_keys, group, value=group_key(op, args, token, group, size))
+        thread.vendor.barrier()
+        with thread.strided(op.scores.width) as expert:
+            rank = _rank(group_keys, expert // size)
+            with when(rank >= op.sigmoid.top_groups):
+                store(keys, expert, value=index(LOWEST_KEY))
+    thread.vendor.barrier()
+    return keys
+
+
+def _rank(keys: Buffer, number: Expr) -> Expr:
+    """Return how many of the keys are larger than key `number`."""
+    own = let(load(keys, number))
+    rank = Variable(splat(0, 1, "int32"))
+    with loop(keys.shape[0]) as other:
+        rank.set(rank.get() + cast("int32", load(keys, other) > own))
+    return let(rank.get())
 
 
 def scratch(op: ops.MoE, max_tokens: int) -> list[TensorType]:

@@ -37,10 +37,10 @@ class GraphBuilder:
         self._canonical.graph.append(ir.node(op_type, inputs, attributes, outputs=[output := ir.val(name)], name=name))
         return output
 
-    def top_k(self, name: str, x: ir.Value, k: int) -> tuple[ir.Value, ir.Value]:
+    def top_k(self, name: str, x: ir.Value, k: int, **attributes: Any) -> tuple[ir.Value, ir.Value]:
         """Return each token's `k` largest features, and their indices."""
         inputs = [x, self.constant(f"{name}.k", np.array([k], np.int64))]
-        node = ir.node("TopK", inputs, outputs=[ir.val(name), ir.val(f"{name}.indices")], name=name)
+        node = ir.node("TopK", inputs, attributes, outputs=[ir.val(name), ir.val(f"{name}.indices")], name=name)
         self._canonical.graph.append(node)
         return node.outputs[0], node.outputs[1]
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.gguf.experts import EXPERT_MODULES
 from precast.compiler.frontend.gguf.fields import (
     Architecture,
     Fields,
@@ -19,8 +20,6 @@ from precast.runtime.errors import ModelError
 EMBEDDING = "token_embd.weight"
 ROPE_DIVISORS = "rope_freqs.weight"  # one for each frequency, which is how Llama 3's scaling is kept
 HARMLESS = ("vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length")
-ROUTER = "ffn_gate_inp"
-EXPERT_MATRICES = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 MODULES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -32,8 +31,7 @@ MODULES = {
     "attn_output": "self_attn.o_proj",
     "ffn_norm": "post_attention_layernorm",
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-    "experts": "mlp.experts",
-    ROUTER: f"mlp.{ROUTER}",
+    **EXPERT_MODULES,
 }
 
 

@@ -10,9 +10,9 @@ from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.decoder import Decoder
 from precast.compiler.frontend.checkpoint.description import Description
 from precast.compiler.frontend.checkpoint.families import describe_config
-from precast.compiler.frontend.checkpoint.moe import MoE
-from precast.compiler.frontend.gguf.architectures import EXPERT_MATRICES, ROPE_DIVISORS, ROUTER, as_checkpoint
+from precast.compiler.frontend.gguf.architectures import ROPE_DIVISORS, as_checkpoint
 from precast.compiler.frontend.gguf.checkpoint import GgufCheckpoint
+from precast.compiler.frontend.gguf.experts import rename_experts
 from precast.compiler.frontend.gguf.fields import Tensors
 from precast.compiler.frontend.gguf.header import read_header
 from precast.compiler.frontend.gguf.tensor import EXACT_TYPES, FLOAT_TYPES, GgufTensor
@@ -35,7 +35,7 @@ def read_gguf(source: Source, display: Progress, max_context: int | None) -> ir.
         if divisors:
             described = _slow_rope(described, divisors)
         if isinstance(described, Decoder):  # each family names its experts in its own way
-            described = described.with_blocks(MoE, module="mlp", router=ROUTER, matrices=EXPERT_MATRICES, stacked=None)
+            described = rename_experts(described)
         model = described.export(checkpoint)
     except ModelError as error:  # the families' remedies are for a config.json, which a user could correct
         cause = str(error).split(". ")[0].replace("config.json", "its metadata")
