@@ -106,7 +106,7 @@ class EngineCore:
             if options.chat_template is not None:
                 self.tokenizer.chat_template.check_limits()
             on_failure.pop_all()
-        self.cache_tokens = self.loop.executor.num_pages * manifest.page_size
+        self.cache_tokens = self.loop.executor.cache_size.pages * manifest.page_size
 
     def prepare(self, prompt: Prompt, params: SamplingParams, batching: Batching = ONE) -> Generation:
         """Return a request for a raw prompt that is known to be able to finish, or else raise an `OptionError`."""
@@ -239,9 +239,10 @@ class EngineCore:
                 )
 
     def _open_draft(self, path: str | os.PathLike[str], target: str | None, tokenizer: Tokenizer) -> "Loadable":
-        from precast.runtime.speculation.draft import require_same_tokens
+        from precast.runtime.speculation.draft import require_attention_only, require_same_tokens
 
-        require_same_tokens(draft := Plan(path), self.plan, tokenizer)
+        require_attention_only(draft := Plan(path))
+        require_same_tokens(draft, self.plan, tokenizer)
         return draft, draft.choose_target(target)
 
     def _prompt_tokens(self, prompt: Prompt) -> list[int]:

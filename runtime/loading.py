@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from precast.runtime.core.kv_cache import FullAttentionManager
+from precast.runtime.core.hybrid import make_cache_manager
 from precast.runtime.core.loop import StepLoop
 from precast.runtime.core.scheduler import Scheduler
 from precast.runtime.executor.cpu.executor import CpuExecutor
@@ -21,7 +21,12 @@ def start_loop(
     with ExitStack() as on_failure:
         executor = _load(model, cache_tokens, threads, room_for=draft)
         on_failure.callback(executor.close)
-        cache = FullAttentionManager(executor.num_pages, page_size=manifest.page_size, prefix_cache=prefix_cache)
+        cache = make_cache_manager(
+            executor.cache_size,
+            page_size=manifest.page_size,
+            step_tokens=model[1].limits.max_tokens,
+            prefix_cache=prefix_cache,
+        )
         scheduler = Scheduler(cache, model[1].limits)
         speculator = None
         if ngram or draft:
@@ -30,7 +35,7 @@ def start_loop(
 
             drafter = None
             if draft:
-                smaller = _load(draft, executor.num_pages * manifest.page_size, threads, beside=executor)
+                smaller = _load(draft, executor.cache_size.pages * manifest.page_size, threads, beside=executor)
                 size = _layout(draft).streamed_bytes / _layout(model).streamed_bytes
                 drafter = DraftModel(
                     smaller,
@@ -59,9 +64,11 @@ def _load(
     if target.needs.gpu:
         from precast.runtime.executor.gpu.executor import GpuExecutor
 
-        return GpuExecutor(plan, target, cache_tokens=cache_tokens, draft=draft)
+        return GpuExecutor(plan, target, cache_tokens=cache_tokens, draft=draft, is_draft=beside is not None)
     pool = beside.pool if isinstance(beside, CpuExecutor) else None
-    return CpuExecutor(plan, target, cache_tokens=cache_tokens, threads=threads, pool=pool, draft=draft)
+    return CpuExecutor(
+        plan, target, cache_tokens=cache_tokens, threads=threads, pool=pool, draft=draft, is_draft=beside is not None
+    )
 
 
 def _layout(loadable: Loadable) -> LayoutInfo:

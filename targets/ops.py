@@ -56,6 +56,17 @@ class Cache(Operand):
 
 
 @dataclass(frozen=True)
+class RecurrentState(Operand):
+    """One layer's recurrent state: float32 [slots, *shape], which its kernel reads and writes in place.
+
+    Slot 0 is zeros and is never written. A segment may write the slot that it read, but only at its last token, which
+    always writes one. No segment reads a slot that another writes in the same step.
+    """
+
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Indices(Operand):
     """An int32 vector with an entry for each token, each row of logits, or each page in the page tables."""
 
@@ -66,7 +77,9 @@ TABLE_STARTS = Indices("table_starts")  # where each token's sequence starts in 
 PAGE_TABLES = Indices("page_tables")  # the page tables of the step's sequences, end to end
 LOGITS_INDICES = Indices("logits_indices")  # the rows of the step whose logits are asked for
 BEST = Indices("best")  # what `Argmax` writes
-STEP_INPUTS = (TOKENS, POSITIONS, TABLE_STARTS, PAGE_TABLES, LOGITS_INDICES)
+STATE_READS = Indices("state_reads")  # the slot with the state before a segment's first token; -1 at its others
+STATE_WRITES = Indices("state_writes")  # the slot for the state after each token, or -1
+STEP_INPUTS = (TOKENS, POSITIONS, TABLE_STARTS, PAGE_TABLES, LOGITS_INDICES)  # those that every plan has
 
 
 @dataclass(frozen=True)
@@ -237,6 +250,11 @@ def operands(tree: object) -> list[Operand]:
 def inputs(op: Op) -> list[Operand]:
     """Return the operands that `op` reads. Its kernel takes these and then its outputs."""
     return [operand for operand in operands(op) if operand not in op.outputs]
+
+
+def is_stateful(op: Op) -> bool:
+    """Return whether `op` keeps something of each token for later ones, and so must see every row of a step."""
+    return any(isinstance(operand, Cache | RecurrentState) for operand in operands(op))
 
 
 def matrices(tree: object) -> list[MatrixOperand]:

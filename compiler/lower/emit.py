@@ -8,16 +8,20 @@ from tvm import relax, tirx
 
 from precast.compiler.lower.generic import Generic
 from precast.compiler.lower.program import Program
-from precast.runtime.plan.manifest import Argument, TensorType
+from precast.runtime.plan.manifest import Argument, TensorType, table_starts_name
 from precast.targets import ops
 from precast.targets.interface import Layout, Target
 
-_LENGTHS = dict.fromkeys(ops.STEP_INPUTS, "num_tokens") | {
-    ops.PAGE_TABLES: "num_table_entries",
-    ops.LOGITS_INDICES: "num_logits",
-}
-STEP_INPUTS = tuple(Argument(x.name, "int32", (length,)) for x, length in _LENGTHS.items())
-"""The inputs of `step`, as the manifest declares them."""
+_LENGTHS = {ops.PAGE_TABLES: "num_table_entries", ops.LOGITS_INDICES: "num_logits"}  # any other has `num_tokens`
+
+
+def step_inputs(program: Program) -> tuple[Argument, ...]:
+    """Return the inputs of `step`, as the manifest declares them."""
+    windows = sorted({window for window in program.caches.values() if window is not None})
+    inputs = [*ops.STEP_INPUTS, *(ops.Indices(table_starts_name(window)) for window in windows)]
+    if program.recurrent_states:
+        inputs += [ops.STATE_READS, ops.STATE_WRITES]
+    return tuple(Argument(x.name, "int32", (_LENGTHS.get(x, "num_tokens"),)) for x in inputs)
 
 
 def constant_tensors(constant: ops.Array | ops.MatrixOperand, layout: Layout) -> list[TensorType]:
@@ -32,7 +36,7 @@ def constant_tensors(constant: ops.Array | ops.MatrixOperand, layout: Layout) ->
 def emit_module(program: Program, target: Target) -> tvm.IRModule:
     """Return a module whose function `step` computes the logits.
 
-    Its signature is `step(tokens, positions, table_starts, page_tables, logits_indices, logits, caches, weights)`.
+    Its signature is `step(*inputs, logits, caches, weights)`, where `step_inputs` lists the inputs.
     A target that lists the entry also gets `select(logits, best)`, a greedy argmax.
     """
     return _Emitter(program, target).emit()
@@ -46,11 +50,14 @@ class _Emitter:
         self._target = target
         self._builder = relax.BlockBuilder()
         self._kernels: dict[ops.Op, Any] = {}
-        sizes = {name: tirx.Var(name, "int64") for name in dict.fromkeys(_LENGTHS.values())}
+        self._windows = program.caches
+        lengths = {ops.Indices(x.name): str(x.shape[0]) for x in step_inputs(program)}
+        sizes = {name: tirx.Var(name, "int64") for name in dict.fromkeys(lengths.values())}
+        self._inputs = list(lengths)
         # The first axis of each step input, and of each activation emitted so far.
-        self._lengths: dict[ops.Operand, Any] = {x: sizes[name] for x, name in _LENGTHS.items()}
+        self._lengths: dict[ops.Operand, Any] = {x: sizes[name] for x, name in lengths.items()}
         self._tensors: dict[ops.Operand, list[Any]] = {
-            x: [relax.Var(x.name, relax.TensorType((self._lengths[x],), "int32"))] for x in ops.STEP_INPUTS
+            x: [relax.Var(x.name, relax.TensorType((self._lengths[x],), "int32"))] for x in self._inputs
         }
 
     def emit(self) -> tvm.IRModule:
@@ -64,10 +71,8 @@ class _Emitter:
         layout = self._target.layout
         limits = self._target.limits
         builder = self._builder
-        inputs = [self._tensors[x][0] for x in ops.STEP_INPUTS]
-        num_pages = tirx.Var("num_pages", "int64")
-        page_types = {op.cache: layout.page(op.cache) for op in program.attentions}
-        caches = {x: [relax.TensorType((num_pages, *page.shape), page.dtype)] for x, page in page_types.items()}
+        inputs = [self._tensors[x][0] for x in self._inputs]
+        caches = self._state_types()
         weights = {
             x: [relax.TensorType(tensor.shape, tensor.dtype) for tensor in constant_tensors(x, layout)]
             for x in program.constants
@@ -93,6 +98,18 @@ class _Emitter:
             ]
             builder.emit(relax.Call(self._kernel(last), [*self._arguments(last), logits, *scratch]))
             builder.emit_func_output(relax.Tuple([]))
+
+    def _state_types(self) -> dict[ops.Operand, list[Any]]:
+        """Return the type of each cache and recurrent state. Each window has a pool of its own length."""
+        num_pages = {window: tirx.Var("num_pages", "int64") for window in self._windows.values()}
+        num_slots = tirx.Var("num_slots", "int64")
+        types: dict[ops.Operand, list[Any]] = {}
+        for cache, window in self._windows.items():
+            page = self._target.layout.page(cache)
+            types[cache] = [relax.TensorType((num_pages[window], *page.shape), page.dtype)]
+        for state in self._program.recurrent_states:
+            types[state] = [relax.TensorType((num_slots, *state.shape), "float32")]
+        return types
 
     def _emit_select(self) -> None:
         rows = tirx.Var("rows", "int64")
@@ -138,7 +155,11 @@ class _Emitter:
         return self._kernels[shared]
 
     def _arguments(self, op: ops.Op) -> list[Any]:
-        return [tensor for operand in ops.inputs(op) for tensor in self._tensors[operand]]
+        """Return a kernel's inputs. Attention finds the page tables of its cache's pool through that pool's starts."""
+        inputs = ops.inputs(op)
+        window = next((self._windows[x] for x in inputs if isinstance(x, ops.Cache)), None)
+        starts = ops.Indices(table_starts_name(window))
+        return [tensor for x in inputs for tensor in self._tensors[starts if x == ops.TABLE_STARTS else x]]
 
     def _call_generic(self, op: Generic, length: Any) -> Any:
         emit = self._builder.emit

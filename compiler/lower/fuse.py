@@ -37,9 +37,9 @@ def end_with_kernel(program: Ops) -> Ops:
 
 
 def gather_logits_rows(program: Ops) -> Ops:
-    """Keep only the rows in `logits_indices` after the last attention, where no token affects another."""
-    per_token = (ops.Attend, ops.Rotate, ops.Embed, ops.Sinusoid)  # these read an input as long as the whole step
-    cut = 1 + max(i for i, op in enumerate(program) if isinstance(op, per_token))
+    """Keep only the rows in `logits_indices` after the last stateful operation, where no token affects another."""
+    per_token = (ops.Rotate, ops.Embed, ops.Sinusoid)  # these read an input as long as the whole step
+    cut = 1 + max(i for i, op in enumerate(program) if isinstance(op, per_token) or ops.is_stateful(op))
     needed = {x for op in program[cut:] for x in ops.inputs(op)} | set(program[-1].outputs)
     crossing = [x for op in program[:cut] for x in op.outputs if x in needed]
     gathered = {x: replace(x, name=f"{x.name}_gathered") for x in crossing}

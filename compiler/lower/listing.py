@@ -19,7 +19,7 @@ def _format(tree: object) -> str:
     match tree:
         case ops.MatrixOperand():
             return f"{tree.name}:{tree.format.name}[{tree.outputs}, {tree.inputs}]"
-        case ops.Array():
+        case ops.Array() | ops.RecurrentState():
             return f"{tree.name}{list(tree.shape)}"
         case ops.Cache():
             return f"{tree.name}:{tree.dtype}[{tree.heads}, {tree.head_dim}]"

@@ -1,6 +1,7 @@
 """Lower a canonical graph, node by node, to a list of fused operations."""
 
 from dataclasses import dataclass
+from itertools import groupby
 
 import onnx_ir as ir
 
@@ -42,6 +43,26 @@ class Program:
     @property
     def attentions(self) -> list[ops.Attend]:
         return [op for op in self.calls if isinstance(op, ops.Attend)]
+
+    @property
+    def caches(self) -> dict[ops.Cache, int | None]:
+        """Each cache, in the order that `step` takes them, with the widest window of the operations that read it."""
+        windows: dict[ops.Cache, list[int | None]] = {}
+        for op in self.calls:
+            for cache in (x for x in ops.operands(op) if isinstance(x, ops.Cache)):
+                windows.setdefault(cache, []).append(op.window if isinstance(op, ops.Attend) else None)
+        return {cache: None if None in own else max(x or 0 for x in own) for cache, own in windows.items()}
+
+    @property
+    def recurrent_states(self) -> list[ops.RecurrentState]:
+        """Each recurrent state, in the order that `step` takes them after the caches."""
+        return [x for x in ops.operands(tuple(self.calls)) if isinstance(x, ops.RecurrentState)]
+
+    @property
+    def num_layers(self) -> int:
+        """The number of token mixers. One may be several stateful operations, but has no matmul between them."""
+        kinds = (ops.is_stateful(op) for op in self.calls if ops.is_stateful(op) or isinstance(op, ops.Linear))
+        return sum(is_stateful for is_stateful, _ in groupby(kinds))
 
 
 def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16", dump: Dump | None = None) -> Program:
@@ -85,7 +106,7 @@ def _find_logits(graph: ir.Graph, context: Context) -> ops.Rows:
 
 
 def _check_decoder(graph: ir.Graph, calls: list[ops.Op], vocab_size: int) -> None:
-    if graph.opset_imports.get("", 0) < OLDEST_OPSET or not any(isinstance(op, ops.Attend) for op in calls):
+    if graph.opset_imports.get("", 0) < OLDEST_OPSET or not any(map(ops.is_stateful, calls)):
         raise ModelError(f"The graph has no Attention node of opset {OLDEST_OPSET} or later. Use `precast export`.")
     embeddings = [op for op in calls if isinstance(op, ops.Embed) and op.tokens == ops.TOKENS]
     if short := [op for op in embeddings if op.table.outputs < vocab_size]:

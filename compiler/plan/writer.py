@@ -10,7 +10,7 @@ import onnx_ir as ir
 from precast.compiler.cache.toolchain import toolchain
 from precast.compiler.frontend.model import Model
 from precast.compiler.graph.onnx_file import serialize
-from precast.compiler.lower.emit import STEP_INPUTS, constant_tensors
+from precast.compiler.lower.emit import constant_tensors, step_inputs
 from precast.compiler.lower.program import Program
 from precast.compiler.plan.files import write_files, write_manifest
 from precast.compiler.plan.kernels import Library
@@ -30,6 +30,7 @@ from precast.runtime.plan.manifest import (
     AttentionState,
     LayoutInfo,
     Manifest,
+    RecurrentState,
     StoredTensor,
     TargetInfo,
     WeightRecord,
@@ -70,7 +71,7 @@ def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
                 dot_bits=format.bits if format.is_integer else None,
             )
         )
-    pages = tuple(layout.page(op.cache) for op in program.attentions)
+    pages = tuple(map(layout.page, program.caches))
     return LayoutInfo(layout.version, f"weights/{layout.name}.bin", tuple(weights), pages)
 
 
@@ -101,14 +102,16 @@ def write_plan(
         source=model.source_files(),  # last, so that a file which changed while it was read is noticed
         options=options,
         task="generate",
-        inputs=STEP_INPUTS,
+        inputs=step_inputs(program),
         outputs=(Argument("logits", "float32", ("num_logits", program.vocab_size)),),
         vocab_size=program.vocab_size,
         max_context=model.max_context,
         page_size=PAGE_SIZE,
-        state=tuple(
-            AttentionState(op.cache.dtype, op.cache.heads, op.cache.head_dim, op.window) for op in program.attentions
+        state=(
+            *(AttentionState(x.dtype, x.heads, x.head_dim, window) for x, window in program.caches.items()),
+            *(RecurrentState(x.shape, "float32") for x in program.recurrent_states),
         ),
+        num_layers=program.num_layers,
         targets=tuple(map(_describe_target, libraries)),
         layouts=layouts,
         files={str(path.relative_to(folder)): describe_file(path) for path in paths},

@@ -41,7 +41,7 @@ def profile_plan(
         executor = _require_cpu_executor(core, prompt_tokens, max(levels))
         manifest = core.plan.manifest
         target = core.target
-        for cache in executor.caches:
+        for cache in executor.caches[: len(manifest.caches)]:
             cache.fill(0)  # pages that were never written are all one page to the processor
         counter = WorkCounter(executor, manifest, manifest.layouts[target.layout])
         probes = CpuProbes(executor.library, target.name, core.threads)
@@ -59,7 +59,17 @@ def made_up_step(manifest: Manifest, sequences: int, tokens: int, context: int) 
     pages = -(-context // manifest.page_size)
     ids = random.Random(0)
     tables = [list(range(first, first + pages)) for first in range(0, sequences * pages, pages)]
-    return [Segment(context - tokens, ids.choices(range(manifest.vocab_size), k=tokens), table, 1) for table in tables]
+    return [
+        Segment(
+            context - tokens,
+            ids.choices(range(manifest.vocab_size), k=tokens),
+            table,
+            1,
+            state_read=slot,
+            state_writes={context: slot},
+        )
+        for slot, table in enumerate(tables, 1)
+    ]
 
 
 def _require_cpu_executor(core: EngineCore, prompt_tokens: int, sequences: int) -> CpuExecutor:
@@ -71,7 +81,10 @@ def _require_cpu_executor(core: EngineCore, prompt_tokens: int, sequences: int) 
     remedy = "Lower --concurrency or --prompt-tokens."
     if prompt_tokens >= core.max_context or sequences > max_sequences:
         raise OptionError(f"A step holds up to {max_sequences} sequences of {core.max_context:,} tokens. {remedy}")
-    if sum(cache.nbytes for cache in executor.caches) > hardware.available_memory():
+    size = executor.cache_size
+    kv_bytes = sum(cache.nbytes for cache in executor.caches[: len(core.plan.manifest.caches)])
+    is_short = any(pages < size.pages for pages in size.window_pages.values()) or 0 < size.slots < sequences
+    if is_short or kv_bytes > hardware.available_memory():
         raise OptionError(f"The keys and values of {core.cache_tokens:,} tokens do not fit in memory. {remedy}")
     return executor
 

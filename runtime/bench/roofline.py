@@ -133,8 +133,8 @@ def measure_gpu_bandwidth(gpu: str) -> float:
 def predict_decode_rate(result: LoadResult, manifest: Manifest, layout: LayoutInfo, bandwidth: float) -> float:
     """Return one stream's tokens a second at this load, if a step took only the time to read its weights and KV."""
     context = (result.prompt_tokens + result.output_tokens / 2) / (result.requests - result.failed)
-    kv_bytes = 0.0
-    for layer, page in zip(manifest.state, layout.pages, strict=True):
+    kv_bytes = float(sum(state.nbytes for state in manifest.recurrent_states))
+    for layer, page in zip(manifest.caches, layout.pages, strict=True):
         visible = context if layer.window is None else min(context, layer.window + 1)
         kv_bytes += visible * page.nbytes / manifest.page_size
     return bandwidth / (layout.streamed_bytes + max(result.mean_decoding, 1) * kv_bytes)

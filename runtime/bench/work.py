@@ -31,8 +31,9 @@ class WorkCounter:
         self._weights = {x.ctypes.data: owner for x, owner in zip(executor.weights, owners, strict=True)}
         self._caches = {
             x.ctypes.data: (info, page.nbytes / manifest.page_size)
-            for x, info, page in zip(executor.caches, manifest.state, layout.pages, strict=True)
+            for x, info, page in zip(executor.caches, manifest.caches, layout.pages, strict=False)
         }
+        self._slot_bytes = {x.ctypes.data: x[0].nbytes for x in executor.caches[len(layout.pages) :]}
 
     def count(self, kernel: str, arguments: Sequence[NDArray[Any]], step: Step) -> Work:
         """Return the work of one call. Its first argument is its input, and a MoE's second is the routing weights."""
@@ -47,7 +48,7 @@ class WorkCounter:
         if kind == "experts":
             routed = arguments[1] != 0  # [tokens, experts]
             return _matrix_work(matrices, routed.any(axis=0).mean(), routed.sum() / routed.shape[1])
-        return Work()
+        return Work(bytes=len(step) * sum(self._slot_bytes.get(address, 0) for address in addresses))
 
 
 def _matrix_work(matrices: Sequence[WeightRecord], share_read: float, rows: float) -> Work:

@@ -1,27 +1,22 @@
 """Cache managers, which decide where each request's state lies. The scheduler only asks for room and frees it."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Protocol
 
-from precast.runtime.core.pages import PagePool, page_key
-from precast.runtime.core.request import Request
+from precast.runtime.core.pages import PagePool
+from precast.runtime.core.request import Chunk, Request
+from precast.runtime.executor.step import Segment
 
 
-class CacheManager(Protocol):
-    """Keeps one kind of sequence state for every running request. Sizes and positions are in tokens."""
-
-    @property
-    def usage(self) -> float:
-        """The share of the cache that running requests hold, from 0 to 1."""
-
-    def find_longest_cache_hit(self, request: Request) -> int:
-        """Return how many of a waiting request's first tokens need not be computed again."""
+class Allocator(Protocol):
+    """Finds room for the state of every running request. Sizes and positions are in tokens."""
 
     def can_allocate(self, request: Request, *, cached: int = 0, freeing: Sequence[Request] = ()) -> bool:
         """Return whether `allocate` would succeed, or could once the requests in `freeing` were freed."""
 
     def allocate(self, request: Request, *, cached: int = 0) -> None:
-        """Make room for all of a request's tokens. A waiting request takes its first `cached` from the cache."""
+        """Make room for a request's next step, at least. A waiting request takes its first `cached` from the cache."""
 
     def reserve(self, request: Request, count: int) -> int:
         """Make room for up to `count` draft tokens from what is free, and return how many have a place."""
@@ -35,25 +30,51 @@ class CacheManager(Protocol):
     def free(self, request: Request) -> None:
         """Give back all of a request's room."""
 
-    def page_table(self, request: Request, stop: int) -> list[int]:
-        """Return the pages of a request's positions before `stop`."""
+
+class StateManager(Allocator, Protocol):
+    """Keeps one kind of state, in one pool."""
+
+    pool: PagePool
+
+    def find_hit_within(self, request: Request, limit: int) -> int:
+        """Return the last position up to `limit` from which a waiting request can go on with what is cached."""
 
 
-class FullAttentionManager(CacheManager):
+class CacheManager(Allocator, Protocol):
+    """Keeps all of a model's state. It is all that the scheduler knows of memory."""
+
+    pools: list[PagePool]
+
+    @property
+    def usage(self) -> float:
+        """The share of the fullest pool that running requests hold, from 0 to 1."""
+        return max(pool.num_used / pool.num_pages for pool in self.pools)
+
+    def find_longest_cache_hit(self, request: Request) -> int:
+        """Return how many of a waiting request's first tokens need not be computed again."""
+
+    def page_table(self, request: Request, stop: int) -> Sequence[int]:
+        """Return the full-attention pages of a request's positions before `stop`."""
+
+    def begin_step(self, chunk: Chunk) -> Segment:
+        """Say where a chunk reads and writes its state. It is called once for each chunk, which must then run."""
+
+
+class FullAttentionManager(CacheManager, StateManager):
     """Keeps every token's keys and values, in pages that requests with the same prefix and owner share."""
 
     def __init__(self, num_pages: int, *, page_size: int, prefix_cache: bool) -> None:
         self.pool = PagePool(num_pages)
+        self.pools = [self.pool]
         self._page_size = page_size
         self._prefix_cache = prefix_cache
-        self._pages: dict[Request, list[int]] = {}
-
-    @property
-    def usage(self) -> float:
-        return self.pool.num_used / self.pool.num_pages
+        self._pages: dict[Request, array[int]] = {}  # arrays, since every step copies them whole
 
     def find_longest_cache_hit(self, request: Request) -> int:
-        return len(self._cached_pages(request, request.next_logits_position)) * self._page_size
+        return self.find_hit_within(request, request.next_logits_position)
+
+    def find_hit_within(self, request: Request, limit: int) -> int:
+        return len(self._cached_pages(request, limit)) * self._page_size
 
     def can_allocate(self, request: Request, *, cached: int = 0, freeing: Sequence[Request] = ()) -> bool:
         shared = self._cached_pages(request, cached) if cached else []
@@ -65,12 +86,12 @@ class FullAttentionManager(CacheManager):
     def allocate(self, request: Request, *, cached: int = 0) -> None:
         if missing := self._num_missing(request):
             shared = self._cached_pages(request, cached)
-            self._pages.setdefault(request, []).extend(self.pool.allocate(missing - len(shared), shared))
+            self._pages.setdefault(request, array("i")).extend(self.pool.allocate(missing - len(shared), shared))
 
     def reserve(self, request: Request, count: int) -> int:
         pages = self._pages[request]
         if (missing := self._num_missing(request, count)) > 0:
-            pages += self.pool.allocate(min(missing, self.pool.num_free))
+            pages.extend(self.pool.allocate(min(missing, self.pool.num_free)))
         return min(count, len(pages) * self._page_size - len(request.tokens))
 
     def roll_back(self, request: Request) -> None:
@@ -81,13 +102,18 @@ class FullAttentionManager(CacheManager):
     def publish(self, request: Request, start: int, stop: int) -> None:
         if self._prefix_cache:
             for number in range(start // self._page_size, stop // self._page_size):
-                self.pool.publish(self._pages[request][number], self._page_key(request, number))
+                self.pool.publish(self._pages[request][number], request.page_key(number, self._page_size))
 
     def free(self, request: Request) -> None:
         self.pool.release(self._pages.pop(request))
 
-    def page_table(self, request: Request, stop: int) -> list[int]:
+    def page_table(self, request: Request, stop: int) -> Sequence[int]:
         return self._pages[request][: -(-stop // self._page_size)]
+
+    def begin_step(self, chunk: Chunk) -> Segment:
+        request, start, stop, num_logits, _ = chunk
+        page_table = self._pages[request][: -(-stop // self._page_size)]
+        return Segment(start, chunk.tokens, page_table, num_logits, request.needs_logits)
 
     def _num_missing(self, request: Request, extra: int = 0) -> int:
         return -(-(len(request.tokens) + extra) // self._page_size) - len(self._pages.get(request, ()))
@@ -95,14 +121,7 @@ class FullAttentionManager(CacheManager):
     def _cached_pages(self, request: Request, stop: int) -> list[int]:
         pages = []
         for number in range(stop // self._page_size if self._prefix_cache else 0):
-            if (page := self.pool.find(self._page_key(request, number))) is None:
+            if (page := self.pool.find(request.page_key(number, self._page_size))) is None:
                 break
             pages.append(page)
         return pages
-
-    def _page_key(self, request: Request, number: int) -> bytes:
-        keys = request.page_keys
-        while len(keys) <= number:
-            start = len(keys) * self._page_size
-            keys.append(page_key(keys[-1] if keys else request.owner, request.tokens[start : start + self._page_size]))
-        return keys[number]

@@ -1,4 +1,4 @@
-"""Which KV pages are in use, which are free, and which free ones still hold a prefix worth finding again."""
+"""Which pages or slots are in use, which are free, and which free ones still hold a prefix worth finding again."""
 
 import hashlib
 from array import array
@@ -19,11 +19,11 @@ def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
 class PagePool:
     """Counts references to pages. A page is in exactly one state: in use, cached and idle, or blank."""
 
-    def __init__(self, num_pages: int) -> None:
+    def __init__(self, num_pages: int, first: int = 0) -> None:
         self.num_pages = num_pages
         self._references: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._blank = list(reversed(range(num_pages)))  # a stack, so that untouched memory stays untouched
+        self._blank = list(reversed(range(first, first + num_pages)))  # a stack, so that unused memory stays untouched
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
 
@@ -34,6 +34,13 @@ class PagePool:
     @property
     def num_free(self) -> int:
         return len(self._blank) + len(self._idle)
+
+    @property
+    def num_blank(self) -> int:
+        return len(self._blank)
+
+    def __getitem__(self, key: bytes) -> int:
+        return self._page_by_key[key]
 
     def find(self, key: bytes) -> int | None:
         """The cached page with this key."""
@@ -53,9 +60,32 @@ class PagePool:
         return [*shared, *fresh]
 
     def publish(self, page: int, key: bytes) -> None:
-        """Offer a page that is full, and so will never be written again, to later requests."""
+        """Offer a page that is full, and so will never be written again, to later requests.
+
+        It replaces an idle copy, which would be evicted before the pages that follow this one and so hide them.
+        """
+        if (copy := self._page_by_key.get(key)) is not None:
+            self.forget(copy)
         if key not in self._page_by_key:
-            self._page_by_key[key], self._key_by_page[page] = page, key
+            self._page_by_key[key] = page
+            self._key_by_page[page] = key
+
+    def touch(self, key: bytes) -> None:
+        """Count the idle page with this key, if there is one, as just used."""
+        if (page := self._page_by_key.get(key)) is not None and page in self._idle:
+            self._idle.move_to_end(page)
+
+    def forget(self, page: int) -> None:
+        """Make a page blank, and the next to be used, if it is idle."""
+        if page in self._idle:
+            del self._idle[page]
+            del self._page_by_key[self._key_by_page.pop(page)]
+            self._blank.append(page)
+
+    def trim(self, max_idle: int) -> None:
+        """Evict all but the most recently used of the idle pages."""
+        while len(self._idle) > max_idle:
+            self._blank.append(self._evict())
 
     def release(self, pages: Sequence[int]) -> None:
         """Let go of a sequence's pages. Its last are evicted first, since they are of no use without the rest."""

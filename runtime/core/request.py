@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from precast.runtime.core.pages import page_key
+
 
 @dataclass(eq=False)
 class Request:
@@ -19,10 +21,23 @@ class Request:
     num_cached_tokens: int | None = None  # found in the prefix cache when first admitted
     num_draft_computed_tokens: int = 0  # by a draft model, under the same page numbers
     page_keys: list[bytes] = field(default_factory=list)  # of its first full pages, as far as they have been needed
+    num_shared_tokens: int = 0  # that an earlier prompt also began with, if it could not be resumed there
+    num_prompt_tokens: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.num_prompt_tokens = len(self.tokens)
 
     @property
     def num_pending_tokens(self) -> int:
         return len(self.tokens) - self.num_computed_tokens
+
+    def page_key(self, number: int, page_size: int) -> bytes:
+        """Return the name of a full page, which stands for the owner and every token up to that page's end."""
+        keys = self.page_keys
+        while len(keys) <= number:
+            start = len(keys) * page_size
+            keys.append(page_key(keys[-1] if keys else self.owner, self.tokens[start : start + page_size]))
+        return keys[number]
 
 
 class Chunk(NamedTuple):

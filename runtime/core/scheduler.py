@@ -51,7 +51,11 @@ class Scheduler:
         return self._share_budget()
 
     def make_step(self, chunks: list[Chunk]) -> Step:
-        """Return what an executor needs to know of these chunks."""
+        """Return what the executor needs to know of these chunks, which it must then run."""
+        return list(map(self.cache.begin_step, chunks))
+
+    def make_draft_step(self, chunks: list[Chunk]) -> Step:
+        """Return the same for a draft model, all of whose layers use the page tables of full attention."""
         table = self.cache.page_table
         return [
             Segment(x.start, x.tokens, table(x.request, x.stop), x.num_logits, x.request.needs_logits) for x in chunks

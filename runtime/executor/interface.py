@@ -1,14 +1,15 @@
-"""The interface that every device's executor has, the size of its KV cache, and the inputs that `step` takes."""
+"""The interface that every device's executor has, and the inputs that `step` takes."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.errors import OptionError
 from precast.runtime.executor.step import Step
-from precast.runtime.plan.manifest import ALIGNMENT, LayoutInfo, Manifest
+from precast.runtime.plan.cache_size import CacheSize
+from precast.runtime.plan.manifest import ALIGNMENT, Manifest, table_starts_name
 from precast.runtime.plan.step_limits import StepLimits
 from precast.runtime.system.memory import reserve
 
@@ -17,9 +18,9 @@ Row = NDArray[np.float32] | int
 
 
 class Executor(Protocol):
-    """One loaded target, with its weights and its pool of KV pages. One thread at a time calls it."""
+    """One loaded target, with its weights and its pools of pages and slots. One thread at a time calls it."""
 
-    num_pages: int
+    cache_size: CacheSize
 
     def run(self, step: Step) -> Sequence[Row]:
         """Compute a step, and return the rows that its segments ask for, in order. The next step overwrites them."""
@@ -28,42 +29,18 @@ class Executor(Protocol):
         """End any threads and give back the memory."""
 
 
-def count_pages(
-    manifest: Manifest,
-    layout: LayoutInfo,
-    tokens: int | None,
-    *,
-    memory: int,
-    draft: LayoutInfo | None,
-    default_tokens: int,
-    default_share: float,
-) -> int:
-    """Return the pages for `tokens`, or by default for as many of `default_tokens` as fit in a share of `memory`.
-
-    A `draft` will be loaded into the same memory, with as many pages.
-    """
-    if draft:
-        memory -= sum(tensor.nbytes for weight in draft.weights for tensor in weight.tensors)
-    max_pages = max(memory // (layout.page_bytes + (draft.page_bytes if draft else 0)), 1)
-    pages = -(-(tokens or default_tokens) // manifest.page_size)
-    if tokens and pages > max_pages:
-        raise OptionError(
-            f"A KV cache of {tokens:,} tokens takes {pages * layout.page_bytes / 2**30:,.1f} GiB, and the free memory "
-            f"holds {max_pages * manifest.page_size:,}. Lower --kv-cache-tokens to that, "
-            "or compile with --kv-dtype int8.",
-            field="kv_cache_tokens",
-        )
-    return pages if tokens else max(min(pages, int(max_pages * default_share)), 1)
-
-
 class StepInputs:
     """The int32 arrays that a plan's `step` takes, at fixed places in one block of memory."""
 
     def __init__(self, manifest: Manifest, limits: StepLimits) -> None:
+        self._window_inputs = list(map(table_starts_name, manifest.windows))
+        table_entries = -(-manifest.max_context // manifest.page_size)
+        for window in manifest.windows:  # its pages, and the most padding that `_append_window_tables` adds
+            table_entries += (window + limits.max_tokens) // manifest.page_size + 2 + limits.max_sequences
         capacities = {
             "num_tokens": limits.max_tokens,
             "num_logits": limits.max_logits,
-            "num_table_entries": limits.max_sequences * -(-manifest.max_context // manifest.page_size),
+            "num_table_entries": limits.max_sequences * table_entries,
         }
         sizes = {x.name: capacities[str(x.shape[0])] for x in manifest.inputs}
         offsets = {}
@@ -80,27 +57,63 @@ class StepInputs:
         tokens: list[int] = []
         positions: list[int] = []
         table_starts: list[int] = []
-        page_tables: list[int] = []
+        page_tables = array("i")
         logits_indices: list[int] = []
-        for start, new_tokens, page_table, num_logits, _ in step:
+        for start, new_tokens, page_table, num_logits, _, _, _, _ in step:
             tokens += new_tokens
             positions += range(start, start + len(new_tokens))
             table_starts += [len(page_tables)] * len(new_tokens)
-            page_tables += page_table
+            page_tables.extend(page_table)
             logits_indices += range(len(tokens) - num_logits, len(tokens))
-        lists = {
+        lists: dict[str, Sequence[int]] = {
             "tokens": tokens,
             "positions": positions,
             "table_starts": table_starts,
             "page_tables": page_tables,
             "logits_indices": logits_indices,
         }
+        for i, name in enumerate(self._window_inputs):
+            lists[name] = _append_window_tables(step, i, page_tables) if step[0].window_tables else table_starts
+        if "state_reads" in self.arrays:
+            lists["state_reads"], lists["state_writes"] = _state_slots(step, len(tokens))
         lengths = {}
-        for name, array in self.arrays.items():
+        for name, memory in self.arrays.items():
             lengths[name] = length = len(lists[name])
-            array[:length] = lists[name]
+            memory[:length] = lists[name]
         return lengths
 
     def used_memory(self, lengths: dict[str, int]) -> NDArray[np.int32]:
         """Return the start of `memory`, as far as it holds a step."""
         return self.memory[: self.byte_offsets["page_tables"] // 4 + lengths["page_tables"]]
+
+
+def _append_window_tables(step: Step, window: int, page_tables: "array[int]") -> list[int]:
+    """Append the pages that each segment sees through a window, and return where each token's table starts.
+
+    A table starts where its sequence's first page would be, which may be before the array: no kernel looks behind the
+    window. Kernels also tell sequences apart by these starts, so padding keeps them distinct.
+    """
+    starts: list[int] = []
+    taken = set()
+    for segment in step:
+        first, pages = segment.window_tables[window]
+        while (start := len(page_tables) - first) in taken:
+            page_tables.append(0)
+        taken.add(start)
+        starts += [start] * len(segment.tokens)
+        page_tables.extend(pages)
+    return starts
+
+
+def _state_slots(step: Step, num_tokens: int) -> tuple[list[int], list[int]]:
+    """Return the slot that each token reads its recurrent state from, and the one that it writes. -1 is none."""
+    reads = [-1] * num_tokens
+    writes = [-1] * num_tokens
+    row = 0
+    for segment in step:
+        assert segment.state_writes, "a segment's last token stores its state"
+        reads[row] = segment.state_read
+        for position, slot in segment.state_writes.items():
+            writes[row + position - 1 - segment.start] = slot
+        row += len(segment.tokens)
+    return reads, writes

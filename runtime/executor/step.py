@@ -1,17 +1,25 @@
 """One forward pass, as plain data: an executor sees nothing else, and it can be sent to another process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+WindowTable = tuple[int, Sequence[int]]
+"""The number along its sequence of the first page that a segment sees through a window, and its pages from there."""
 
 
 class Segment(NamedTuple):
-    """Consecutive tokens of one sequence, and where that sequence's keys and values are."""
+    """Consecutive tokens of one sequence, and where that sequence's state is."""
 
     start: int  # the position of the first token
     tokens: list[int]
-    page_table: list[int]  # for every position up to the last token's
+    page_table: Sequence[int]  # for every position up to the last token's
     num_logits: int  # how many of the last tokens get a row of logits
     needs_logits: bool = True  # or else only each row's best token, which a GPU can choose itself
+    window_tables: Sequence[WindowTable] = ()  # for each of the plan's windows; with none, they use `page_table`
+    state_read: int = 0  # the slot that has the recurrent state before the first token
+    state_writes: Mapping[int, int] | None = (
+        None  # slots for that state, by how many of the sequence's tokens it follows
+    )
 
     @property
     def stop(self) -> int:

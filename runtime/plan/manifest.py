@@ -50,7 +50,7 @@ class WeightRecord(Struct, frozen=True):
 
 
 class LayoutInfo(Struct, frozen=True):
-    """A weights file, in the order that `step` takes its tensors, and the shape of each layer's KV pages."""
+    """A weights file, in the order that `step` takes its tensors, and the shape of each cache's pages."""
 
     version: int
     file: str
@@ -89,12 +89,21 @@ class Argument(Struct, frozen=True):
 
 
 class AttentionState(Struct, frozen=True, tag_field="kind", tag="attention"):
-    """The keys and values that one attention layer caches."""
+    """One cache of keys and values, which one attention layer writes and any number read."""
 
     dtype: str
     heads: int
     head_dim: int
-    window: int | None
+    window: int | None  # how many earlier keys a token sees
+
+
+class RecurrentState(TensorType, frozen=True, tag_field="kind", tag="recurrent"):
+    """One tensor that a recurrent layer carries from each token to the next."""
+
+
+def table_starts_name(window: int | None) -> str:
+    """Return the name of the input that says where each token's page table for this window starts."""
+    return "table_starts" if window is None else f"table_starts_{window}"
 
 
 class FileInfo(Struct, frozen=True):
@@ -120,13 +129,29 @@ class Manifest(Struct, frozen=True):
     task: Literal["generate"]
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
-    state: tuple[AttentionState, ...]  # what a sequence keeps between steps, layer by layer
+    state: tuple[AttentionState | RecurrentState, ...]  # what a sequence keeps between steps, the caches first
     vocab_size: int
     max_context: int
     page_size: int
     targets: tuple[TargetInfo, ...]
     layouts: dict[str, LayoutInfo]
     files: dict[str, FileInfo]
+    num_layers: int | None = None  # or else each has one entry in `state`
+
+    @property
+    def caches(self) -> list[AttentionState]:
+        """The KV caches, in the order of a layout's `pages`."""
+        return [state for state in self.state if isinstance(state, AttentionState)]
+
+    @property
+    def recurrent_states(self) -> list[RecurrentState]:
+        return [state for state in self.state if isinstance(state, RecurrentState)]
+
+    @property
+    def windows(self) -> list[int]:
+        """The sliding windows that have page tables of their own, narrowest first. In format 1, none has."""
+        inputs = {x.name for x in self.inputs}
+        return sorted({x.window for x in self.caches if x.window is not None and table_starts_name(x.window) in inputs})
 
     def encode(self) -> bytes:
         """Return the manifest as JSON in today's format, with a checksum of its own."""

@@ -32,7 +32,7 @@ def summarize(path: str | os.PathLike[str]) -> dict[str, Any]:
         "tensors": {x.initializers[0].removesuffix(".codes"): x.format for x in matrices if x.initializers},
         "weight_bytes": manifest.files[layout.file].size,
         "bits_per_weight": 8 * matrix_bytes / formats.total(),
-        "layers": len(manifest.state),
+        "layers": manifest.num_layers or len(manifest.state),
         "vocabulary": manifest.vocab_size,
         "max_context": manifest.max_context,
         "kv_bytes_per_token": layout.page_bytes // manifest.page_size,

@@ -14,6 +14,16 @@ from precast.runtime.plan.step_limits import StepLimits
 from precast.runtime.text.tokenizer import Tokenizer
 
 
+def require_attention_only(draft: Plan) -> None:
+    """Raise if a plan has recurrent layers, whose state a draft model has no slots for."""
+    if draft.manifest.recurrent_states:
+        raise OptionError(
+            f"The draft {draft.path} has recurrent layers, and a draft model may have only attention. "
+            "Use another model with the same vocabulary, or --speculate ngram.",
+            field="draft",
+        )
+
+
 def require_same_tokens(draft: Plan, plan: Plan, tokenizer: Tokenizer) -> None:
     """Raise unless token ids mean the same to both plans. Control tokens and the embedding's padding may differ."""
     definition = f"{TOKENIZER}/tokenizer.json"
@@ -84,7 +94,7 @@ class DraftModel:
             if start < stop <= self._manifest.max_context and max(chunk.tokens) < self._manifest.vocab_size:
                 chunks.append(chunk)
                 budget -= stop - start
-        step = self._scheduler.make_step(chunks)
+        step = self._scheduler.make_draft_step(chunks)
         rows = iter(self.executor.run(step) if step else ())
         for chunk, segment in zip(chunks, step, strict=True):
             chunk.request.num_draft_computed_tokens = chunk.stop

@@ -55,6 +55,8 @@ class Arguments:
             case ops.Cache():
                 page = self._layout.page(operand)
                 return [_parameter(name, (own_length, *page.shape), page.dtype)]
+            case ops.RecurrentState(shape=shape):
+                return [_parameter(name, (own_length, *shape), "float32")]
         return [_parameter(name, (own_length if operand == ops.PAGE_TABLES else self.tokens,), "int32")]
 
 

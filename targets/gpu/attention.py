@@ -204,14 +204,15 @@ class _Block:
         self.thread.vendor.barrier()
 
     def _load_tile(self, origin: Expr) -> None:
-        """Copy the tile that starts at position `origin` to shared memory. Past its last page, that page repeats."""
+        """Copy the tile that starts at position `origin` to shared memory. Unseen pages repeat a seen one."""
         op = self.op
         size = int(self.shared.kv.shape[2])
         lanes = LOAD_BYTES // (1 if op.cache.dtype == "int8" else 2)
         key_head = self.first_head // (op.query.width // op.key.width)
         last = (self.position + self.count - 1) // PAGE_SIZE
+        first = index(0) if op.window is None else tirx.max(self.position - op.window, index(0)) // PAGE_SIZE
         for number in range(self.shared.pages):
-            page = page_number(self.args, self.token, tirx.min(origin // PAGE_SIZE + number, last))
+            page = page_number(self.args, self.token, tirx.max(first, tirx.min(origin // PAGE_SIZE + number, last)))
             with self.thread.strided(2 * size // lanes) as i:
                 kind = i // (size // lanes)
                 offset = i % (size // lanes) * lanes

@@ -20,7 +20,8 @@ def counter(library, name, kind=ctypes.c_int):
 def mixed_batch(plan, prompts, lengths):
     """Sample from each prompt on scattered pages. Returns each whole sequence, its logits, and each step's shape."""
     with closing(EngineCore(plan, EngineOptions(kv_cache_tokens=640))) as core:
-        np.random.default_rng(0).shuffle(core.loop.scheduler.cache.pool._blank)
+        for seed, pool in enumerate(core.loop.scheduler.cache.pools):
+            np.random.default_rng(seed).shuffle(pool._blank)
         steps, step = [], core.loop.scheduler.make_step
         core.loop.scheduler.make_step = lambda chunks: (
             steps.append([chunk.stop - chunk.start for chunk in chunks]) or step(chunks)

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from precast.runtime.executor import native
 from precast.runtime.executor.cpu.threads import ThreadPool
-from precast.runtime.executor.interface import Executor, Row, StepInputs, count_pages
+from precast.runtime.executor.interface import Executor, Row, StepInputs
 from precast.runtime.executor.step import Step
+from precast.runtime.plan.cache_costs import CacheCosts, state_tensors
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import LayoutInfo, TargetInfo
 from precast.runtime.system import hardware
@@ -37,6 +38,7 @@ class CpuExecutor(Executor):
         threads: int,
         pool: ThreadPool | None = None,
         draft: LayoutInfo | None = None,
+        is_draft: bool = False,
     ) -> None:
         manifest = plan.manifest
         layout = manifest.layouts[target.layout]
@@ -44,9 +46,7 @@ class CpuExecutor(Executor):
         stored = plan.pin(layout.file)
         self.library = native.load_target(plan, target)
 
-        self.num_pages = count_pages(
-            manifest,
-            layout,
+        self.cache_size = CacheCosts.of(manifest, target, is_draft=is_draft).fit(
             cache_tokens,
             memory=memory - len(stored),
             draft=draft,
@@ -55,7 +55,7 @@ class CpuExecutor(Executor):
         )
         tensors = [tensor for weight in layout.weights for tensor in weight.tensors]
         self.weights = [np.ndarray(tensor.shape, tensor.dtype, stored, tensor.offset) for tensor in tensors]
-        self.caches = [reserve((self.num_pages, *page.shape), page.dtype) for page in layout.pages]
+        self.caches = [reserve(x.shape, x.dtype) for x in state_tensors(manifest, layout, self.cache_size)]
         self._state = [tvm_ffi.Array(list(map(native.share, arrays))) for arrays in (self.caches, self.weights)]
         self._step = self.library.start_vm()["step"]
         self._inputs = StepInputs(manifest, target.limits)

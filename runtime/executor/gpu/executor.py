@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from precast.runtime.executor import native
 from precast.runtime.executor.gpu import hip
 from precast.runtime.executor.gpu.device import Device
-from precast.runtime.executor.interface import Executor, Row, StepInputs, count_pages
+from precast.runtime.executor.interface import Executor, Row, StepInputs
 from precast.runtime.executor.step import Segment, Step
+from precast.runtime.plan.cache_costs import CacheCosts, state_tensors
+from precast.runtime.plan.cache_size import CacheSize
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import LayoutInfo, TargetInfo, TensorType
 from precast.runtime.system.gpus import is_cuda
@@ -27,7 +29,13 @@ class GpuExecutor(Executor):
     """Runs one GPU target of a plan. `draft` is the layout of a model to be loaded beside it, with as many pages."""
 
     def __init__(
-        self, plan: Plan, target: TargetInfo, *, cache_tokens: int | None, draft: LayoutInfo | None = None
+        self,
+        plan: Plan,
+        target: TargetInfo,
+        *,
+        cache_tokens: int | None,
+        draft: LayoutInfo | None = None,
+        is_draft: bool = False,
     ) -> None:
         assert target.needs.gpu
         manifest = plan.manifest
@@ -49,16 +57,17 @@ class GpuExecutor(Executor):
             self._input_address = device.allocate(self._inputs.memory.nbytes)
             self._logits_address = device.allocate(self._logits.nbytes)
             self._best_address = device.allocate(self._best.nbytes)
-            self.num_pages = count_pages(
-                manifest,
-                layout,
+            self.cache_size = CacheCosts.of(manifest, target, is_draft=is_draft).fit(
                 cache_tokens,
                 memory=device.free_memory(),
                 draft=draft,
                 default_tokens=limits.max_sequences * manifest.max_context,
                 default_share=CACHE_SHARE,
             )
-            caches = [device.empty(TensorType((self.num_pages + 1, *x.shape), x.dtype)) for x in layout.pages]
+            types = state_tensors(manifest, layout, self.cache_size, spare=1)
+            caches = [device.empty(kind) for kind in types[: len(layout.pages)]]
+            caches += [_allocate_slots(device, kind) for kind in types[len(layout.pages) :]]
+            self._padding = _padding(self.cache_size)
             self._state = [tvm_ffi.Array(arrays) for arrays in (caches, weights, scratch)]
         except BaseException:
             device.close()
@@ -69,7 +78,7 @@ class GpuExecutor(Executor):
         rows = sum(segment.num_logits for segment in step)
         decoding = all(len(segment.tokens) == segment.num_logits for segment in step)
         bucket = next((size for size in self._buckets if size >= rows), None) if decoding else None
-        padding = [Segment(0, [0], [self.num_pages], 1)] * (bucket - rows if bucket else 0)  # on the spare page
+        padding = [self._padding] * (bucket - rows if bucket else 0)
         lengths = self._inputs.fill([*step, *padding])
         if not rows:  # a grid cannot be empty
             self._inputs.arrays["logits_indices"][0] = 0
@@ -125,6 +134,21 @@ def _load_kernels(plan: Plan, target: TargetInfo, device: Device) -> tuple[nativ
         return native.load_target(plan, target), None
     library = native.load_target(plan, target, hip.capture_code_object)
     return library, hip.HipLauncher(device, library.device_code)
+
+
+def _allocate_slots(device: Device, kind: TensorType) -> Any:
+    """Return a pool of recurrent state whose slot 0 is zeros. The others are written before they are read."""
+    address = device.allocate(kind.nbytes)
+    zeros = np.zeros(kind.shape[1:], kind.dtype)
+    device.upload(address, zeros)
+    device.wait()
+    return device.tensor(address, kind)
+
+
+def _padding(size: CacheSize) -> Segment:
+    """Return the segment that fills a step up to a graph's size. It writes only the spare entry of each pool."""
+    windows = [(0, [pages]) for pages in size.window_pages.values()]
+    return Segment(0, [0], [size.pages], 1, window_tables=windows, state_writes={1: size.slots + 1})
 
 
 def _upload_weights(device: Device, layout: LayoutInfo, stored: NDArray[np.uint8]) -> list[Any]:

@@ -11,10 +11,10 @@ import pytest
 import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stand_in_caches import Caches, P
 
 from precast.runtime import EngineError, Piece, SamplingParams
 from precast.runtime.core.generation import Generation
-from precast.runtime.core.kv_cache import FullAttentionManager
 from precast.runtime.core.loop import StepLoop
 from precast.runtime.core.scheduler import TIER_DELAYS, Scheduler
 from precast.runtime.plan.step_limits import StepLimits
@@ -24,7 +24,7 @@ from precast.runtime.speculation.ngram import NgramLookup
 from precast.runtime.speculation.speculator import Speculator
 from precast.runtime.text.tokenizer import Tokenizer
 
-P, VOCABULARY = 4, 256
+VOCABULARY = 256
 TOKENIZER = Tokenizer(tiny.tokenizer_files())
 
 
@@ -66,6 +66,8 @@ class Model:
         self.simulation.now += self.cost(size)
         self.computed += size
         histories = [bytes([*chunk.request.tokens, *chunk.draft_tokens]) for chunk in self.simulation.scheduler.chunks]
+        if self.simulation.thorough and self is not self.simulation.draft:
+            self.simulation.caches.run(step, histories)
         for segment, tokens in zip(step, histories, strict=True):
             assert segment.stop <= self.context and max(tokens[: segment.stop]) < self.vocabulary
             for i, token in enumerate(segment.tokens, segment.start):
@@ -88,6 +90,10 @@ class WatchedScheduler(Scheduler):
         self.chunks = chunks
         return super().make_step(chunks)
 
+    def make_draft_step(self, chunks):
+        self.chunks = chunks
+        return super().make_draft_step(chunks)
+
 
 class Simulation:
     """The loop's own thread is parked throughout, while the test runs its steps."""
@@ -96,7 +102,8 @@ class Simulation:
         self.now, self.thorough, self.rule, self.asked, self.replies = 0.0, pages < 100, rule, {}, {}
         cache, size = options.pop("prefix_cache", True), options.pop("draft_size", 0.1)
         limits = StepLimits(budget, budget, budget)
-        self.scheduler = WatchedScheduler(FullAttentionManager(pages, page_size=P, prefix_cache=cache), limits)
+        self.caches = Caches(pages, limits, prefix_cache=cache, **options.pop("kinds", {}))
+        self.scheduler = WatchedScheduler(self.caches.manager, limits)
         self.draft = draft and Model(self, draft, lambda tokens: size * cost(tokens), **options)
         if draft:
             manifest = SimpleNamespace(page_size=P, max_context=self.draft.context, vocab_size=self.draft.vocabulary)
@@ -130,7 +137,7 @@ class Simulation:
     def step(self):
         if self.loop._active:
             self.loop._step()
-        cache, pool = self.scheduler.cache, self.scheduler.cache.pool
+        cache, pool = self.scheduler.cache, self.scheduler.cache.pools[0]
         tables = {request: cache.page_table(request, 10**6) for request in self.scheduler.running}
         assert all(len(pages) <= -(-len(request.tokens) // P) for request, pages in tables.items())
         assert pool.num_used == len(set().union(*tables.values())) == pool.num_pages - pool.num_free
@@ -146,7 +153,7 @@ class Simulation:
                 history.append(self.rule(history))
             assert self.replies[generation] == history[len(prompt) :]
         self.asked.clear()
-        assert self.scheduler.cache.pool.num_used == 0
+        assert self.scheduler.cache.usage == 0
         return self.now - start
 
 
@@ -159,10 +166,20 @@ actions = st.one_of(
 drafts = st.sampled_from([{}, {"vocabulary": 2}, {"vocabulary": 300}, {"context": 3 * P}])
 
 
-def test_draft_tokens_change_no_reply_and_no_history_whatever_happens_around_them():
+@pytest.mark.parametrize(
+    ("kinds", "examples"),
+    [
+        ({}, 200),
+        ({"windows": [5], "spare_window_pages": 2}, 80),
+        ({"slots": 9}, 80),
+        ({"windows": [2, 8], "slots": 16}, 80),
+    ],
+    ids=["full attention", "window", "recurrent", "both"],
+)
+def test_draft_tokens_change_no_reply_and_no_history_whatever_happens_around_them(kinds, examples):
     seen = []
 
-    @settings(max_examples=200)
+    @settings(max_examples=examples)
     @given(
         st.integers(8, 16),
         st.integers(1, 16),
@@ -174,7 +191,9 @@ def test_draft_tokens_change_no_reply_and_no_history_whatever_happens_around_the
     def check(pages, budget, prefix_cache, sources, draft_options, script):
         options = {"pages": pages, "budget": budget, "prefix_cache": prefix_cache, "draft_size": 0.01, **draft_options}
         draft = erring(two_tokens, 0.2) if sources[1] else None
-        with closing(Simulation(two_tokens, ngram=sources[0], draft=draft, cost=lambda _: 1, **options)) as simulation:
+        with closing(
+            Simulation(two_tokens, ngram=sources[0], draft=draft, cost=lambda _: 1, kinds=kinds, **options)
+        ) as simulation:
             for action in script:
                 if isinstance(action, tuple):
                     simulation.add(*action)
@@ -187,7 +206,7 @@ def test_draft_tokens_change_no_reply_and_no_history_whatever_happens_around_the
             seen.append(done.num_preemptions and 0 < done.num_accepted_tokens < done.num_draft_tokens)
 
     check()
-    assert sum(seen) > 20
+    assert sum(seen) > examples / 10
 
 
 def speedup(rule, batches, *, cost=roofline, prompt_tokens=50, **options):
