@@ -137,9 +137,9 @@ class Embed(Op):
 
 @dataclass(frozen=True)
 class Sinusoid(Op):
-    """Compute the cosine or the sine of each token's position times each frequency."""
+    """Compute the cosine, the sine or the floor of each token's position times each frequency."""
 
-    function: str  # Cos or Sin
+    function: str  # Cos, Sin or Floor
     frequencies: Array
     positions: Indices = POSITIONS
 

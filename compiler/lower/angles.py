@@ -1,6 +1,7 @@
 """Lower RoPE's angles: `Cos` and `Sin` of `Mul(Cast(Unsqueeze(position_ids)), frequencies)`.
 
-Only the `Cos` and the `Sin` become operations. The nodes before them are noted in `Context.angles`.
+Only the `Cos` and the `Sin` become operations, as does a `Floor` in their place, which counts whole periods. The nodes
+before them are noted in `Context.angles`.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from precast.compiler.graph.fold import constant_shape
 from precast.compiler.lower.context import Node
 from precast.targets import ops
 
-EXPECTED_FORM = "position_ids should go through Unsqueeze, Cast to float, Mul by a vector, and then Cos or Sin"
+EXPECTED_FORM = "position_ids should go through Unsqueeze, Cast to float, Mul by a vector, and then Cos, Sin or Floor"
 
 
 def find_rule(node: Node) -> Callable[[Node], None] | None:
@@ -50,4 +51,4 @@ def _sinusoid(node: Node) -> None:
     node.emit(frequencies.shape, lambda outputs: ops.Sinusoid(outputs, node.onnx.op_type, frequencies))
 
 
-_RULES = {"Cast": _cast, "Mul": _multiply, "Cos": _sinusoid, "Sin": _sinusoid}
+_RULES = {"Cast": _cast, "Mul": _multiply, "Cos": _sinusoid, "Sin": _sinusoid, "Floor": _sinusoid}

@@ -9,12 +9,15 @@ TAYLOR_TERMS = 12  # the first term left out is below 2e-12 for angles up to pi
 
 
 def sinusoid_value(op: ops.Sinusoid, args: Arguments, token: Expr, pair: Expr) -> Expr:
-    """Return the cosine or sine of one of a token's angles, to float32's precision at any position.
+    """Return the cosine, sine or floor of one of a token's angles, to float32's precision at any position.
 
     The angle is a float32 product, as it was in training. It may be millions of radians, so whole turns come off in
     float64. No library is called: AMD targets link none, and a GPU's own instructions are right only near zero.
     """
     angle = let(cast("float32", load(args[op.positions], token)) * load(args[op.frequencies], pair))
+    if op.function == "Floor":
+        whole = let(cast("float32", cast("int64", angle)))
+        return whole - cast("float32", whole > angle)
     turns = let(cast("float64", angle) * _float64(1 / math.tau))
     turns = let(turns - _truncate(turns))
     x = let((turns - _truncate(turns + turns)) * _float64(math.tau))

@@ -4,6 +4,7 @@ Run it in an environment of its own: pip install torch==2.13.0 transformers && p
 To save only some, name them: `llama`, `configs`, a family of `tests/support/families.py`, or a model of `oracles.REAL`.
 """
 
+import copy
 import json
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.numpy import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "support"))
@@ -28,8 +29,13 @@ LIKELIEST = 64
 TEXT = (HERE.parents[1] / "benchmarks/data/opticks.txt").read_text()
 
 
+def model_class(config):
+    return AutoModelForImageTextToText if config.model_type == "mistral3" else AutoModelForCausalLM
+
+
 def logits(model, tokens, positions=None):
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    kind = model_class(AutoConfig.from_pretrained(model))
+    loaded = kind.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
     ids, places = torch.tensor([tokens]), positions and torch.tensor([positions])
     with torch.no_grad():
         return loaded(ids, attention_mask=torch.ones_like(ids), position_ids=places).logits[0].numpy()
@@ -60,7 +66,8 @@ def save_family(family):
     """Also the names and shapes of its tensors, and its config in this version's spelling."""
     with tempfile.TemporaryDirectory() as temporary:
         blank, folder = Path(temporary) / "blank", Path(temporary) / "model"
-        AutoModelForCausalLM.from_config(AutoConfig.for_model(**families.config(family))).save_pretrained(blank)
+        config = AutoConfig.for_model(**copy.deepcopy(families.config(family)))
+        model_class(config).from_config(config).save_pretrained(blank)
         shapes = {name: tensor.shape for name, tensor in sorted(load_file(blank / "model.safetensors").items())}
         families.write_checkpoint(folder, family, families.tensors(family, shapes))
         (HERE / "families").mkdir(exist_ok=True)

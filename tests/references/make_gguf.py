@@ -36,6 +36,8 @@ GEMMA |= {"sliding_window": 24, "final_logit_softcapping": 6.0}
 GRANITE = {**SIZES, "embedding_multiplier": 3.0, "attention_multiplier": 0.6, "residual_multiplier": 0.6}
 GRANITE |= {"logits_scaling": 0.8}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
+MINISTRAL = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
+FULL, SLIDING = "full_attention", "sliding_attention"
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.2], "long_factor": [1.5, 9.0]}
 
 # Each file: its model type, its pre-tokenizer (None for SentencePiece), and its config.
@@ -69,6 +71,19 @@ MODELS = {
         None,
         {**SIZES, "sliding_window": 90, "partial_rotary_factor": 0.5}
         | {"original_max_position_embeddings": 64, "rope_scaling": LONGROPE},
+    ),
+    "smollm3": ("smollm3", "smaug-bpe", {**SIZES, "num_hidden_layers": 4}),
+    "mistral3": (
+        "ministral3",
+        "tekken",
+        {**SIZES, "head_dim": 16}
+        | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, **tiny.YARN_ROPE, "factor": 4.0, **MINISTRAL}},
+    ),
+    "olmo2": (
+        "olmo3",
+        "dbrx",
+        {**SIZES, "num_hidden_layers": 2, "sliding_window": 24, "layer_types": [SLIDING, FULL]}
+        | {"rope_scaling": {"rope_type": "yarn", **tiny.YARN_ROPE, "factor": 4.0}},
     ),
     "granite": ("granite", "refact", GRANITE),
     "gpt2": (
@@ -154,7 +169,7 @@ def convert(path, model_type, pre, fields, file_type):
         converter = conversion.get_model_class(type(model).__name__)
         name = f"tiny {model_type}"  # llama.cpp knows Phi-3's tokenizer by this
         converter = converter(folder, gguf.LlamaFileType[f"MOSTLY_{file_type}"], path, model_name=name)
-        converter.get_vocab_base_pre = lambda _: pre  # it knows only real vocabularies
+        getattr(converter, "impl", converter).get_vocab_base_pre = lambda _: pre  # it knows only real vocabularies
         converter.write()
     return logits_of(model)
 

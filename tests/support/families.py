@@ -44,6 +44,15 @@ GRANITE = {
 }
 EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": Feature(2, 3)}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
+MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 49}
+MINISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
+MINISTRAL3 = {
+    **SIZES,
+    "model_type": "ministral3",
+    "head_dim": 16,
+    "sliding_window": Feature(90, None),
+    "rope_parameters": Feature(MINISTRAL_ROPE, {**MINISTRAL_ROPE, "llama_4_scaling_beta": 0}),
+}
 
 FAMILIES = {
     "mistral": {**SIZES, "sliding_window": WINDOW},
@@ -68,6 +77,28 @@ FAMILIES = {
         "text_config": {name: getattr(value, "on", value) for name, value in GEMMA3.items()},
         "vision_config": VISION,
         "mm_tokens_per_image": 4,
+    },
+    "smollm3": {
+        **SIZES,
+        "pad_token_id": None,
+        "mlp_bias": True,
+        "no_rope_layer_interval": Feature(2, 4),
+        "use_sliding_window": Feature(True, False),
+        "sliding_window": WINDOW,
+    },
+    "ministral3": MINISTRAL3,
+    "mistral3": {
+        "text_config": {name: getattr(value, "on", value) for name, value in MINISTRAL3.items()},
+        "vision_config": {**VISION, "model_type": "pixtral", "patch_size": 14},
+        "tie_word_embeddings": False,
+    },
+    "olmo3": {
+        **SIZES,
+        "rope_theta": 500000.0,
+        "attention_bias": True,
+        "sliding_window": WINDOW,
+        "layer_types": Feature(["sliding_attention", "full_attention"], None),
+        "rope_scaling": Feature({"rope_type": "yarn", **tiny.YARN_ROPE}, None),
     },
     "phi3": {
         **SIZES,

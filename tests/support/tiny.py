@@ -76,6 +76,7 @@ def random_tensor(name, shape, seed=0):
     """Large enough that every part of the model shows in its logits."""
     values = np.random.RandomState(zlib.crc32(name.encode()) + seed).normal(size=shape)
     scales = ("norm" in name or "ln_" in name) and "bias" not in name
+    scales = scales or name.endswith(("layer_scalar", "router.scale", "per_expert_scale"))
     return (1 + 0.3 * values if scales else 0.15 * values).astype(np.float32)
 
 

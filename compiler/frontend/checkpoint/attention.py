@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from precast.compiler.frontend.checkpoint.builder import GraphBuilder
 from precast.compiler.frontend.checkpoint.layer import Scope
-from precast.compiler.frontend.checkpoint.rope import Rope
+from precast.compiler.frontend.checkpoint.rope import QueryScaling, Rope
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,7 @@ class Attention:
     scale: float | None = None  # in place of head_dim ** -0.5
     softcap: float | None = None  # a soft cap is cap * tanh(x / cap)
     output_gate: bool = False  # each head's query is followed by a gate, whose sigmoid weights the head's result
+    query_scaling: QueryScaling | None = None  # with a RoPE that rotates whole heads
     names: AttentionNames = AttentionNames()
 
     def export(self, graph: GraphBuilder, scope: Scope, x: ir.Value) -> ir.Value:
@@ -96,4 +97,7 @@ class Attention:
             x = graph.reshape(scope.model.norm(graph, norm, by_head, self.head_dim), self._size(part))
         elif self.qk_norm == "all_heads":
             x = scope.model.norm(graph, norm, x, self._size(part))
-        return graph.rotate(f"{name}.{part}_rope", x, self.rope, self._heads(part), self.head_dim) if self.rope else x
+        if not self.rope:
+            return x
+        scaling = self.query_scaling if part == "q" else None
+        return graph.rotate(f"{name}.{part}_rope", x, self.rope, self._heads(part), self.head_dim, scaling)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from precast.compiler.frontend.checkpoint.quantized.scheme import Scheme
-from precast.compiler.frontend.checkpoint.rope import Rope
+from precast.compiler.frontend.checkpoint.rope import QueryScaling, Rope
 from precast.compiler.graph.canonical import CanonicalGraph
 from precast.compiler.graph.context import ContextLimits
 from precast.compiler.graph.foreign_weights import convert
@@ -31,6 +31,7 @@ class GraphBuilder:
         self.positions = self._canonical.positions
         context.record(self._canonical.model)
         self._reordered: dict[tuple[ir.Value, bytes], ir.Value] = {}
+        self._scaled_sinusoids: dict[tuple[ir.Value, QueryScaling], list[ir.Value]] = {}
 
     def op(self, name: str, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """Add a node with one output."""
@@ -117,9 +118,13 @@ class GraphBuilder:
             results.append(result)
         return results
 
-    def rotate(self, name: str, x: ir.Value, rope: Rope, heads: int, head_dim: int) -> ir.Value:
-        """Apply RoPE to queries or keys."""
+    def rotate(
+        self, name: str, x: ir.Value, rope: Rope, heads: int, head_dim: int, scaling: QueryScaling | None = None
+    ) -> ir.Value:
+        """Apply RoPE to queries or keys. Any `scaling` is folded into its cosines and sines, once for all layers."""
         cos, sin = self._canonical.sinusoids(rope.frequencies, rope.attention_factor)
+        if scaling:
+            cos, sin = self._scale_sinusoids(cos, sin, scaling)
         partly = {"rotary_embedding_dim": rotary_dim} if (rotary_dim := 2 * len(rope.frequencies)) < head_dim else {}
         return self.op(name, "RotaryEmbedding", x, cos, sin, num_heads=heads, **partly)
 
@@ -131,6 +136,23 @@ class GraphBuilder:
         """Return the model that ends in `logits`."""
         self.checkpoint.require_all_used()
         return self._canonical.finish(logits, vocab_size)
+
+    def _scale_sinusoids(self, cos: ir.Value, sin: ir.Value, scaling: QueryScaling) -> list[ir.Value]:
+        if (cos, scaling) not in self._scaled_sinusoids:
+            name = f"query_scaling.{len(self._scaled_sinusoids)}"
+            # Rounded up, so that a position that is a whole number of periods is not floored to one fewer.
+            rate = np.nextafter(np.array([1 / scaling.period], np.float32), np.float32(np.inf))
+            one = self.constant(f"{name}.one", np.array(1, np.float32))
+            column = self.op(
+                f"{name}.column", "Unsqueeze", self.positions, self.constant(f"{name}.axis", np.array([-1]))
+            )
+            positions = self.op(f"{name}.positions", "Cast", column, to=ir.DataType.FLOAT)
+            periods = self.op(f"{name}.periods", "Mul", positions, self.constant(f"{name}.rate", rate))
+            started = self.op(f"{name}.started", "Add", self.op(f"{name}.whole", "Floor", periods), one)
+            factor = self.op(name, "Add", self.scale(self.op(f"{name}.log", "Log", started), scaling.beta), one)
+            scaled = [self.op(f"{name}.{part}", "Mul", x, factor) for part, x in (("cos", cos), ("sin", sin))]
+            self._scaled_sinusoids[cos, scaling] = scaled
+        return self._scaled_sinusoids[cos, scaling]
 
     def _quantized_matmul(self, module: str, x: ir.Value, foreign: Weight) -> ir.Value:
         """Multiply by a weight of the checkpoint's own, with a `Gather` before and a `Mul` after if it needs them."""

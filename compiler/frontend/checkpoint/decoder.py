@@ -17,6 +17,7 @@ from precast.compiler.frontend.checkpoint.moe import MoE
 from precast.compiler.frontend.checkpoint.rope import Rope, read_rope
 
 Kind = TypeVar("Kind")
+RopeReader = Callable[[Config, int, int], Rope]  # from a config, the size of a head and the stated context
 
 EMBEDDING = "model.embed_tokens.weight"
 LAYER_TYPES = FULL, SLIDING = "full_attention", "sliding_attention"
@@ -81,9 +82,15 @@ class Decoder(Description):
         bias = config.get("attention_bias", False)
         return self.with_attention(qkv_bias=bias, output_bias=bias)
 
-    def with_window(self, window: SlidingWindow | None, **changes: Any) -> Self:
-        """Give a window to its layers, and change other fields of their `Attention`."""
-        return self.with_attention(window.layers, window=window.size, **changes) if window else self
+    def with_window(self, window: SlidingWindow | None) -> Self:
+        """Give a window to its layers."""
+        return self.with_attention(window.layers, window=window.size) if window else self
+
+    def with_window_rope(self, window: SlidingWindow | None, config: Config, read_rope: RopeReader) -> Self:
+        """Give a window and a RoPE of their own to the window's layers. The context is one that both RoPEs serve."""
+        rope = read_rope(config, self.blocks(Attention)[0].head_dim, config.get("max_position_embeddings", 2048))
+        decoder = self.with_window(window).with_attention(window.layers if window else (), rope=rope)
+        return replace(decoder, context=min(self.context, rope.context, key=lambda limits: limits.longest))
 
     def with_moe(self, moe: MoE) -> Self:
         """Put a mixture of experts in the MLP's place, except in its `dense_layers`."""
@@ -129,7 +136,7 @@ class Decoder(Description):
         return x
 
 
-def read_decoder(config: Config, read_rope: Callable[[Config, int, int], Rope] = read_rope) -> Decoder:
+def read_decoder(config: Config, read_rope: RopeReader = read_rope) -> Decoder:
     """Read the fields that every Llama-like config shares, with Llama's defaults where the family has none."""
     hidden_size = config.require("hidden_size", int)
     heads = config.require("num_attention_heads", int)
@@ -179,3 +186,13 @@ def read_window(config: Config, slides: Callable[[int], bool] | None = None) -> 
             raise config.unsupported("layer_types", "sliding layers need a sliding_window")
         slides = [kind == SLIDING for kind in kinds].__getitem__
     return SlidingWindow(size, frozenset(filter(slides, layers) if slides else layers)) if size else None
+
+
+def rope_settings_of(kind: str, config: Config, theta: float | None) -> Config:
+    """Return the settings for one of `LAYER_TYPES`. In transformers 4, `rope_scaling` is for those with no window."""
+    by_kind = Config(config.get("rope_parameters", {}), "config.json's rope_parameters")
+    by_kind.ignore(*LAYER_TYPES, "rope_type", "rope_theta")  # transformers may save the last two, and reads neither
+    if unread := by_kind.unread():
+        raise by_kind.unsupported(unread[0], f"this model has its settings under {FULL} and {SLIDING}")
+    legacy = config.get("rope_scaling", {}) if kind == FULL else {}
+    return Config({"rope_theta": theta, **by_kind.get(kind, {}), **legacy}, f"config.json's rope for {kind}")

@@ -29,6 +29,14 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class QueryScaling:
+    """A factor of `1 + beta * log(1 + position // period)` on each query, which keeps far attention sharp."""
+
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True)
 class _Unscaled:
     frequencies: Frequencies
     theta: float

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.checkpoint.decoder import SLIDING
 from precast.compiler.frontend.gguf.experts import EXPERT_MODULES
 from precast.compiler.frontend.gguf.fields import (
     Architecture,
@@ -12,6 +13,7 @@ from precast.compiler.frontend.gguf.fields import (
     bias_fields,
     decoder_fields,
     expert_fields,
+    window_fields,
 )
 from precast.compiler.frontend.gguf.header import Header
 from precast.compiler.frontend.gguf.tensor import GgufTensor
@@ -105,6 +107,29 @@ def _qwen3_moe(settings: Config, tensors: Tensors) -> Fields:
     return decoder_fields(settings, "qwen3_moe") | bias_fields(tensors) | expert_fields(settings, tensors) | own
 
 
+def _smollm3(settings: Config, tensors: Tensors) -> Fields:
+    """Return SmolLM3's fields. A file does not list the layers that have no RoPE, so they are every fourth."""
+    return decoder_fields(settings, "smollm3") | bias_fields(tensors)
+
+
+def _mistral3(settings: Config, tensors: Tensors) -> Fields:
+    fields = decoder_fields(settings, "ministral3")
+    rope = (fields.pop("rope_scaling") or {}) | {"rope_theta": fields["rope_theta"]}
+    if mscale_all_dim := settings.optional("rope.scaling.yarn_log_multiplier", float):
+        rope |= {"mscale": 1.0, "mscale_all_dim": mscale_all_dim}
+    if beta := settings.optional("attention.temperature_scale", float):
+        original = settings.require("rope.scaling.original_context_length", int)
+        rope |= {"llama_4_scaling_beta": beta, "original_max_position_embeddings": original}
+    return fields | {"rope_parameters": rope}
+
+
+def _olmo(settings: Config, tensors: Tensors) -> Fields:
+    """Return Olmo 3's fields. OLMo 2 has the same arithmetic, with no window."""
+    fields = decoder_fields(settings, "olmo3") | window_fields(settings)
+    theta = settings.get("rope.freq_base_swa", fields["rope_theta"])
+    return fields | {"rope_parameters": {SLIDING: {"rope_theta": theta}}}
+
+
 def _gemma(settings: Config, model_type: str, layers_of_27b: int) -> Fields:
     """Return Gemma's fields. A file omits the 27B models' scale of attention, so they are known by their depth."""
     fields = decoder_fields(settings, model_type)
@@ -179,6 +204,9 @@ ARCHITECTURES = {
     "qwen3moe": Architecture(_qwen3_moe),
     "gemma2": Architecture(_gemma2, _GEMMA_MODULES, norm_offset=1),
     "gemma3": Architecture(_gemma3, _GEMMA_MODULES, norm_offset=1),
+    "smollm3": Architecture(_smollm3, interleaved=True),
+    "mistral3": Architecture(_mistral3, interleaved=True),
+    "olmo2": Architecture(_olmo, _GEMMA_MODULES),
     "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}),
     "gpt2": Architecture(_gpt2, _GPT2_MODULES),
 }

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.checkpoint.decoder import FULL, SLIDING
 from precast.compiler.frontend.gguf.tensor import GgufTensor
 
 Fields = dict[str, Any]
@@ -59,6 +60,15 @@ def _rope_scaling(settings: Config) -> Fields | None:
         "beta_slow": settings.optional("rope.scaling.yarn_beta_slow", float),
     }
     return {"rope_type": kind, "factor": factor, **(yarn if kind == "yarn" else {})}
+
+
+def window_fields(settings: Config) -> Fields:
+    """Return the sliding window, and which layers have it if the file lists them."""
+    pattern = settings.optional("attention.sliding_window_pattern", list)
+    return {
+        "sliding_window": settings.optional("attention.sliding_window", int),
+        "layer_types": pattern and [SLIDING if slides else FULL for slides in pattern],
+    }
 
 
 def bias_fields(tensors: Tensors) -> Fields:

@@ -50,7 +50,7 @@ def test_the_default_longrope_plan_equals_transformers_on_every_sequence_that_it
 def test_longrope_takes_its_long_factors_when_asked_for_a_longer_context_and_says_so(kind, tmp_path):
     if kind == "gguf":
         model, tokens, positions = gguf_files.FOLDER / "phi3.gguf", gguf_files.TOKENS, gguf_files.POSITIONS
-        expected = saved("gguf/expected")["phi3"]
+        expected = np.load(gguf_files.FOLDER / "phi3.npy")
     else:
         model, tokens, positions = families.write_checkpoint(tmp_path, "phi3"), tiny.TOKENS, families.POSITIONS
         expected = families.reference("phi3")["logits"]
@@ -130,7 +130,7 @@ def test_a_config_that_would_be_misread_is_refused(changes, message, tmp_path):
 def test_a_gguf_files_attn_factor_changes_nothing_as_in_llama_cpp(tmp_path):
     path = gguf_files.rewrite("qwen2", tmp_path / "a.gguf", {"qwen2.rope.scaling.yarn_attn_factor": 0.5})
     logits = onnx_logits(export_model(path, tmp_path / "onnx"), gguf_files.TOKENS)[gguf_files.POSITIONS]
-    assert divergence(saved("gguf/expected")["qwen2"], logits).max() < 1e-8
+    assert divergence(np.load(gguf_files.FOLDER / "qwen2.npy"), logits).max() < 1e-8
 
 
 def test_a_graph_matches_transformers_a_million_positions_on(tmp_path):
