@@ -7,7 +7,7 @@ from msgspec import Meta
 from precast.runtime.api.body import Json
 from precast.runtime.api.choices import ChoicesJob
 from precast.runtime.api.job import Context, Job
-from precast.runtime.api.sampling_body import Alternatives, ChoicesBody
+from precast.runtime.api.sampling_body import Alternatives, ChoicesBody, Verbosity
 from precast.runtime.chat.conversation import Conversation
 from precast.runtime.chat.events import ArgumentsDelta, CallStart, ReasoningDelta, ReplyEvent, TextDelta
 from precast.runtime.chat.messages import read_conversation
@@ -29,12 +29,14 @@ class ChatBody(ChoicesBody, kw_only=True):
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
     thinking_token_budget: int | None = None  # vLLM's name for it
+    verbosity: Verbosity | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     chat_template_kwargs: Json = {}
 
     def conversation(self) -> Conversation:
         """Return all that the prompt is made from."""
+        verbosity = {"verbosity": self.verbosity} if self.verbosity else {}
         return read_conversation(
             self.messages,
             tools=self.tools,
@@ -43,7 +45,7 @@ class ChatBody(ChoicesBody, kw_only=True):
             reasoning_effort=self.reasoning_effort,
             thinking_budget=self.thinking_token_budget if self.thinking_budget is None else self.thinking_budget,
             continue_final_message=self.continue_final_message,
-            chat_template_kwargs=self.chat_template_kwargs,
+            chat_template_kwargs=verbosity | self.chat_template_kwargs,
         )
 
 

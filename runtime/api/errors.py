@@ -58,7 +58,10 @@ def openai_error(error: Exception) -> dict[str, Any]:
 def anthropic_error(error: Exception) -> dict[str, Any]:
     """Return an error's body as Anthropic's clients read it."""
     kind = ANTHROPIC_TYPES.get(status_of(error), "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message_of(error)}}
+    cause: dict[str, Any] = {"type": kind, "message": message_of(error)}
+    if isinstance(error, OptionError) and error.field == "thread":  # on this, the client sends whole histories instead
+        cause["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": cause}
 
 
 def _code(error: Exception) -> str | None:

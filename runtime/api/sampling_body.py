@@ -14,6 +14,7 @@ from precast.runtime.params import MAX_LOGPROBS, SamplingParams
 Count = Annotated[int, Meta(ge=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]  # for the chat template, which is the only control that a model has for it
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Meta(max_length=MAX_STOPS)]
 

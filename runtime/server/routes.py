@@ -61,10 +61,11 @@ def create_app(core: EngineCore, dispatcher: Dispatcher, access: Access) -> ASGI
 
 def _missing(error: HTTPException, scope: Scope, routes: list[Route]) -> HttpError:
     asked = f"{scope['method']} {scope['path'][:100]}"
-    if error.status_code == 405:
+    fixed = [route.path for route in routes if not route.param_convertors]
+    if error.status_code == 405 and scope["path"] in fixed:  # POST /v1/responses/compact is not about a response
         return HttpError(405, f"There is no route {asked}. It takes {(error.headers or {}).get('Allow')}.")
-    nearest = nearest_route(scope["path"], [route.path for route in routes if not route.param_convertors])
-    return HttpError(error.status_code, f"There is no route {asked}. The nearest is {nearest}.", "unknown_route")
+    nearest = nearest_route(scope["path"], fixed)
+    return HttpError(404, f"There is no route {asked}. The nearest is {nearest}.", "unknown_route")
 
 
 def _not_stored(response_id: str) -> HttpError:

@@ -6,7 +6,7 @@ import msgspec
 
 from precast.runtime.api.body import Json, Strict
 from precast.runtime.api.parts import refuse_indirect_tool
-from precast.runtime.api.sampling_body import Alternatives, Count, Effort, SamplingBody
+from precast.runtime.api.sampling_body import Alternatives, Count, Effort, SamplingBody, Verbosity
 from precast.runtime.chat.conversation import AnswerFormat, Conversation, Message
 from precast.runtime.chat.messages import read_tool_choice, read_tools
 from precast.runtime.errors import OptionError
@@ -33,10 +33,8 @@ class TextFormat(Strict, omit_defaults=True):
 
 
 class TextOptions(Strict, omit_defaults=True):
-    """`verbosity` goes to the chat template, which is all the control that an open model can have for it."""
-
     format: TextFormat | None = None
-    verbosity: Literal["low", "medium", "high"] | None = None
+    verbosity: Verbosity | None = None
 
 
 class ResponsesBody(SamplingBody, kw_only=True):

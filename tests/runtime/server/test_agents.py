@@ -124,6 +124,7 @@ def test_a_prompt_over_the_context_is_refused_in_the_words_that_frameworks_match
         ("/v1/v1/chat/completions", "/v1/chat/completions"),
         ("/v1/completion", "/v1/completions"),
         ("/v1/tokenize", "/tokenize"),
+        ("/v1/responses/compact", "/v1/responses"),
     ],
 )
 def test_an_unknown_route_is_named_with_the_nearest(agent_server, path, nearest):

@@ -65,6 +65,18 @@ def test_an_agent_finishes_a_round_trip_and_finds_its_first_turn_in_the_cache(ag
     assert second.usage.cache_read_input_tokens > first.usage.input_tokens + first.usage.output_tokens - 18
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_clients_tool_runner_goes_on_without_a_thread_on_the_server(agent_server, streamed):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """The forecast."""
+        return say(f"Sunny in {city}.")
+
+    options = request(call("weather", '{"city": "Faro"}'), tools=[weather], stream=streamed, max_iterations=3)
+    runner = client_of(agent_server).beta.messages.tool_runner(**options)
+    assert runner.until_done().content[0].text == "Sunny in Faro."
+
+
 def test_a_stream_has_every_event_in_order(agent_server):
     body = request(BOTH, tools=TOOLS, thinking=ADAPTIVE)
     found = [strictly(RawMessageStreamEvent, event) for event in events(agent_server, PATH, body)]

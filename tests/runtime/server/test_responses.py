@@ -197,7 +197,8 @@ def test_verbosity_reaches_the_template(agent_plan, tmp_path):
     (template := tmp_path / "template.jinja").write_text("{{ verbosity }}{{ messages[-1].content }}")
     with Server(agent_plan, "--chat-template", template) as server:
         sizes = [respond(server, input="a", max_output_tokens=1, text={"verbosity": x}).usage for x in (None, "low")]
-    assert sizes[1].input_tokens == sizes[0].input_tokens + len("low")
+        chat = server.chat("a", verbosity="low").usage
+    assert chat.prompt_tokens == sizes[1].input_tokens == sizes[0].input_tokens + len("low")
 
 
 def test_a_stored_response_belongs_to_its_key_until_it_is_deleted(agent_plan):
