@@ -1,9 +1,7 @@
 """Answer a prompt or a file of prompts, or chat."""
 
 import contextlib
-import dataclasses
 import importlib.util
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -84,6 +82,8 @@ def _plan_for(name: str) -> Path:
 
 def _answer(prompter: "Prompter", prompt: "str | list[Message]", as_json: bool) -> "Message":
     """Print the answer as it comes, and any reasoning to standard error, so that a pipe gets the answer alone."""
+    import msgspec
+
     reply = prompter.prepare(prompt)
     pieces = []
     thinking = False
@@ -100,7 +100,7 @@ def _answer(prompter: "Prompter", prompt: "str | list[Message]", as_json: bool) 
                 print("\n", file=sys.stderr, flush=True)
             print(piece.text, end="", flush=True)
     done = reply.join(pieces)
-    print(json.dumps(dataclasses.asdict(done), ensure_ascii=False) if as_json else "", flush=True)
+    print(msgspec.json.format(msgspec.json.encode(done), indent=0).decode() if as_json else "", flush=True)
     if done.finish_reason == "length" and prompter.params.max_tokens is None:
         print(f"note: cut off after {len(done.token_ids):,} tokens; see --max-tokens.", file=sys.stderr)
     return done.message
