@@ -4,17 +4,27 @@ import re
 from collections import defaultdict
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from precast.cli import arguments, display
 from precast.cli.eval import caveats
 
 
-def command(plan: arguments.Plan, as_json: arguments.Json = False) -> None:
-    (display.print_json if as_json else print_summary)(describe_plan(plan))
+def command(
+    plan: arguments.Plan,
+    context: Annotated[
+        int | None,
+        Option(metavar="N", help="Count memory for sequences of this many tokens; by default the plan's most."),
+    ] = None,
+    sequences: Annotated[int, Option(metavar="N", help="Count memory for this many sequences at once.")] = 1,
+    as_json: arguments.Json = False,
+) -> None:
+    (display.print_json if as_json else print_summary)(describe_plan(plan, context, sequences))
 
 
-def describe_plan(path: str | Path) -> dict[str, Any]:
+def describe_plan(path: str | Path, context: int | None = None, sequences: int = 1) -> dict[str, Any]:
     """Return a plan's summary, with the reply format that its chat template teaches."""
     from precast.runtime.chat.model import ChatModel
     from precast.runtime.plan.folder import Plan
@@ -24,7 +34,7 @@ def describe_plan(path: str | Path) -> dict[str, Any]:
     plan = Plan(path)
     tokenizer = Tokenizer(plan.tokenizer_files())
     chat = ChatModel(tokenizer, plan.manifest.vocab_size).format.summary() if tokenizer.has_chat_template else None
-    return {**summarize(path), "chat": chat}
+    return {**summarize(path, context, sequences), "chat": chat}
 
 
 def print_summary(plan: dict[str, Any]) -> None:
@@ -36,12 +46,28 @@ def print_summary(plan: dict[str, Any]) -> None:
         ("Weights", f"{display.size(plan['weight_bytes'])}, {plan['bits_per_weight']:.2f} bits a weight ({formats})"),
         *(("Mix", line) for line in (_describe_mix(plan["tensors"]) if plan["options"]["quant"] == "auto" else ())),
         *_describe_loss(plan["quality"]),
-        ("Context", f"{plan['max_context']:,} tokens, at {display.size(plan['kv_bytes_per_token'])} of KV cache each"),
+        (
+            "Context",
+            f"{plan['max_context']:,} tokens, at up to {display.size(plan['kv_bytes_per_token'])} of KV cache each",
+        ),
+        *_describe_memory(plan["memory"]),
         *_describe_chat(plan["chat"]),
         *(("Target", f"{target['name']}: {target['unmet'] or 'runs here'}") for target in plan["targets"]),
         *(("Note", note) for note in plan["notes"]),
     ]
     display.print_table(rows)
+
+
+def _describe_memory(memory: dict[str, Any]) -> list[tuple[str, str]]:
+    names = {"weights": "weights", "kv_cache": "KV cache", "recurrent_state": "recurrent state", "working": "working"}
+    parts = ", ".join(f"{display.size(memory[part])} {name}" for part, name in names.items() if memory[part])
+    load = "one sequence" if memory["sequences"] == 1 else f"{memory['sequences']} sequences"
+    snapshots = f"the prefix cache may add {display.size(memory['snapshots'])} of snapshots"
+    return [
+        ("Memory", f"{display.size(memory['total'])} for {load} of {memory['context']:,} tokens on {memory['target']}"),
+        ("", parts),
+        *([("", snapshots)] if memory["snapshots"] else []),
+    ]
 
 
 def _describe_loss(quality: dict[str, Any] | None) -> list[tuple[str, str]]:

@@ -239,10 +239,9 @@ class EngineCore:
                 )
 
     def _open_draft(self, path: str | os.PathLike[str], target: str | None, tokenizer: Tokenizer) -> "Loadable":
-        from precast.runtime.speculation.draft import require_attention_only, require_same_tokens
+        from precast.runtime.speculation.draft import require_same_tokens
 
-        require_attention_only(draft := Plan(path))
-        require_same_tokens(draft, self.plan, tokenizer)
+        require_same_tokens(draft := Plan(path), self.plan, tokenizer)
         return draft, draft.choose_target(target)
 
     def _prompt_tokens(self, prompt: Prompt) -> list[int]:

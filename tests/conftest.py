@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import emulated
+import families
 import hypothesis
 import pytest
 import tiny
@@ -60,6 +61,17 @@ def agent_plan(once):
         compile_model(model, path, quant="int4", evaluate=False)
 
     return once("agent-plan", build)
+
+
+@pytest.fixture(params=["gemma3_text"])
+def hybrid_plan(request, once):
+    """A plan with sliding windows or recurrent layers."""
+
+    def build(path):
+        model = families.write_checkpoint(path.with_name(f"{path.name}-model"), request.param)
+        compile_model(model, path, quant="int4", evaluate=False)
+
+    return once(f"hybrid-{request.param}", build)
 
 
 @pytest.fixture(scope="session")

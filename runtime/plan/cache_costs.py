@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from precast.runtime.errors import OptionError
 from precast.runtime.plan.cache_size import MARGIN_PAGES, SNAPSHOTS_PER_SEQUENCE, CacheSize
 from precast.runtime.plan.manifest import LayoutInfo, Manifest, TargetInfo, TensorType
-from precast.runtime.plan.step_limits import StepLimits
+
+MAX_DRAFT_SEQUENCES = 16  # that a draft model's slots are sized for: drafting does not pay in a larger batch
 
 
 @dataclass(frozen=True)
@@ -19,18 +20,21 @@ class CacheCosts:
     window_page_bytes: Mapping[int, int]
     slot_bytes: int
     page_size: int
-    limits: StepLimits
+    max_tokens: int  # in a step
+    max_sequences: int
 
     @classmethod
     def of(cls, manifest: Manifest, target: TargetInfo, *, is_draft: bool = False) -> "CacheCosts":
-        """Describe a plan's pools. A draft model has only one, since it borrows the model's page tables."""
+        """Describe a plan's pools. A draft model has one of pages, since it borrows the model's page tables."""
         layout = manifest.layouts[target.layout]
         windows = Counter(dict.fromkeys(() if is_draft else manifest.windows, 0))
         for cache, page in zip(manifest.caches, layout.pages, strict=True):
             if cache.window is not None and cache.window in windows:
                 windows[cache.window] += page.nbytes
         slot_bytes = sum(state.nbytes for state in manifest.recurrent_states)
-        return cls(layout.page_bytes - windows.total(), windows, slot_bytes, manifest.page_size, target.limits)
+        sequences = MAX_DRAFT_SEQUENCES if is_draft else target.limits.max_sequences
+        page_bytes = layout.page_bytes - windows.total()
+        return cls(page_bytes, windows, slot_bytes, manifest.page_size, target.limits.max_tokens, sequences)
 
     def size(self, pages: int, sequences: int) -> CacheSize:
         """Return pools for this many sequences that have `pages` between them."""
@@ -72,10 +76,10 @@ class CacheCosts:
 
     def _most_pages(self, window: int) -> int:
         """Return the most pages that a sequence holds: its window and a step's tokens, with both ends mid-page."""
-        return -(-(window + self.limits.max_tokens) // self.page_size) + MARGIN_PAGES + 1
+        return -(-(window + self.max_tokens) // self.page_size) + MARGIN_PAGES + 1
 
     def _most_sequences(self, pages: int, budget: float) -> int:
-        return _largest(min(pages, self.limits.max_sequences), lambda count: self.nbytes(pages, count), budget)
+        return _largest(min(pages, self.max_sequences), lambda count: self.nbytes(pages, count), budget)
 
     def _require_room(self, tokens: int, memory: int) -> None:
         pages = -(-tokens // self.page_size)

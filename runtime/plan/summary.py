@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 
 from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.memory_needs import memory_needs
 
 
-def summarize(path: str | os.PathLike[str]) -> dict[str, Any]:
+def summarize(path: str | os.PathLike[str], context: int | None = None, sequences: int = 1) -> dict[str, Any]:
     """Return what `precast inspect --json` prints. It loads no code."""
     plan = Plan(path)
     manifest = plan.manifest
@@ -20,6 +21,7 @@ def summarize(path: str | os.PathLike[str]) -> dict[str, Any]:
     for matrix in matrices:
         formats[matrix.format] += math.prod(matrix.shape)
     matrix_bytes = sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors)
+    target = next((x for x in manifest.targets if not x.needs.unmet()), manifest.targets[0])
     return {
         "path": str(plan.path),
         "name": plan.name,
@@ -36,6 +38,7 @@ def summarize(path: str | os.PathLike[str]) -> dict[str, Any]:
         "vocabulary": manifest.vocab_size,
         "max_context": manifest.max_context,
         "kv_bytes_per_token": layout.page_bytes // manifest.page_size,
+        "memory": msgspec.to_builtins(memory_needs(manifest, target, context, sequences)),
         "targets": [
             {"name": target.name, "needs": msgspec.to_builtins(target.needs), "unmet": target.needs.unmet()}
             for target in manifest.targets

@@ -40,7 +40,7 @@ class Metrics:
         return [
             GaugeMetricFamily(f"{PREFIX}num_requests_running", "Sequences that hold pages.", len(scheduler.running)),
             GaugeMetricFamily(f"{PREFIX}num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting)),
-            GaugeMetricFamily(f"{PREFIX}kv_cache_usage_perc", "Pages in use, 0 to 1.", scheduler.cache.usage),
+            GaugeMetricFamily(f"{PREFIX}kv_cache_usage_perc", "Fullest pool in use, 0 to 1.", scheduler.cache.usage),
             CounterMetricFamily(f"{PREFIX}num_preemptions", "Sequences sent back to wait.", scheduler.num_preemptions),
             CounterMetricFamily(f"{PREFIX}steps", "Steps of the engine.", scheduler.num_steps),
             CounterMetricFamily(

@@ -11,17 +11,8 @@ from precast.runtime.executor.interface import Executor, Row
 from precast.runtime.plan.folder import TOKENIZER, Plan
 from precast.runtime.plan.manifest import Manifest
 from precast.runtime.plan.step_limits import StepLimits
+from precast.runtime.speculation.draft_slots import DraftSlots
 from precast.runtime.text.tokenizer import Tokenizer
-
-
-def require_attention_only(draft: Plan) -> None:
-    """Raise if a plan has recurrent layers, whose state a draft model has no slots for."""
-    if draft.manifest.recurrent_states:
-        raise OptionError(
-            f"The draft {draft.path} has recurrent layers, and a draft model may have only attention. "
-            "Use another model with the same vocabulary, or --speculate ngram.",
-            field="draft",
-        )
 
 
 def require_same_tokens(draft: Plan, plan: Plan, tokenizer: Tokenizer) -> None:
@@ -50,6 +41,7 @@ class DraftModel:
 
     It has as many pages as the model and uses the page tables of the model's scheduler, so it needs none of its own.
     It computes a request's tokens only once it is asked to draft for it, so an idle draft model costs no time.
+    Recurrent layers have slots of their own and no snapshots, so such a model skips no cached prefix.
     """
 
     def __init__(
@@ -71,9 +63,12 @@ class DraftModel:
         self._model_vocab_size = model_vocab_size
         self._page_size = manifest.page_size
         self._keys: dict[int, bytes] = {}  # of the full pages that it has computed
+        self.slots = DraftSlots(executor.cache_size.slots) if executor.cache_size.slots else None
 
     def backlog(self, request: Request) -> int:
         """Return the tokens to compute before it can draft, once any prefix that its pages still hold is skipped."""
+        if self.slots:
+            return len(request.tokens) - request.num_draft_computed_tokens
         pages = self._scheduler.cache.page_table(request, len(request.tokens))
         for number in range(request.num_draft_computed_tokens // self._page_size, len(request.page_keys)):
             if self._keys.get(pages[number]) != request.page_keys[number]:
@@ -84,6 +79,7 @@ class DraftModel:
     def run(self, drafts: Mapping[Request, list[int]]) -> tuple[dict[Request, Row], int]:
         """Return the rows that follow these draft tokens, as far as one step gets, and how many tokens it computed."""
         chunks = []
+        slots = []
         budget = self._limits.max_tokens
         nearest = sorted(drafts, key=lambda request: len(request.tokens) - request.num_draft_computed_tokens)
         for request in nearest[: self._limits.max_sequences]:
@@ -92,9 +88,18 @@ class DraftModel:
             stop = min(end, start + budget)
             chunk = Chunk(request, start, stop, int(stop == end), drafts[request])
             if start < stop <= self._manifest.max_context and max(chunk.tokens) < self._manifest.vocab_size:
+                if self.slots:
+                    if not (own := self.slots.begin_step(chunk)):
+                        continue
+                    slots.append(own)
                 chunks.append(chunk)
                 budget -= stop - start
         step = self._scheduler.make_draft_step(chunks)
+        if slots:
+            step = [
+                x._replace(state_read=read, state_writes={x.stop: write})
+                for x, (read, write) in zip(step, slots, strict=True)
+            ]
         rows = iter(self.executor.run(step) if step else ())
         for chunk, segment in zip(chunks, step, strict=True):
             chunk.request.num_draft_computed_tokens = chunk.stop
@@ -108,6 +113,13 @@ class DraftModel:
         """Forget rejected draft tokens, after a step that computed a request from `start`."""
         request.num_draft_computed_tokens = min(request.num_draft_computed_tokens, request.num_computed_tokens)
         self._publish(request, start)
+        if self.slots:
+            self.slots.roll_back(request)
+
+    def remove(self, request: Request) -> None:
+        """Forget a request that has finished or was cancelled."""
+        if self.slots:
+            self.slots.free(request)
 
     def _publish(self, request: Request, start: int) -> None:
         """Note which prefix each page from position `start` now holds, so that a later request can skip it."""

@@ -114,6 +114,8 @@ class Speculator(Speculation):
 
     def remove(self, request: Request) -> None:
         del self._sequences[request]
+        if self._draft:
+            self._draft.remove(request)
 
     def close(self) -> None:
         if self._draft:

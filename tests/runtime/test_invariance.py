@@ -1,15 +1,19 @@
 """A request's raw logits are the same to the bit, whatever happens around it."""
 
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
+from speculating import FlatCosts
 
 from precast.runtime import SamplingParams
 from precast.runtime.engine_core import EngineCore, EngineOptions
 from precast.runtime.plan.manifest import PAGE_SIZE as P
+from precast.runtime.speculation.acceptance import DraftKind
+from precast.runtime.speculation.ngram import NgramLookup
 
 PROMPT, NEW_TOKENS = (tiny.TOKENS * 2)[:300], 40
 
@@ -94,3 +98,59 @@ def test_a_shared_prefix_with_two_endings_survives_eviction_and_a_cancel(tiny_pl
         with closing(engine.core.stream(engine.core.prepare(prompts[0], SamplingParams(ignore_eos=True)))) as stream:
             assert next(stream).finish_reason is None
         assert list(cached_tokens()) == [2 * P, 2 * P]
+
+
+def test_a_hybrid_s_logits_are_identical_batched_chunked_cached_and_preempted(hybrid_plan):
+    (expected,) = alone(hybrid_plan, [PROMPT])
+    with closing(Recorder(hybrid_plan, threads=2)) as engine:
+        assert len(engine.scheduler.cache.pools) > 1
+        assert engine.run([PROMPT[5:42], PROMPT[9:11], PROMPT, PROMPT[7:107]])[2] == expected
+        assert max(map(len, engine.steps)) == 4 and engine.starts(2)[:3] == [0, 217, 300]
+        assert engine.run([PROMPT]) == [expected] and engine.starts(0)[0] >= 272
+
+    for prefix_cache in (False, True):
+        with closing(Recorder(hybrid_plan, kv_cache_tokens=24 * P, prefix_cache=prefix_cache)) as engine:
+            assert engine.run([PROMPT[3:40], PROMPT])[1] == expected
+            _, resumed = next(pair for pair in pairwise(engine.starts(1)) if pair[1] <= pair[0])
+            assert engine.scheduler.num_preemptions > 0 and bool(resumed) == prefix_cache
+
+
+def test_a_hybrid_drafts_for_itself_without_a_miss(hybrid_plan):
+    (expected,) = alone(hybrid_plan, [PROMPT])
+    with closing(Recorder(hybrid_plan, draft=hybrid_plan)) as engine:
+        engine.core.loop.speculator._costs = FlatCosts()
+        assert engine.run([PROMPT]) == [expected]
+        assert 20 < engine.scheduler.num_accepted_tokens == engine.scheduler.num_draft_tokens
+
+
+def test_a_hybrid_s_logits_are_identical_when_draft_tokens_are_accepted_and_rejected(hybrid_plan, tiny_plan):
+    with closing(Recorder(hybrid_plan, prefix_cache=False)) as engine:
+        expected = engine.run([PROMPT, PROMPT[3:40]])
+        replies = [generation.request.tokens for generation in engine.generations]
+
+    def propose(lookup):
+        """Draft the reply itself, but for every seventh token."""
+        reply = next(own for own in replies if own[: len(lookup._tokens)] == lookup._tokens)
+        for position in range(len(lookup._tokens), len(reply)):
+            yield reply[position] ^ (position % 7 == 0), DraftKind("ngram", 0.9)
+
+    for options in ({}, {"draft": tiny_plan()}):
+        with (
+            closing(Recorder(hybrid_plan, speculate="ngram", **options)) as engine,
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            patch.setattr(NgramLookup, "propose", propose)
+            engine.core.loop.speculator._costs = FlatCosts()
+            assert engine.run([PROMPT, PROMPT[3:40]]) == expected
+            assert 20 < engine.scheduler.num_accepted_tokens < engine.scheduler.num_draft_tokens
+            assert engine.scheduler.cache.usage == 0
+
+
+@pytest.mark.parametrize("kept", [None, -3, 296], ids=["whole reply", "trimmed reply", "thought dropped"])
+def test_a_hybrid_s_second_turn_computes_at_most_64_tokens_again(hybrid_plan, kept):
+    with closing(Recorder(hybrid_plan)) as engine:
+        engine.run([PROMPT], 150)
+        history = engine.generations[0].request.tokens[:kept]
+        prompt = history + tiny.TOKENS[50:90]
+        assert engine.run([prompt], 5) == alone(hybrid_plan, [prompt], 5)
+        assert len(history) - engine.starts(0)[0] <= 64

@@ -29,5 +29,5 @@ def with_and_without(plan, options, prompts, params):
         expected = engine.generate(prompts, params)
     with closing(eager_engine(plan, **options)) as engine:
         replies, scheduler = engine.generate(prompts, params), engine._core.loop.scheduler
-        assert scheduler.cache.pool.num_used == 0
+        assert scheduler.cache.usage == 0
         return replies, expected, {name: value for name, value in vars(scheduler).items() if name.startswith("num_")}

@@ -56,9 +56,10 @@ def roofline(tokens):
 class Model:
     """It sees a history only through its pages, as kernels do."""
 
-    def __init__(self, simulation, rule, cost, vocabulary=VOCABULARY, context=10**6):
+    def __init__(self, simulation, rule, cost, vocabulary=VOCABULARY, context=10**6, slots=0):
         self.simulation, self.rule, self.cost = simulation, rule, cost
         self.vocabulary, self.context, self.slots, self.computed = vocabulary, context, {}, 0
+        self.cache_size, self.states = SimpleNamespace(slots=slots), {0: b""}
 
     def run(self, step):
         rows, size = [], sum(len(segment.tokens) for segment in step)
@@ -70,6 +71,10 @@ class Model:
             self.simulation.caches.run(step, histories)
         for segment, tokens in zip(step, histories, strict=True):
             assert segment.stop <= self.context and max(tokens[: segment.stop]) < self.vocabulary
+            if self.cache_size.slots:
+                assert self.states[segment.state_read] == tokens[: segment.start]
+                assert 1 <= segment.state_writes[segment.stop] <= self.cache_size.slots
+                self.states[segment.state_writes[segment.stop]] = tokens[: segment.stop]
             for i, token in enumerate(segment.tokens, segment.start):
                 self.slots[segment.page_table[i // P], i % P] = tokens[:i] + bytes([token])
         for segment, tokens in zip(step, histories, strict=True):
@@ -154,6 +159,8 @@ class Simulation:
             assert self.replies[generation] == history[len(prompt) :]
         self.asked.clear()
         assert self.scheduler.cache.usage == 0
+        if self.draft and self.draft.cache_size.slots:
+            assert self.loop.speculator._draft.slots.pool.num_used == 0
         return self.now - start
 
 
@@ -163,7 +170,7 @@ prompts = st.tuples(st.integers(0, 3 * P), st.lists(st.integers(0, 2), min_size=
 actions = st.one_of(
     st.tuples(prompts, st.integers(1, 4 * P), st.sampled_from(list(TIER_DELAYS))), st.integers(0, 9), st.none()
 )
-drafts = st.sampled_from([{}, {"vocabulary": 2}, {"vocabulary": 300}, {"context": 3 * P}])
+drafts = st.sampled_from([{}, {"vocabulary": 2}, {"vocabulary": 300}, {"context": 3 * P}, {"slots": 3}, {"slots": 20}])
 
 
 @pytest.mark.parametrize(
