@@ -50,6 +50,7 @@ class StepInputs:
             end += sizes[name] + -sizes[name] % (ALIGNMENT // 4)
         self.memory = reserve((end,), "int32")
         self.arrays = {name: self.memory[offsets[name] :][:size] for name, size in sizes.items()}  # in `step`'s order
+        self._views = {name: x.data for name, x in self.arrays.items()}  # quicker than NumPy to fill
         self.byte_offsets = {name: 4 * offset for name, offset in offsets.items()}
 
     def fill(self, step: Step) -> dict[str, int]:
@@ -77,9 +78,9 @@ class StepInputs:
         if "state_reads" in self.arrays:
             lists["state_reads"], lists["state_writes"] = _state_slots(step, len(tokens))
         lengths = {}
-        for name, memory in self.arrays.items():
+        for name, view in self._views.items():
             lengths[name] = length = len(lists[name])
-            memory[:length] = lists[name]
+            view[:length] = array("i", lists[name])
         return lengths
 
     def used_memory(self, lengths: dict[str, int]) -> NDArray[np.int32]:
