@@ -54,7 +54,7 @@ def alone(plan, prompts, new_tokens=NEW_TOKENS):
 
 
 def helper_nanoseconds(engine):
-    (helper,) = engine.core.loop.executor.pool._helpers
+    (helper,) = engine.core.loop.executor.pool._workers
     return int(Path(f"/proc/self/task/{helper.native_id}/schedstat").read_text().split()[0])
 
 
