@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from precast.runtime.params import check_number
 from precast.runtime.plan.cache_costs import CacheCosts
-from precast.runtime.plan.cache_size import max_snapshots
+from precast.runtime.plan.cache_size import SNAPSHOTS_PER_SEQUENCE, max_snapshots
 from precast.runtime.plan.folder import TOKENIZER
 from precast.runtime.plan.manifest import Manifest, TargetInfo
 
@@ -41,6 +41,7 @@ def memory_needs(manifest: Manifest, target: TargetInfo, context: int | None = N
     # A GPU allocates whole pools, with a slot of zeros and a spare one. A CPU holds only what is written.
     slots = costs.size(1, sequences).slots + 2 if target.needs.gpu else sequences
     recurrent_state = slots * costs.slot_bytes
+    in_use = sequences * (1 + SNAPSHOTS_PER_SEQUENCE)  # the snapshots that one step may read and write
     working = _working_bytes(manifest, target, sequences)
     return MemoryNeeds(
         target=target.name,
@@ -51,7 +52,7 @@ def memory_needs(manifest: Manifest, target: TargetInfo, context: int | None = N
         recurrent_state=recurrent_state,
         working=working,
         total=weights + kv_cache + recurrent_state + working,
-        snapshots=(max_snapshots(sequences) + 2 * sequences) * costs.slot_bytes,
+        snapshots=(max_snapshots(sequences) + in_use) * costs.slot_bytes,
     )
 
 

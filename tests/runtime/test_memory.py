@@ -14,6 +14,7 @@ from harness import precast
 from precast.compiler import compile_model
 from precast.runtime import Engine, OptionError, SamplingParams
 from precast.runtime.plan.cache_costs import CacheCosts
+from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import Manifest
 from precast.runtime.plan.migrate import migrate
 from precast.runtime.plan.summary import summarize
@@ -62,7 +63,10 @@ def test_inspect_counts_what_the_caches_hold(hybrid_plan):
     memory = json.loads(precast("inspect", hybrid_plan, "--context", 1000, "--sequences", 3, "--json").stdout)["memory"]
     state = memory["kv_cache"] + memory["recurrent_state"]
     assert memory["total"] == memory["weights"] + state + memory["working"]
-    assert 0.75 * state < held_after(hybrid_plan, 1000, 3, prefix_cache=False) < 1.1 * state
+    rounding = 2 * mmap.PAGESIZE * len(Plan(hybrid_plan).manifest.state)  # Linux hands out whole pages
+    assert 0.75 * state < held_after(hybrid_plan, 1000, 3, prefix_cache=False) < 1.05 * state + rounding
+    if memory["snapshots"]:
+        assert state + rounding < held_after(hybrid_plan, 1000, 3) < state + memory["snapshots"]
 
 
 @pytest.mark.parametrize(
