@@ -24,7 +24,7 @@ from precast.compiler.plan.notes import note_slow_paths
 from precast.compiler.plan.ownership import foreign_to_export, foreign_to_plan
 from precast.compiler.plan.restore import RestoredModel, restore_model
 from precast.compiler.plan.staging import check_output, staged, with_scratch
-from precast.compiler.plan.writer import write_plan
+from precast.compiler.plan.writer import pack_weights, write_plan
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.choose import choose_recipe
 from precast.compiler.quantization.recipe import Recipe, apply_recipe
@@ -59,7 +59,7 @@ def build_plan(
             graph = model.copy_graph()
             dump.graph("read", graph)
 
-            # 3. Quantize. This rewrites the graph; each weight's numbers are computed when stage 6 reads them.
+            # 3. Quantize. This rewrites the graph; each weight's numbers are computed when stage 5 reads them.
             if not old:
                 regroup_weights(graph)
                 dump.graph("regrouped", graph)
@@ -72,12 +72,17 @@ def build_plan(
                 note_slow_paths(program, progress)
                 tokenizer_files = model.tokenizer_files(program.vocab_size)
 
-                # 5. Generate each target's kernels, and link them into a library.
-                targets = progress.track("Building kernels", find_targets(options.targets))
-                libraries = [generate_code(program, x, folder, progress, dump.stage(x.name)) for x in targets]
+                # 5. Pack the weights, and generate each target's kernels. The weights go first, so that a damaged one
+                # or a full disk is reported at once: LLVM aborts the process if it cannot write.
+                targets = find_targets(options.targets)
+                layouts = pack_weights(folder, program, targets, progress)
+                libraries = [
+                    generate_code(program, target, folder, progress, dump.stage(target.name))
+                    for target in progress.track("Building kernels", targets)
+                ]
 
-                # 6. Write the packed weights, the graph, the tokenizer and the manifest.
-                write_plan(folder, model, graph, program, libraries, tokenizer_files, options.recorded(old), progress)
+                # 6. Write the libraries, the graph, the tokenizer and the manifest.
+                write_plan(folder, model, graph, program, layouts, libraries, tokenizer_files, options.recorded(old))
 
         evaluator = _evaluator_for(options, model if isinstance(model, Model) else model.plan, progress)
         recipe = Recipe("none")  # a plan's weights are quantized already

@@ -36,7 +36,7 @@ from precast.runtime.plan.manifest import (
     WeightRecord,
 )
 from precast.targets import ops
-from precast.targets.interface import Layout
+from precast.targets.interface import Layout, Target
 
 WRITE_BYTES = 32 << 20  # Linux caches large writes in huge pages, which the kernels read faster
 WEIGHTS_ELSEWHERE = "weights"  # where graph.onnx says that its weights are: a folder, so that no tool misreads them
@@ -75,22 +75,29 @@ def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
     return LayoutInfo(layout.version, f"weights/{layout.name}.bin", tuple(weights), pages)
 
 
+def pack_weights(
+    folder: Path, program: Program, targets: Sequence[Target], progress: Progress
+) -> dict[str, LayoutInfo]:
+    """Write one weights file for each layout that the targets use, and return their descriptions by name."""
+    layouts: dict[str, LayoutInfo] = {}
+    for layout in (target.layout for target in targets):
+        if layout.name not in layouts:
+            layouts[layout.name] = describe_layout(program, layout)
+            write_weights(folder, program, layout, layouts[layout.name], progress)
+    return layouts
+
+
 def write_plan(
     folder: Path,
     model: Model | RestoredModel,
     graph: ir.Model,
     program: Program,
+    layouts: dict[str, LayoutInfo],
     libraries: Sequence[Library],
     tokenizer_files: Mapping[str, bytes],
     options: dict[str, Any],
-    progress: Progress,
 ) -> None:
-    """Write all of a plan but its report. `graph` is the quantized graph that `program` was lowered from."""
-    layouts: dict[str, LayoutInfo] = {}
-    for layout in (library.target.layout for library in libraries):
-        if layout.name not in layouts:
-            layouts[layout.name] = describe_layout(program, layout)
-            write_weights(folder, program, layout, layouts[layout.name], progress)
+    """Write the libraries, tokenizer, graph and manifest beside the weights. `program` was lowered from `graph`."""
     write_files(folder, {library.file: library.code for library in libraries})
     write_files(folder / TOKENIZER, tokenizer_files)
     write_graph(folder, graph, program)

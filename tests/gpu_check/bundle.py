@@ -78,7 +78,9 @@ def write_weightless_plan(folder, shapes, quant, targets, scratch):
     libraries = [generate_code(program, target, folder, quiet, None) for target in find_targets(targets)]
     unhashed = SimpleNamespace(source_files=dict, max_context=model.max_context)
     with mock.patch.object(writer, "write_weights"), mock.patch.object(writer, "write_graph"):
-        writer.write_plan(folder, unhashed, graph, program, libraries, tiny.tokenizer_files(), {"quant": quant}, quiet)
+        layouts = writer.pack_weights(folder, program, find_targets(targets), quiet)
+        options = {"quant": quant}
+        writer.write_plan(folder, unhashed, graph, program, layouts, libraries, tiny.tokenizer_files(), options)
 
 
 def write_runtime(folder, python):
