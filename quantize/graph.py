@@ -8,6 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from precast.quantize.formats import FLOAT_TYPES, NEAR_LOSSLESS, Format
+from precast.quantize.recurrent import sets_gate
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,16 @@ def matrix_uses(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value, bool]]:
 
 
 def find_weights(graph: ir.Graph) -> list[WeightSite]:
-    """Return the float weights in the order of their first use. A router's is left out: an error would swap experts."""
+    """Return the float weights in the order of their first use.
+
+    A router's is left out, since an error would swap experts. So is a recurrent gate's, whose error would compound.
+    """
     sites: dict[ir.Value, WeightSite] = {}
     last_matmul = next((node for node in reversed(graph) if node.op_type == "MatMul"), None)
     for node, root, transposed in matrix_uses(graph):
         tensor = root.const_value
         is_float = tensor is not None and tensor.dtype in FLOAT_TYPES and len(tensor.shape) == 2
-        if is_float and not _is_routing(node):
+        if is_float and not _is_routing(node) and not sets_gate(node.outputs[0]):
             sites.setdefault(root, WeightSite(root, transposed, node.op_type == "Gather" or node is last_matmul))
     return list(sites.values())
 

@@ -34,6 +34,7 @@ class Session:
         threads: int,
         *,
         initializers: Sequence[onnx.TensorProto] = (),
+        functions: Sequence[onnx.FunctionProto] = (),
         optimize: bool = True,
     ) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -49,6 +50,7 @@ class Session:
             helper.make_graph(nodes, "stage", declared, results, initializers),
             opset_imports=[helper.make_opsetid(domain, version) for domain, version in opsets.items()],
             ir_version=IR_VERSION,
+            functions=functions,
         )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from precast.quantize.constants import initializer_of, read_constant
+from precast.quantize.recurrent import DOMAIN, definition, is_recurrent, without_past
 from precast.quantize.session import InputType, Session
 
 State = dict[ir.Value, NDArray[Any]]
@@ -43,7 +44,7 @@ class Stage:
     @property
     def attends(self) -> bool:
         """Whether one token affects another in this stage."""
-        return any(node.op_type == "Attention" for node in self.nodes)
+        return any(node.op_type == "Attention" or is_recurrent(node) for node in self.nodes)
 
     @property
     def opsets(self) -> dict[str, int]:
@@ -123,7 +124,9 @@ class StageRunner:
         for value in stage.inputs:
             types[str(value.name)] = (np.dtype(np.int64 if value.is_graph_input() else np.float32), None)
         outputs = [str(value.name) for value in stage.outputs]
-        self._session = Session(self._nodes(), types, outputs, {"": stage.opsets[""]}, threads)
+        opsets = {domain: version for domain, version in stage.opsets.items() if domain in ("", DOMAIN)}
+        functions = [definition(name) for name in sorted({x.op_type for x in stage.nodes if is_recurrent(x)})]
+        self._session = Session(self._nodes(), types, outputs, opsets, threads, functions=functions)
 
     def run(self, states: Sequence[State], replaced: Mapping[ir.Value, NDArray[Any]] | None = None) -> list[State]:
         """Return each state after the stage, with `replaced` standing in for those initializers."""
@@ -146,6 +149,9 @@ class StageRunner:
             if value in self._matrices
         ]
         for node in self._stage.nodes:
+            if is_recurrent(node):
+                nodes += without_past(node)
+                continue
             proto = ir.serde.serialize_node(node)
             if node.op_type == "Attention":
                 del proto.input[PAST[0] :], proto.output[1:]
@@ -154,5 +160,7 @@ class StageRunner:
 
 
 def _inputs(node: ir.Node) -> list[ir.Value]:
+    if is_recurrent(node):
+        return [value for value in node.inputs[:-1] if value is not None]
     skipped = PAST if node.op_type == "Attention" else ()
     return [value for i, value in enumerate(node.inputs) if value is not None and i not in skipped]

@@ -15,6 +15,9 @@ from precast.quantize.formats import Format
 
 Tree = TypeVar("Tree")
 
+STATE_STRIP = 32  # a `Scan`'s state is cut into strips of this many columns, which never affect each other
+STATE_ROW_PARTS = 4  # its key_dim is a multiple of this, the number of GPU threads that share a column
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -240,6 +243,47 @@ class Argmax(Op):
 
     logits: Rows
     best: Indices = BEST
+
+
+@dataclass(frozen=True)
+class Convolve(Op):
+    """Convolve each feature over its sequence's latest tokens. In `epilogue`, `weight` stands for the result."""
+
+    input: Rows
+    weight: Array  # [taps, features]; the last tap is the token's own
+    bias: Array
+    state: RecurrentState  # [taps - 1, features]: the latest inputs, oldest first
+    epilogue: Epilogue
+    slots: tuple[Indices, ...] = (STATE_READS, STATE_WRITES)
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Run the gated delta rule or Mamba-2's selective scan, and then the gated RMS norm that follows either.
+
+    Each head has a state S of [key_dim, value_dim]. With `step = softplus(dt + dt_bias)`, each token does this:
+
+        S *= exp(step * rate)
+        S += outer(key, sigmoid(beta) * (value - key @ S))    in the delta rule, whose keys have length 1
+        S += outer(key, step * value)                         in Mamba-2
+        result = query @ S
+
+    The delta rule's queries have length `key_dim ** -0.5`, and it gives `norm(result) * silu(gate)`.
+    Mamba-2 gives `norm((result + skip * value) * silu(gate))`.
+    """
+
+    packed: Rows  # queries, keys and values for the delta rule; values, keys and queries for Mamba-2
+    gate: Rows
+    dt: Rows  # [heads], like the next four
+    beta: Rows | None  # only the delta rule has it
+    skip: Array | None  # only Mamba-2 has it
+    dt_bias: Array
+    rate: Array
+    scale: Array  # the norm's: [groups, features in a group]
+    epsilon: float
+    state: RecurrentState  # [heads * strips, key_dim, STATE_STRIP]
+    tiled: bool  # whether neighbouring heads take the key heads in turn, rather than share one
+    slots: tuple[Indices, ...] = (STATE_READS, STATE_WRITES)
 
 
 def operands(tree: object) -> list[Operand]:

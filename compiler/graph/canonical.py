@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from precast.compiler.graph.export_folder import PRODUCER
+from precast.quantize import recurrent
 from precast.quantize.session import IR_VERSION
 
 OPSET = 25
@@ -17,7 +18,8 @@ def is_canonical(graph: ir.Graph) -> bool:
     """Whether a graph attends as Precast's own export does. Lowering then names anything else that is wrong."""
     attentions = [node for node in graph if (node.domain, node.op_type) == ("", "Attention")]
     plain = ("q_num_heads" in x.attributes and len(x.inputs) > 5 and x.inputs[3] is None for x in attentions)
-    return bool(attentions) and all(plain) and all(value.name != "attention_mask" for value in graph.inputs)
+    mixes_tokens = bool(attentions) or any(map(recurrent.is_recurrent, graph))
+    return mixes_tokens and all(plain) and all(value.name != "attention_mask" for value in graph.inputs)
 
 
 class CanonicalGraph:
@@ -75,6 +77,31 @@ class CanonicalGraph:
         self.graph.append(ir.node("Attention", [*qkv, None, *past], given, outputs=[output, *present], name=name))
         self.graph.outputs.extend(present)
         return output, past
+
+    def recurrent(
+        self,
+        name: str,
+        function: str,
+        inputs: Sequence[ir.Value],
+        state: str,
+        shape: tuple[int, ...],
+        attributes: Mapping[str, Any],
+    ) -> ir.Value:
+        """Call one of the recurrent functions, whose past and present state join the graph's inputs and outputs."""
+        if (recurrent.DOMAIN, function, "") not in self.model.functions:
+            defined = ir.serde.deserialize_function(recurrent.definition(function))
+            self.model.functions[defined.identifier()] = defined
+            self.graph.opset_imports[recurrent.DOMAIN] = recurrent.VERSION
+        output = ir.val(name)
+        past, present = (ir.val(f"{prefix}.{state}", FLOAT, ["batch", *shape]) for prefix in ("past", "present"))
+        self.graph.inputs.append(past)
+        self.graph.append(
+            ir.node(
+                function, [*inputs, past], attributes, domain=recurrent.DOMAIN, outputs=[output, present], name=name
+            )
+        )
+        self.graph.outputs.append(present)
+        return output
 
     def finish(self, logits: ir.Value, vocab_size: int) -> ir.Model:
         """Return the model that ends in `logits`."""

@@ -66,6 +66,18 @@ def inline_elementwise(program: Ops) -> Ops:
     return list(kept.values())
 
 
+def fuse_convolution_epilogues(program: Ops) -> Ops:
+    """Make an element-wise operation the epilogue of the convolution that only it reads."""
+
+    def fuse(convolve: ops.Op, user: ops.Op) -> ops.Op | None:
+        if isinstance(convolve, ops.Convolve) and isinstance(user, ops.Map):
+            epilogue = ops.substitute(user.epilogue, {convolve.outputs[0]: convolve.epilogue})
+            return replace(convolve, outputs=user.outputs, epilogue=epilogue)
+        return None
+
+    return _fuse_into_reader(program, fuse)
+
+
 def fuse_epilogues(program: Ops) -> Ops:
     """Make an element-wise operation the epilogue of the matmuls that only it reads, if they share an input."""
     readers = _readers(program)

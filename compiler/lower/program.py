@@ -11,7 +11,9 @@ from precast.compiler.lower.by_expert import split_origin
 from precast.compiler.lower.constants import Origin
 from precast.compiler.lower.context import Context, Node
 from precast.compiler.lower.listing import format_ops
+from precast.compiler.lower.recurrent import FUNCTION_RULES
 from precast.compiler.lower.rules import RULES
+from precast.quantize.recurrent import is_recurrent
 from precast.runtime.errors import ModelError
 from precast.targets import ops
 from precast.targets.interface import Dump
@@ -23,6 +25,7 @@ PASSES = (
     fuse.end_with_kernel,
     fuse.gather_logits_rows,
     fuse.inline_elementwise,
+    fuse.fuse_convolution_epilogues,
     fuse.fuse_epilogues,
     fuse.fuse_moe,
     fuse.merge_matmuls,
@@ -91,6 +94,8 @@ def _lower_nodes(graph: ir.Graph, max_context: int, kv_dtype: str) -> Context:
         if not is_constant(onnx_node.outputs[0]):
             node = Node(onnx_node, context)
             rule = (angles.find_rule(node) or RULES.get(onnx_node.op_type)) if onnx_node.domain == "" else None
+            if is_recurrent(onnx_node):
+                rule = FUNCTION_RULES[onnx_node.op_type]
             if (rule := routers.get(onnx_node, rule)) is None:
                 raise node.refuse("there is no rule for that operator")
             rule(node)

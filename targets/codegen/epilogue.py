@@ -23,7 +23,7 @@ ARITHMETIC: dict[str, Function] = {
 
 def evaluate(
     epilogue: ops.Epilogue,
-    products: Mapping[ops.MatrixOperand, Expr],
+    products: Mapping[Any, Expr],
     read: Function,
     token: Expr,
     sigmoid: Function,

@@ -5,6 +5,7 @@ they are read as vectors, with any that are left over read one by one.
 """
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from tvm import tirx
 
@@ -36,7 +37,7 @@ from precast.targets.layout.tiling import ceil_div
 
 def epilogue_value(
     epilogue: ops.Epilogue,
-    products: Mapping[ops.MatrixOperand, Expr],
+    products: Mapping[Any, Expr],
     args: Arguments,
     token: Expr,
     column: Expr,
@@ -54,7 +55,7 @@ def epilogue_value(
 def write_epilogue(
     output: ops.Rows,
     epilogue: ops.Epilogue,
-    products: Mapping[ops.MatrixOperand, Expr],
+    products: Mapping[Any, Expr],
     args: Arguments,
     token: Expr,
     column: Expr,
@@ -73,11 +74,11 @@ def inverse_rms(rows: Buffer, token: Expr, start: Expr, norm: ops.Norm, lanes: i
         value = let(value if mean is None else value - splat(mean, lanes_of(value)))
         return fma(value, value, total)
 
-    squares = _sum_features(rows, token, start, size, lanes, add_square)
+    squares = sum_features(rows, token, start, size, lanes, add_square)
     return let(splat(1.0, 1) / tirx.sqrt(squares / splat(size, 1) + splat(norm.epsilon, 1)))
 
 
-def _sum_features(
+def sum_features(
     rows: Buffer, token: Expr, start: Expr, size: int, lanes: int, add: Callable[[Expr, Expr], Expr]
 ) -> Expr:
     """Reduce `size` features with `add(features, total)`, which is given vectors and then the scalars left over."""
@@ -128,7 +129,7 @@ def normalize(op: ops.Normalize, args: Arguments, lanes: int) -> None:
     (size,) = op.norm.scale.shape
     with parallel(args.tokens) as token, loop(op.input.width // size) as run:
         start = let(run * size)
-        mean = let(_sum_features(rows, token, start, size, lanes, tirx.Add) / splat(size, 1)) if op.centred else None
+        mean = let(sum_features(rows, token, start, size, lanes, tirx.Add) / splat(size, 1)) if op.centred else None
         factor = inverse_rms(rows, token, start, op.norm, lanes, mean)
         for first, count, step in ((0, size // lanes, lanes), (size - size % lanes, size % lanes, 1)):
             with loop(count) as turn:

@@ -17,9 +17,11 @@ from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_p
 from precast.targets.codegen.tir import Arguments, build_kernel
 from precast.targets.cpu import moe, rowwise
 from precast.targets.cpu.attention import attend
+from precast.targets.cpu.convolution import convolve
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.linear import linear
 from precast.targets.cpu.sample import SAMPLE_ENTRY, sample_kernel
+from precast.targets.cpu.scan import scan
 from precast.targets.interface import Dump, Layout
 from precast.targets.layout.panels import PanelLayout
 
@@ -62,6 +64,10 @@ class CpuTarget:
                     moe.route(op, args)
                 case ops.MoE():
                     moe.moe(op, args, self.isa, max_tokens)
+                case ops.Convolve():
+                    convolve(op, args, self.isa.lanes)
+                case ops.Scan():
+                    scan(op, args, self.isa, max_tokens)
                 case ops.Embed():
                     rowwise.embed(op, args)
                 case ops.Map():

@@ -5,6 +5,7 @@ features, so that their loads are coalesced.
 """
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from tvm import tirx
 
@@ -38,7 +39,7 @@ LOWEST = -3e38  # where a running maximum starts
 
 
 def epilogue_value(
-    epilogue: ops.Epilogue, products: Mapping[ops.MatrixOperand, Expr], args: Arguments, token: Expr, column: Expr
+    epilogue: ops.Epilogue, products: Mapping[Any, Expr], args: Arguments, token: Expr, column: Expr
 ) -> Expr:
     """Return the value of an epilogue for one feature of one token."""
     return evaluate(epilogue, products, lambda x, *row: load(args[x], *row, column), token, sigmoid, tanh, lanes=1)
@@ -47,7 +48,7 @@ def epilogue_value(
 def write_epilogue(
     output: ops.Rows,
     epilogue: ops.Epilogue,
-    products: Mapping[ops.MatrixOperand, Expr],
+    products: Mapping[Any, Expr],
     args: Arguments,
     token: Expr,
     column: Expr,

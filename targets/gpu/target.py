@@ -18,7 +18,7 @@ from precast.targets import ops
 from precast.targets.catalog import NEEDS
 from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
 from precast.targets.codegen.tir import Arguments, build_kernel, when
-from precast.targets.gpu import attention, gemm, gemv, moe, rowwise
+from precast.targets.gpu import attention, gemm, gemv, moe, recurrent, rowwise
 from precast.targets.gpu.device import Vendor
 from precast.targets.gpu.scratch import pass_in_scratch
 from precast.targets.interface import Dump, Layout
@@ -102,6 +102,8 @@ _KERNELS: dict[type, Any] = {
     ops.Sinusoid: rowwise.sinusoid,
     ops.Route: moe.route,
     ops.MoE: moe.moe,
+    ops.Convolve: recurrent.convolve,
+    ops.Scan: recurrent.scan,
     ops.GatherRows: rowwise.gather_rows,
     ops.Argmax: rowwise.argmax,
 }

@@ -30,7 +30,7 @@ TEXT = (HERE.parents[1] / "benchmarks/data/opticks.txt").read_text()
 
 
 def model_class(config):
-    return AutoModelForImageTextToText if config.model_type == "mistral3" else AutoModelForCausalLM
+    return AutoModelForImageTextToText if config.model_type in ("mistral3", "qwen3_5_moe") else AutoModelForCausalLM
 
 
 def logits(model, tokens, positions=None):

@@ -39,6 +39,12 @@ EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 MINISTRAL = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
 FULL, SLIDING = "full_attention", "sliding_attention"
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.2], "long_factor": [1.5, 9.0]}
+DELTA_NET = {**SIZES, "num_hidden_layers": 2, "layer_types": ["linear_attention", FULL], "head_dim": 16}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_attention_heads": 2}
+DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "num_key_value_heads": 1}
+QWEN_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LFM2 = {**SIZES, "num_hidden_layers": 2, "layer_types": ["conv", FULL], "norm_eps": 0.01}
+GRANITE_4 = {**GRANITE, "shared_intermediate_size": 64, "mamba_n_heads": 4, "mamba_d_state": 8}
 
 # Each file: its model type, its pre-tokenizer (None for SentencePiece), and its config.
 MODELS = {
@@ -99,6 +105,22 @@ MODELS = {
         {**SIZES, "intermediate_size": 48, "moe_intermediate_size": 32, "norm_topk_prob": True}
         | {"num_experts": 3, "num_experts_per_tok": 2},
     ),
+    "qwen35": ("qwen3_5_text", "qwen35", DELTA_NET),
+    "qwen35moe": ("qwen3_5_moe_text", "qwen35", {**DELTA_NET, **QWEN_EXPERTS, "shared_expert_intermediate_size": 32}),
+    "qwen3next": ("qwen3_next", "qwen2", {**DELTA_NET, **QWEN_EXPERTS, "shared_expert_intermediate_size": 32}),
+    "lfm2": ("lfm2", "lfm2", {**LFM2, "block_multiple_of": 32}),
+    "lfm2moe": ("lfm2_moe", "lfm2", {**LFM2, **QWEN_EXPERTS, "num_dense_layers": 1}),
+    "granitehybrid": (
+        "granitemoehybrid",
+        "dbrx",
+        {**GRANITE_4, **EXPERTS, "num_hidden_layers": 2, "layer_types": ["mamba", "attention"], "mamba_n_groups": 2},
+    ),
+    "granite4": (
+        "granitemoehybrid",
+        "dbrx",
+        {**GRANITE_4, "layer_types": ["attention"], "position_embedding_type": "rope"}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    ),
     "granitemoe": ("granitemoe", "refact", {**GRANITE, **EXPERTS}),
 }
 # The K-quants need rows of 256. Rows of 32 get the types that llama.cpp falls back to.
@@ -107,7 +129,7 @@ MIXED = {"attn_q": "q4_0", "attn_k": "q6_k", "attn_v": "q5_k", "attn_output": "q
 MIXED |= {"ffn_gate": "q4_k", "ffn_up": "q2_k", "ffn_down": "iq4_nl"}
 PRE_TOKENIZERS = (
     *("gpt-2", "smollm", "starcoder", "refact", "qwen2", "deepseek-r1-qwen", "dbrx", "smaug-bpe"),
-    *("llama-bpe", "llama3", "llama-v3", "tekken", "gpt-4o"),
+    *("llama-bpe", "llama3", "llama-v3", "tekken", "gpt-4o", "qwen35", "lfm2"),
 )
 SPECIALS = ["<unk>", "<s>", "</s>", "<|end|>", "<|endoftext|>"]
 
@@ -141,7 +163,7 @@ def write_sentencepiece(folder):
 def random_weights(name, shape):
     """Matrices lie on Q8_0's grid, so that converting them loses nothing."""
     values = tiny.random_tensor(name.replace("ln_", "norm"), shape)
-    if len(shape) == 1:
+    if len(shape) == 1 or "conv1d" in name or "conv.conv" in name:
         return values
     by_input = ".c_" in name  # GPT-2's
     blocks = (values.T if by_input else values).reshape(-1, 32)
@@ -161,12 +183,18 @@ def convert(path, model_type, pre, fields, file_type):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for name, parameter in model.named_parameters():
         parameter.data = torch.tensor(random_weights(name, tuple(parameter.shape)).copy())
+    for name, buffer in model.named_buffers():
+        if name.endswith("expert_bias"):
+            buffer.data = torch.tensor(random_weights(name, tuple(buffer.shape)))
     with tempfile.TemporaryDirectory() as scratch:
         model.save_pretrained(folder := Path(scratch))
+        if model_type == "granitemoehybrid":  # the converter knows only transformers 4's names for its layers
+            tiny.edit_json(folder / "config.json", layer_types=fields["layer_types"])
         (write_byte_level if pre else write_sentencepiece)(folder)
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
         converter = conversion.get_model_class(type(model).__name__)
+        converter.no_mtp = True  # the tiny models have no head that predicts further tokens
         name = f"tiny {model_type}"  # llama.cpp knows Phi-3's tokenizer by this
         converter = converter(folder, gguf.LlamaFileType[f"MOSTLY_{file_type}"], path, model_name=name)
         getattr(converter, "impl", converter).get_vocab_base_pre = lambda _: pre  # it knows only real vocabularies

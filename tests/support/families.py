@@ -7,7 +7,7 @@ import tiny
 from oracles import saved
 
 POSITIONS = [0, *range(9, 200, 10)]  # whose logits are saved: most are past the windows and original rope lengths
-SIZES = {name: value for name, value in tiny.LLAMA.items() if name not in ("architectures", "hidden_act")}
+SIZES = {name: value for name, value in tiny.LLAMA.items() if name not in ("model_type", "architectures", "hidden_act")}
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,35 @@ MINISTRAL3 = {
     "head_dim": 16,
     "sliding_window": Feature(90, None),
     "rope_parameters": Feature(MINISTRAL_ROPE, {**MINISTRAL_ROPE, "llama_4_scaling_beta": 0}),
+}
+LINEAR, FULL = "linear_attention", "full_attention"
+MROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+DELTA_NET = {
+    **SIZES,
+    **{"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 4},
+    **{"linear_key_head_dim": 12, "linear_value_head_dim": 40, "rms_norm_eps": Feature(0.01, 1e-6)},
+}
+QWEN3_5 = {  # a recurrent layer is last
+    **DELTA_NET,
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "attention_bias": True,
+    "rope_parameters": Feature({**MROPE, "partial_rotary_factor": 0.5}, MROPE),
+}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": Feature(3, 2), "moe_intermediate_size": 40}
+QWEN_EXPERTS |= {"shared_expert_intermediate_size": 44}
+QWEN3_5_MOE = {name: getattr(value, "on", value) for name, value in (DELTA_NET | QWEN_EXPERTS).items()}
+QWEN3_5_MOE |= {"model_type": "qwen3_5_moe_text", "layer_types": [LINEAR, FULL], "rope_parameters": MROPE}
+del QWEN3_5_MOE["intermediate_size"]
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 72}
+QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
+LFM2 = {name: value for name, value in SIZES.items() if name not in ("rms_norm_eps", "tie_word_embeddings")}
+LFM2 |= {"norm_eps": Feature(0.01, 1e-5), "pad_token_id": None}
+GRANITE_4 = {
+    **GRANITE,
+    **{"model_type": "granitemoehybrid", "intermediate_size": 40, "shared_intermediate_size": 44},
+    **{"mamba_n_heads": 6, "mamba_d_state": 20, "num_local_experts": 0, "num_experts_per_tok": 0},
 }
 
 FAMILIES = {
@@ -120,6 +149,44 @@ FAMILIES = {
         "norm_topk_prob": Feature(False, True),
         "mlp_only_layers": [0],
     },
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe": {"text_config": QWEN3_5_MOE, "vision_config": QWEN_VISION, "tie_word_embeddings": True},
+    "qwen3_next": {
+        **DELTA_NET,
+        **QWEN_EXPERTS,
+        "layer_types": [LINEAR, FULL],
+        "partial_rotary_factor": Feature(0.75, 0.25),
+        "norm_topk_prob": Feature(False, True),
+        "mlp_only_layers": [1],
+    },
+    "lfm2": {**LFM2, "full_attn_idxs": [0], "conv_bias": True, "block_ff_dim": 200, "block_multiple_of": 20},
+    "lfm2_moe": {
+        **LFM2,
+        **{"layer_types": ["conv", FULL], "conv_L_cache": 5, "num_dense_layers": 1, "moe_intermediate_size": 40},
+        "num_experts": 5,
+        "num_experts_per_tok": Feature(3, 2),
+        "norm_topk_prob": Feature(True, False),
+        "routed_scaling_factor": Feature(1.5, 1.0),
+    },
+    "granitemoehybrid": {
+        **GRANITE_4,
+        **EXPERTS,
+        **{"layer_types": ["mamba", "attention"], "mamba_n_groups": 2, "mamba_proj_bias": True},
+        "position_embedding_type": Feature("nope", "rope"),
+    },
+    "granite_4_mamba_only": {
+        **GRANITE_4,
+        "attention_multiplier": 1.0,
+        "num_hidden_layers": 1,
+        "mamba_conv_bias": False,
+        "use_cache": False,
+        "mamba_d_conv": 2,
+    },
+    "granite_4_attention_only": {
+        **GRANITE_4,
+        "layer_types": ["attention", "attention"],
+        "position_embedding_type": Feature("rope", "nope"),
+    },
     "gpt2": {
         **{name: SIZES[name] for name in ("vocab_size", "bos_token_id", "eos_token_id")},
         **{"n_embd": 72, "n_inner": 172, "n_head": 6, "n_layer": 2, "n_positions": 300},
@@ -128,11 +195,11 @@ FAMILIES = {
         "scale_attn_by_inverse_layer_idx": Feature(True, False),
     },
 }
-"""By `model_type`."""
+"""By `model_type`, unless an entry has one of its own."""
 
 
 def config(family):
-    return {name: getattr(value, "on", value) for name, value in FAMILIES[family].items()} | {"model_type": family}
+    return {"model_type": family} | {name: getattr(value, "on", value) for name, value in FAMILIES[family].items()}
 
 
 def features(family):

@@ -15,6 +15,11 @@ def saved(name):
     return np.load(Path(__file__).parents[1] / "references" / f"{name}.npz")
 
 
+def empty_past(shape):
+    """No keys or values, or a recurrent state of zeros."""
+    return np.zeros([1, *(size if isinstance(size, int) else 0 for size in shape[1:])], np.float32)
+
+
 def onnx_logits(path, tokens):
     import onnxruntime
 
@@ -22,7 +27,7 @@ def onnx_logits(path, tokens):
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")  # keep activations in float
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options)
-    past = {x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in session.get_inputs()[2:]}
+    past = {x.name: empty_past(x.shape) for x in session.get_inputs()[2:]}
     return session.run(["logits"], {"input_ids": [tokens], "position_ids": [list(range(len(tokens)))], **past})[0][0]
 
 

@@ -1,5 +1,7 @@
 """Build single kernels, and say in NumPy what they should compute."""
 
+import dataclasses
+
 import numpy as np
 from tvm import relax
 
@@ -9,6 +11,7 @@ from precast.runtime.executor import native
 from precast.runtime.executor.cpu.threads import ThreadPool
 from precast.runtime.plan.manifest import PAGE_SIZE
 from precast.runtime.system.memory import reserve
+from precast.targets.cpu import isa
 from precast.targets.layout.tiling import ceil_div
 
 MAX_TOKENS = 256
@@ -65,6 +68,16 @@ def aligned(array):
     copy = reserve(array.shape, array.dtype.name)
     copy[...] = array
     return copy
+
+
+def runnable(instructions):
+    if instructions.needs.unmet() is None:
+        return instructions
+    host = next(other for other in isa.INSTRUCTION_SETS if other.needs.unmet() is None)
+    dots = {format: isa.PortableDot(dot.unsigned) for format, dot in instructions.dots.items()}
+    return dataclasses.replace(
+        host, lanes=instructions.lanes, accumulators=instructions.accumulators, tiles=instructions.tiles, dots=dots
+    )
 
 
 def build_library(target, named_ops, path):

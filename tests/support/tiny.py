@@ -75,6 +75,10 @@ def shapes(config):
 def random_tensor(name, shape, seed=0):
     """Large enough that every part of the model shows in its logits."""
     values = np.random.RandomState(zlib.crc32(name.encode()) + seed).normal(size=shape)
+    if name.endswith("A_log"):  # some heads remember for tens of tokens
+        return (1.5 * values - 2).astype(np.float32)
+    if name.endswith(("conv1d.weight", "conv.conv.weight")):
+        return (0.5 * values).astype(np.float32)
     scales = ("norm" in name or "ln_" in name) and "bias" not in name
     scales = scales or name.endswith(("layer_scalar", "router.scale", "per_expert_scale"))
     return (1 + 0.3 * values if scales else 0.15 * values).astype(np.float32)

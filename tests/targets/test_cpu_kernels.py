@@ -2,7 +2,6 @@
 run with their dot product emulated.
 """
 
-import dataclasses
 import re
 
 import numpy as np
@@ -18,6 +17,7 @@ from single_kernels import (
     build_library,
     fake_quantize_activations,
     random_weights,
+    runnable,
     scattered_tables,
 )
 
@@ -53,16 +53,6 @@ OPS = {
     **{f: ops.Map((ops.Rows("y", 100),), ops.Apply(f, (ops.Rows("x", 100),))) for f in ("Sigmoid", "Tanh")},
     **{f: ops.Sinusoid((ops.Rows("y", 67),), f, ops.Array("frequencies", (67,))) for f in ("Cos", "Sin")},
 }
-
-
-def runnable(instructions):
-    if instructions.needs.unmet() is None:
-        return instructions
-    host = next(other for other in isa.INSTRUCTION_SETS if other.needs.unmet() is None)
-    dots = {format: isa.PortableDot(dot.unsigned) for format, dot in instructions.dots.items()}
-    return dataclasses.replace(
-        host, lanes=instructions.lanes, accumulators=instructions.accumulators, tiles=instructions.tiles, dots=dots
-    )
 
 
 @pytest.fixture(scope="module", params=isa.INSTRUCTION_SETS, ids=lambda instructions: instructions.name)

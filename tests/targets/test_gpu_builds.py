@@ -9,6 +9,7 @@ import gpu_runs
 import pytest
 import tiny
 from code_objects import AMDGPU, CUDA, amd_metadata, embedded_image
+from recurrences import convolve_op, scan_op
 
 from precast.compiler import compile_model
 from precast.compiler.lower.emit import emit_module
@@ -45,6 +46,11 @@ def every_format(*, moe):
             ops.Route((routing,), scores, 2, True),
         ]
         calls += [ops.MoE((y,), x, routing, 2, ops.Apply("Mul", (gate, up)), down, down)]
+        for op in (convolve_op(6144, 4), scan_op(16, 16, 128, 128, delta=True)):  # Qwen3.5-0.8B's
+            own = [x for x in ops.inputs(op) if isinstance(x, ops.Rows)]
+            named = {x: ops.Rows(f"{x.name}{x.width}", x.width) for x in (*own, *op.outputs)}
+            calls += [ops.Embed((named[x],), ops.MatrixOperand(x.name, FORMATS["float32"], 64, x.width)) for x in own]
+            calls.append(ops.substitute(op, named))
     calls += [
         ops.Linear((y,), x, (ops.MatrixOperand(f, FORMATS[f], 4096, 4096),))
         for f in ("int8", "fp8", "float32", "float16", "bfloat16")

@@ -4,6 +4,7 @@ import platform
 
 import edits
 import emulated
+import families
 import gpu_runs
 import ml_dtypes
 import numpy as np
@@ -55,6 +56,13 @@ def test_every_format_matches_the_cpu_plan(quant, vendor, drivers, tiny_plan, ti
     assert_matches(
         drivers, plan, {"none": HALF_TOLERANCE, "fp8": 0.01}.get(quant, 0.04), tiny_onnx(quant) / "model.onnx"
     )
+
+
+@pytest.mark.parametrize(("family", "vendor"), [("qwen3_5_text", "cuda"), ("granite_4_mamba_only", "rocm-shaped")])
+def test_recurrent_layers_match_the_cpu_plan(family, vendor, drivers, tmp_path):
+    model = families.write_checkpoint(tmp_path / "model", family)
+    cpu = compile_model(model, tmp_path / "cpu", quant="none", evaluate=False)
+    assert_matches(drivers, emulated.compile_plan(cpu, tmp_path / "plan", vendor), HALF_TOLERANCE)
 
 
 def test_a_residual_outlier_of_30000_does_no_harm(drivers, tmp_path):

@@ -132,6 +132,12 @@ class GraphBuilder:
         """Add causal attention, with the layer's past as inputs of the graph and its present as outputs."""
         return self._canonical.attention(name, layer, qkv, head_dim, attributes)[0]
 
+    def recurrent(
+        self, name: str, function: str, inputs: list[ir.Value], state: str, shape: tuple[int, ...], **attributes: Any
+    ) -> ir.Value:
+        """Call a recurrent function. Its `state`, of `shape` for each sequence, enters and leaves the graph."""
+        return self._canonical.recurrent(name, function, inputs, state, shape, attributes)
+
     def finish(self, logits: ir.Value, vocab_size: int) -> ir.Model:
         """Return the model that ends in `logits`."""
         self.checkpoint.require_all_used()

@@ -34,8 +34,8 @@ DTYPES = {
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 WORDS = (ir.DataType.INT32,)
 HEAD = "lm_head.weight"
-NO_PART_OF_LOGITS = re.compile(r".*\.rotary_emb\.(inv_freq|(cos|sin)_cached)|.*\.attn\.(masked_)?bias|v_head\..*")
-"""Buffers that transformers computes from the config, and the value head that RLHF trains beside the model."""
+NO_PART_OF_LOGITS = re.compile(r".*\.rotary_emb\.(inv_freq|(cos|sin)_cached)|.*\.attn\.(masked_)?bias|(v_head|mtp)\..*")
+"""Buffers that transformers computes from the config, RLHF's value head, and a head that predicts further tokens."""
 
 
 class Checkpoint:

@@ -49,6 +49,9 @@ LIMITS = {
     **dict.fromkeys(("hidden_size", "n_embd", "embedding_length"), 1 << 20),
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "n_inner"), 1 << 22),
     **dict.fromkeys(("feed_forward_length", "expert_feed_forward_length"), 1 << 22),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads"), 1 << 10),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "mamba_d_state"), 1 << 9),
+    **dict.fromkeys(("linear_conv_kernel_dim", "conv_L_cache", "mamba_d_conv"), 1 << 6),
     "vocab_size": 1 << 24,
 }
 """The largest of each size, by its names in config.json and in GGUF. They are checked before anything is allocated."""

@@ -86,6 +86,16 @@ def rope_from(settings: Config, dim: int, context: int, aliases: Mapping[str, st
     return Rope(tuple(frequencies.tolist()), limits, attention_factor, long if limits.longest < context else None)
 
 
+def partial_rope(
+    config: Config, settings: Config, head_dim: int, context: int, aliases: Mapping[str, str] | None = None
+) -> Rope:
+    """Compute a RoPE that rotates only the share of each head that `partial_rotary_factor` gives."""
+    share = settings.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0))
+    if (rotary_dim := int(head_dim * share)) not in range(2, head_dim + 1, 2):
+        raise config.unsupported("partial_rotary_factor", f"it should leave an even number of the {head_dim} features")
+    return rope_from(settings, rotary_dim, context, aliases)
+
+
 def context_limits(settings: Config, stated: int) -> ContextLimits:
     """Return how far a model with `max_position_embeddings` of `stated` goes on this rope, with unchanging angles."""
     kind = settings.optional("rope_type", str) or settings.optional("type", str)

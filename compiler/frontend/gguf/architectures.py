@@ -13,9 +13,11 @@ from precast.compiler.frontend.gguf.fields import (
     bias_fields,
     decoder_fields,
     expert_fields,
+    granite_fields,
     window_fields,
 )
 from precast.compiler.frontend.gguf.header import Header
+from precast.compiler.frontend.gguf.hybrids import HYBRIDS, adapt_granite, granite_4
 from precast.compiler.frontend.gguf.tensor import GgufTensor
 from precast.runtime.errors import ModelError
 
@@ -79,18 +81,17 @@ def _llama(settings: Config, tensors: Tensors) -> Fields:
 
 
 def _granite(settings: Config, tensors: Tensors) -> Fields:
+    if settings.optional("ssm.inner_size", int):
+        return granite_4(settings, tensors)
     if not settings.get("rope.scaling.finetuned", True):
         raise settings.unsupported("rope.scaling.finetuned", "a Granite without rope is not implemented")
     fields = decoder_fields(settings, "granite") | bias_fields(tensors)
-    return fields | {
-        "attention_multiplier": settings.get("attention.scale", fields["head_dim"] ** -0.5),
-        "embedding_multiplier": settings.get("embedding_scale", 1.0),
-        "residual_multiplier": settings.get("residual_scale", 1.0),
-        "logits_scaling": settings.get("logit_scale", 1.0),
-    }
+    return fields | granite_fields(settings, fields["head_dim"])
 
 
 def _granite_moe(settings: Config, tensors: Tensors) -> Fields:
+    if settings.optional("ssm.inner_size", int):
+        return granite_4(settings, tensors)
     return _granite(settings, tensors) | expert_fields(settings, tensors) | {"model_type": "granitemoe"}
 
 
@@ -197,7 +198,7 @@ _GPT2_MODULES = {
 }
 ARCHITECTURES = {
     "llama": Architecture(_llama, interleaved=True),
-    "granite": Architecture(_granite, interleaved=True),
+    "granite": Architecture(_granite, interleaved=True, adapt=adapt_granite),
     "granitemoe": Architecture(_granite_moe, interleaved=True),
     "qwen2": Architecture(_qwen2),
     "qwen3": Architecture(_qwen3),
@@ -209,4 +210,5 @@ ARCHITECTURES = {
     "olmo2": Architecture(_olmo, _GEMMA_MODULES),
     "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}),
     "gpt2": Architecture(_gpt2, _GPT2_MODULES),
+    **HYBRIDS,
 }

@@ -11,7 +11,11 @@ SHARED_GATE = "ffn_gate_inp_shexp"
 SELECTION_BIAS = "exp_probs_b"
 EXPERT_MATRICES = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 SHARED_MATRICES = ("ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp")
-EXPERT_MODULES = {name: f"mlp.{name}" for name in ("experts", ROUTER, SHARED_GATE, SELECTION_BIAS, *SHARED_MATRICES)}
+SHARED_MODULE = "mlp.shared_expert"
+EXPERT_MODULES = {
+    **{name: f"mlp.{name}" for name in ("experts", ROUTER, SHARED_GATE, SELECTION_BIAS)},
+    **{name: f"{SHARED_MODULE}.{name}" for name in SHARED_MATRICES},
+}
 """Where the block's tensors are put, within a layer."""
 
 
@@ -31,6 +35,8 @@ def with_gguf_names(moe: MoE) -> MoE:
     if moe.sigmoid and moe.sigmoid.selection_bias:
         moe = replace(moe, sigmoid=replace(moe.sigmoid, selection_bias=f"{SELECTION_BIAS}.bias"))
     if moe.shared_expert:
-        shared = Mlp(intermediate_size=moe.shared_expert.intermediate_size, matrices=SHARED_MATRICES)
+        shared = Mlp(
+            intermediate_size=moe.shared_expert.intermediate_size, module=SHARED_MODULE, matrices=SHARED_MATRICES
+        )
         moe = replace(moe, shared_expert=shared, shared_gate=moe.shared_gate and SHARED_GATE)
     return replace(moe, module="mlp", router=ROUTER, matrices=EXPERT_MATRICES, stacked=None)

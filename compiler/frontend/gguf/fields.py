@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from precast.compiler.frontend.checkpoint.config import Config
-from precast.compiler.frontend.checkpoint.decoder import FULL, SLIDING
+from precast.compiler.frontend.checkpoint.decoder import FULL, SLIDING, Decoder
 from precast.compiler.frontend.gguf.tensor import GgufTensor
 
 Fields = dict[str, Any]
@@ -21,6 +21,7 @@ class Architecture:
     modules: Mapping[str, str] = field(default_factory=dict)  # where their names differ from `MODULES`
     interleaved: bool = False  # q and k have each pair that rope turns side by side
     norm_offset: float = 0
+    adapt: Callable[[Decoder, Tensors], Decoder] | None = None  # to a layout that the tensors keep
 
 
 def decoder_fields(settings: Config, model_type: str, *, partial_rope: bool = False) -> Fields:
@@ -68,6 +69,16 @@ def window_fields(settings: Config) -> Fields:
     return {
         "sliding_window": settings.optional("attention.sliding_window", int),
         "layer_types": pattern and [SLIDING if slides else FULL for slides in pattern],
+    }
+
+
+def granite_fields(settings: Config, head_dim: int) -> Fields:
+    """Return Granite's four multipliers."""
+    return {
+        "attention_multiplier": settings.get("attention.scale", head_dim**-0.5),
+        "embedding_multiplier": settings.get("embedding_scale", 1.0),
+        "residual_multiplier": settings.get("residual_scale", 1.0),
+        "logits_scaling": settings.get("logit_scale", 1.0),
     }
 
 

@@ -10,7 +10,7 @@ from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.decoder import Decoder
 from precast.compiler.frontend.checkpoint.description import Description
 from precast.compiler.frontend.checkpoint.families import describe_config
-from precast.compiler.frontend.gguf.architectures import ROPE_DIVISORS, as_checkpoint
+from precast.compiler.frontend.gguf.architectures import ARCHITECTURES, ROPE_DIVISORS, as_checkpoint
 from precast.compiler.frontend.gguf.checkpoint import GgufCheckpoint
 from precast.compiler.frontend.gguf.experts import rename_experts
 from precast.compiler.frontend.gguf.fields import Tensors
@@ -36,6 +36,8 @@ def read_gguf(source: Source, display: Progress, max_context: int | None) -> ir.
             described = _slow_rope(described, divisors)
         if isinstance(described, Decoder):  # each family names its experts in its own way
             described = rename_experts(described)
+            if adapt := ARCHITECTURES[header.metadata["general.architecture"]].adapt:
+                described = adapt(described, tensors)
         model = described.export(checkpoint)
     except ModelError as error:  # the families' remedies are for a config.json, which a user could correct
         cause = str(error).split(". ")[0].replace("config.json", "its metadata")

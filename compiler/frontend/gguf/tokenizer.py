@@ -42,12 +42,13 @@ _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_MARKED = r"\p{L}\p{M}"  # letters, and the marks that combine with them
 _WORDS = (_CONTRACTION, _LEAD + r"\p{L}+")
 _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 
 
-def _pattern(*words: str, digits: str = "", after_signs: str = "") -> str:
-    signs = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*"
+def _pattern(*words: str, digits: str = "", after_signs: str = "", letters: str = r"\p{L}") -> str:
+    signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n{after_signs}]*"
     return "|".join([*words, r"\p{N}" + digits, signs, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])
 
 
@@ -55,9 +56,10 @@ PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer(),
     **dict.fromkeys(("smollm", "starcoder", "refact"), PreTokenizer(individual_digits=True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer(_pattern(*_WORDS), nfc=True)),
+    "qwen35": PreTokenizer(_pattern(_CONTRACTION, f"{_LEAD}[{_MARKED}]+", letters=_MARKED), nfc=True),
     **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer(_pattern(*_WORDS, digits="{1,3}"))),
     **dict.fromkeys(
-        ("llama-bpe", "llama3", "llama-v3"),
+        ("llama-bpe", "llama3", "llama-v3", "lfm2"),
         PreTokenizer(_pattern(*_WORDS, digits="{1,3}"), ignore_merges=True, add_bos=True),
     ),
     "tekken": PreTokenizer(_pattern(*_CASED_WORDS, after_signs="/"), ignore_merges=True, add_bos=True),

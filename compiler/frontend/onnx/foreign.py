@@ -21,6 +21,7 @@ from precast.compiler.graph.fold import fold_constants
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import GENAI_CONFIG
 from precast.compiler.source.folder import ModelFolder
+from precast.quantize.recurrent import is_unedited
 from precast.runtime.errors import ModelError
 
 TOLERANCE = 5e-3  # how far logits may differ, as a share of their spread
@@ -30,7 +31,7 @@ TOLERANCE_16_BIT = 5e-2  # the same, if scales or tables are rounded to 16 bits
 def normalize(model: ir.Model, folder: ModelFolder, max_context: int | None, display: Progress) -> ir.Model:
     """Return the canonical graph, which is `model` itself if that is one already."""
     if model.functions:
-        InlinePass()(model)
+        InlinePass(lambda function: not is_unedited(function))(model)
     fold_constants(model)
     if is_canonical(model.graph):
         return model

@@ -4,7 +4,7 @@ from precast.compiler.frontend.checkpoint.attention import AttentionNames
 from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.decoder import Decoder, read_decoder, read_window
 from precast.compiler.frontend.checkpoint.mlp import Mlp
-from precast.compiler.frontend.checkpoint.rope import Rope, rope_from, rope_settings
+from precast.compiler.frontend.checkpoint.rope import Rope, partial_rope, rope_settings
 
 ARCHITECTURES = {"phi3": "Phi3ForCausalLM"}
 
@@ -17,8 +17,5 @@ def describe(config: Config) -> Decoder:
 
 
 def _read_rope(config: Config, head_dim: int, context: int) -> Rope:
-    settings = rope_settings(config)
-    share = settings.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0))
-    if (rotary_dim := int(head_dim * share)) not in range(2, head_dim + 1, 2):
-        raise config.unsupported("partial_rotary_factor", f"it should leave an even number of the {head_dim} features")
-    return rope_from(settings, rotary_dim, context, {"su": "longrope", "yarn": "longrope"})  # its earlier names here
+    earlier_names = {"su": "longrope", "yarn": "longrope"}
+    return partial_rope(config, rope_settings(config), head_dim, context, earlier_names)

@@ -95,7 +95,7 @@ def test_a_family_needs_the_features_that_its_config_does_not_mention(family, tu
     assert divergence(families.reference(family)["logits"], staged_logits(model, tiny.TOKENS)[POSITIONS]).max() > 1e-3
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_moe", "qwen3_5_text", "lfm2"])
 def test_calibration_loses_less_and_auto_can_rank_every_weight(family, tmp_path):
     source = find_source(families.write_checkpoint(tmp_path / "model", family), None, vet=print, progress=False)
     model, text = read_model(source), np.random.default_rng(0).integers(0, 256, (12, 128)).tolist()
