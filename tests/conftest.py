@@ -63,7 +63,7 @@ def agent_plan(once):
     return once("agent-plan", build)
 
 
-@pytest.fixture(params=["gemma3_text", "qwen3_5_text"])
+@pytest.fixture(params=["gemma3_text", "qwen3_5_text", "granite_4_mamba_only"])
 def hybrid_plan(request, once):
     """A plan with sliding windows or recurrent layers."""
 
