@@ -28,6 +28,7 @@ from precast.runtime.text.tokenizer import Tokenizer
 
 HERE = Path(__file__).parent
 MAX_MEAN_KLD = 1e-4  # an unquantized plan differs only by its float16 KV cache
+TEXT_END = "\n__ggml_vocab_test__\n"  # in llama.cpp's .inp files
 PROSE = (HERE / "data/opticks.txt").read_text()
 TEXTS = [
     PROSE[:2000],
@@ -164,7 +165,7 @@ def check_vocabularies(args):
         except PrecastError as error:
             print(f"refused  {str(error).replace(str(path.absolute()), path.name)}")
             continue
-        texts = inputs.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        texts = inputs.read_bytes().decode().removesuffix(TEXT_END).split(TEXT_END)
         expected = [list(map(int, line.split())) for line in inputs.with_suffix(".out").read_text().splitlines()]
         ids = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
         agreed.append(compare(f"{path.name}, token ids", ids, expected))

@@ -183,11 +183,14 @@ class Rotate(Op):
 
 @dataclass(frozen=True)
 class Attend(Op):
-    """Store the step's keys and values in their pages, then attend causally over each token's sequence."""
+    """Store the step's keys and values in their pages, then attend causally over each token's sequence.
+
+    With no `key` and `value` it stores nothing, and reads a cache that an earlier operation has filled.
+    """
 
     query: Rows
-    key: Rows
-    value: Rows
+    key: Rows | None
+    value: Rows | None
     cache: Cache
     scale: float
     softcap: float | None = None
@@ -195,6 +198,11 @@ class Attend(Op):
     query_rotary: Rotary | None = None
     key_rotary: Rotary | None = None
     paging: tuple[Indices, ...] = (POSITIONS, TABLE_STARTS, PAGE_TABLES)
+
+    @property
+    def gqa_ratio(self) -> int:
+        """How many query heads share a KV head."""
+        return self.query.width // (self.cache.heads * self.cache.head_dim)
 
 
 @dataclass(frozen=True)
@@ -297,8 +305,13 @@ def inputs(op: Op) -> list[Operand]:
 
 
 def is_stateful(op: Op) -> bool:
-    """Return whether `op` keeps something of each token for later ones, and so must see every row of a step."""
+    """Return whether `op` reads or writes what is kept of a sequence between steps."""
     return any(isinstance(operand, Cache | RecurrentState) for operand in operands(op))
+
+
+def writes_state(op: Op) -> bool:
+    """Return whether `op` keeps something of each token for later ones, and so must see every row of a step."""
+    return is_stateful(op) and not (isinstance(op, Attend) and op.key is None)
 
 
 def matrices(tree: object) -> list[MatrixOperand]:

@@ -31,6 +31,9 @@ class CanonicalGraph:
         self.graph = ir.Graph([self.tokens, self.positions], [], nodes=[], opset_imports={"": OPSET}, name="decoder")
         self.model = ir.Model(self.graph, ir_version=IR_VERSION, producer_name=PRODUCER)
         self._sinusoids: dict[tuple[tuple[float, ...], float], list[ir.Value]] = {}
+        self._keys_and_values: dict[
+            int, list[ir.Value | None]
+        ] = {}  # each layer's inputs of Attention, after the query
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
         """Add an initializer, under the tensor's name."""
@@ -72,11 +75,21 @@ class CanonicalGraph:
         output = ir.val(name)
         past = cache("past_key_values", "past")
         present = cache("present", "total")
-        given = {key: value for key, value in {"is_causal": 1, **attributes}.items() if value is not None}
         self.graph.inputs.extend(past)
-        self.graph.append(ir.node("Attention", [*qkv, None, *past], given, outputs=[output, *present], name=name))
+        self._attend([*qkv, None, *past], attributes, [output, *present])
+        self._keys_and_values[layer] = [*qkv[1:], None, *past]
         self.graph.outputs.extend(present)
         return output, past
+
+    def shared_attention(self, name: str, owner: int, query: ir.Value, attributes: Mapping[str, Any]) -> ir.Value:
+        """Add causal attention that takes the very keys, values and past of layer `owner`, and so shares its cache."""
+        outputs = [ir.val(name), ir.val(f"{name}.present_key"), ir.val(f"{name}.present_value")]
+        self._attend([query, *self._keys_and_values[owner]], attributes, outputs)
+        return outputs[0]
+
+    def _attend(self, inputs: list[ir.Value | None], attributes: Mapping[str, Any], outputs: list[ir.Value]) -> None:
+        given = {key: value for key, value in {"is_causal": 1, **attributes}.items() if value is not None}
+        self.graph.append(ir.node("Attention", inputs, given, outputs=outputs, name=outputs[0].name))
 
     def recurrent(
         self,

@@ -33,6 +33,7 @@ class Context:
         self.activations: dict[ir.Value, Activation] = {}
         # The values that hold the positions, each with the RoPE frequencies that it has been multiplied by, if any.
         self.angles: dict[ir.Value | None, ops.Array | None] = {}
+        self.caches: dict[ir.Value | None, ops.Cache] = {}  # by the past keys that each stands for
 
     def new_rows(self, width: int) -> ops.Rows:
         """Return a fresh operand for the output of the next operation."""

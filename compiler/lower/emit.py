@@ -51,10 +51,11 @@ class _Emitter:
         self._builder = relax.BlockBuilder()
         self._kernels: dict[ops.Op, Any] = {}
         self._windows = program.caches
+        self._rows_are_gathered = False
         lengths = {ops.Indices(x.name): str(x.shape[0]) for x in step_inputs(program)}
         sizes = {name: tirx.Var(name, "int64") for name in dict.fromkeys(lengths.values())}
         self._inputs = list(lengths)
-        # The first axis of each step input, and of each activation emitted so far.
+        # The first axis of each step input.
         self._lengths: dict[ops.Operand, Any] = {x: sizes[name] for x, name in lengths.items()}
         self._tensors: dict[ops.Operand, list[Any]] = {
             x: [relax.Var(x.name, relax.TensorType((self._lengths[x],), "int32"))] for x in self._inputs
@@ -129,17 +130,16 @@ class _Emitter:
             self._tensors[operand] = [self._builder.emit(relax.TupleGetItem(parameter, next(fields))) for _ in own]
 
     def _call(self, op: ops.Op) -> None:
-        counted = [op.indices] if isinstance(op, ops.GatherRows) else ops.inputs(op)
-        length = next(self._lengths[x] for x in counted if x in self._lengths)
+        self._rows_are_gathered |= isinstance(op, ops.GatherRows)
+        length = self._lengths[ops.LOGITS_INDICES if self._rows_are_gathered else ops.TOKENS]
         results = [self._call_generic(op, length)] if isinstance(op, Generic) else self._call_kernel(op, length)
         for output, result in zip(op.outputs, results, strict=True):
             self._tensors[output] = [result]
-            self._lengths[output] = length
 
     def _call_kernel(self, op: ops.Op, length: Any) -> Sequence[Any]:
         """Emit a call of the operation's kernel, and return its outputs.
 
-        Attention writes to its cache, which Relax takes for a plain input. That is safe, as no other call reads it.
+        Attention writes to its cache, which Relax takes for a plain input. That is safe, as calls stay in order.
         """
         emit = self._builder.emit
         types = [relax.TensorType((length, output.width), "float32") for output in op.outputs]
@@ -159,7 +159,16 @@ class _Emitter:
         inputs = ops.inputs(op)
         window = next((self._windows[x] for x in inputs if isinstance(x, ops.Cache)), None)
         starts = ops.Indices(table_starts_name(window))
-        return [tensor for x in inputs for tensor in self._tensors[starts if x == ops.TABLE_STARTS else x]]
+        return [tensor for x in inputs for tensor in self._for_rows(starts if x == ops.TABLE_STARTS else x)]
+
+    def _for_rows(self, operand: ops.Operand) -> list[Any]:
+        """Return an operand's tensors. Once rows are gathered, a step input has an entry for each of those instead."""
+        if not (self._rows_are_gathered and operand in self._inputs and operand not in _LENGTHS):
+            return self._tensors[operand]
+        if (gathered := ops.Indices(f"{operand.name}_gathered")) not in self._tensors:
+            taken = relax.op.take(self._tensors[operand][0], self._tensors[ops.LOGITS_INDICES][0], 0, "clip")
+            self._tensors[gathered] = [self._builder.emit(taken)]
+        return self._tensors[gathered]
 
     def _call_generic(self, op: Generic, length: Any) -> Any:
         emit = self._builder.emit

@@ -22,7 +22,8 @@ def remove_dead_ops(program: Ops) -> Ops:
     needed: set[ops.Operand] = set(program[-1].outputs)
     kept = []
     for op in reversed(program):
-        if needed.intersection(op.outputs):
+        stored = [op.cache] if isinstance(op, ops.Attend) and op.key else []  # a later layer may read it
+        if needed.intersection([*op.outputs, *stored]):
             needed.update(ops.inputs(op))
             kept.append(op)
     return kept[::-1]
@@ -37,9 +38,11 @@ def end_with_kernel(program: Ops) -> Ops:
 
 
 def gather_logits_rows(program: Ops) -> Ops:
-    """Keep only the rows in `logits_indices` after the last stateful operation, where no token affects another."""
-    per_token = (ops.Rotate, ops.Embed, ops.Sinusoid)  # these read an input as long as the whole step
-    cut = 1 + max(i for i, op in enumerate(program) if isinstance(op, per_token) or ops.is_stateful(op))
+    """Keep only the rows in `logits_indices` after the last operation that stores anything for later tokens.
+
+    Layers that only read an earlier layer's cache come after that, and so are skipped for most of a prompt.
+    """
+    cut = 1 + max(i for i, op in enumerate(program) if ops.writes_state(op))
     needed = {x for op in program[cut:] for x in ops.inputs(op)} | set(program[-1].outputs)
     crossing = [x for op in program[:cut] for x in op.outputs if x in needed]
     gathered = {x: replace(x, name=f"{x.name}_gathered") for x in crossing}
@@ -144,6 +147,8 @@ def merge_matmuls(program: Ops) -> Ops:
             merged.append(op)
             if isinstance(op, ops.Linear):
                 latest[op.input] = place
+            elif isinstance(op, ops.Attend):  # an input that every layer multiplies would make one huge kernel
+                latest.clear()
         made_at.update(dict.fromkeys(op.outputs, place))
     return merged
 

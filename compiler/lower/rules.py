@@ -91,21 +91,35 @@ def _attention(node: Node) -> None:
         node.attribute("is_causal") == 1 and node.attribute("right_window_size", -1) <= 0, "it should be causal"
     )
     node.require(node.input(3) is None and node.input(6) is None, "it should have no mask")
-    past = [node.input(i) for i in (4, 5) if node.is_graph_input(i)]
-    node.require(len(past) == 2 and all(x and len(x.uses()) == 1 for x in past), "it should have a past of its own")
+    node.require(_has_one_past(node), "it should have a past of its own, or share its keys and values too")
     node.require(heads > 0 and kv_heads > 0 and heads % kv_heads == 0, "kv_num_heads should divide q_num_heads")
     head_dim = query.width // heads
     same_size = query.width == heads * head_dim and key.width == value.width == kv_heads * head_dim
     node.require(same_size, "its queries, keys and values should have one head size")
     node.attribute("softmax_precision")  # always float32
     window = node.attribute("left_window_size", -1)
-    cache = ops.Cache(f"cache{len(node.context.ops)}", kv_heads, head_dim, node.context.kv_dtype)
+    own = ops.Cache(f"cache{len(node.context.ops)}", kv_heads, head_dim, node.context.kv_dtype)
+    cache = node.context.caches.setdefault(node.input(4), own)
+    keys, values = (key, value) if cache is own else (None, None)
     scale = node.attribute("scale", head_dim**-0.5)
     softcap = node.attribute("softcap", 0.0) or None
     node.emit(
         [query.width],
-        lambda outputs: ops.Attend(outputs, query, key, value, cache, scale, softcap, window if window >= 0 else None),
+        lambda outputs: ops.Attend(
+            outputs, query, keys, values, cache, scale, softcap, window if window >= 0 else None
+        ),
     )
+
+
+def _has_one_past(node: Node) -> bool:
+    """Return whether only attention to this node's very keys and values uses its past, which is then one cache."""
+
+    def cached(attention: ir.Node) -> tuple[object, ...]:
+        inputs = attention.inputs
+        return attention.op_type, *inputs[1:3], *inputs[4:6], attention.attributes.get_int("kv_num_heads")
+
+    past = {x for i in (4, 5) if (x := node.input(i)) is not None and node.is_graph_input(i)}
+    return len(past) == 2 and all(cached(user) == cached(node.onnx) for x in past for user in x.consumers())
 
 
 def _reshape(node: Node) -> None:

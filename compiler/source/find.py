@@ -20,6 +20,7 @@ from precast.compiler.source.adapter import (
 )
 from precast.compiler.source.folder import GGUF_MAGIC, GGUF_PART, ModelFolder, split_parts
 from precast.compiler.source.lora_config import read_lora_config
+from precast.compiler.source.model_kind import require_language_model
 from precast.compiler.source.shards import INDEX, SINGLE, find_shards, weights_entry
 from precast.runtime.errors import ModelError, OptionError
 from precast.runtime.plan.report import Origin
@@ -81,6 +82,7 @@ def _find(model: str, revision: str | None, vet: Vet, progress: bool, *, needs_t
     repository, tag = split_tag(model)
     settings = hub.download(repository, revision, HUB_SETTINGS, progress=False)
     files = hub.list_files(repository, settings)
+    require_language_model(repository, ModelFolder(settings), files)
     commit = settings.name  # a branch could move between downloads
     entry = weights_entry(ModelFolder(settings)) or next((name for name in (SINGLE, INDEX) if name in files), None)
     needs_base = False
@@ -159,6 +161,7 @@ def _local_path(path: Path) -> Source:
     ggufs = _gguf_models(files)
     if any(file.endswith(".safetensors") for file in files) or not (graphs or ggufs):
         folder = ModelFolder(path)
+        require_language_model(str(path), ModelFolder(path), files)
         alone = has_adapter(folder) and not any(map(WEIGHTS.fullmatch, files)) and weights_entry(folder) not in files
         return Source(name, str(path), folder, needs_base=alone)
     if len(found := graphs or ggufs) > 1:

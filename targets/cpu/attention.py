@@ -52,11 +52,12 @@ TILE_QUERIES = 6  # enough to keep the multipliers busy with each key that is lo
 def attend(op: ops.Attend, args: Arguments, isa: InstructionSet) -> None:
     """Write the body of the attention kernel."""
     with when(args.tokens > 0):
-        _store_kv(op, args)
+        if op.key and op.value:
+            _store_kv(op, op.key, op.value, args)
         _Attention(op, args, isa).run()
 
 
-def _store_kv(op: ops.Attend, args: Arguments) -> None:
+def _store_kv(op: ops.Attend, keys: ops.Rows, values: ops.Rows, args: Arguments) -> None:
     """Apply RoPE to the step's keys, and store its keys and values in their pages."""
     pages = Pages(op.cache, args)
     head_dim = op.cache.head_dim
@@ -67,7 +68,7 @@ def _store_kv(op: ops.Attend, args: Arguments) -> None:
         page = page_number(args, token, position // PAGE_SIZE)
         slot = position % PAGE_SIZE
         features = allocate((head_dim,), "float32")
-        for kind, rows, rotary in ((KEYS, op.key, op.key_rotary), (VALUES, op.value, None)):
+        for kind, rows, rotary in ((KEYS, keys, op.key_rotary), (VALUES, values, None)):
             read_head(args[rows], token, head, head_dim, rotary, args, lambda i, x: store(features, i, value=x))
             start = pages.start(page, head, kind)
             if op.cache.dtype == "int8":
@@ -96,7 +97,7 @@ class _Attention:
         self.op = op
         self.args = args
         self.isa = isa
-        self.gqa_ratio = op.query.width // op.key.width
+        self.gqa_ratio = op.gqa_ratio
         # A task takes as many of the query heads that share a KV head as have room for their sums in registers.
         self.heads = largest_divisor(self.gqa_ratio, at_most=isa.accumulators * isa.lanes // PAGE_SIZE)
         queries = min(TILE_QUERIES, isa.accumulators // 3)  # any more would spill their sums

@@ -61,15 +61,16 @@ def scratch(op: ops.Attend, max_tokens: int) -> list[TensorType]:
 def attend(op: ops.Attend, args: Arguments, vendor: Vendor, max_tokens: int) -> None:
     """Write the three launches of the attention kernel."""
     head_dim = op.cache.head_dim
-    heads = largest_divisor(op.query.width // op.key.width, min(MAX_HEADS, QUERY_FLOATS // head_dim))
+    heads = largest_divisor(op.gqa_ratio, min(MAX_HEADS, QUERY_FLOATS // head_dim))
     splits = let(tirx.min(index(MAX_SPLITS), max_tokens // tirx.max(args.tokens, index(1))))
-    _store_kv(op, args, vendor)
+    if op.key and op.value:
+        _store_kv(op, op.key, op.value, args, vendor)
     with launch(vendor, [args.tokens, op.query.width // head_dim // heads, splits], THREADS) as thread:
         _attend_span(op, args, thread, heads, splits)
     _merge_splits(op, args, vendor, splits)
 
 
-def _store_kv(op: ops.Attend, args: Arguments, vendor: Vendor) -> None:
+def _store_kv(op: ops.Attend, keys: ops.Rows, values: ops.Rows, args: Arguments, vendor: Vendor) -> None:
     """Apply RoPE to the step's keys, and store its keys and values in their pages, with a warp for each head."""
     cache = args[op.cache]
     head_dim = op.cache.head_dim
@@ -78,7 +79,7 @@ def _store_kv(op: ops.Attend, args: Arguments, vendor: Vendor) -> None:
         position = let(index(load(args[ops.POSITIONS], token)))
         page = page_number(args, token, position // PAGE_SIZE)
         slot = position % PAGE_SIZE
-        for kind, rows, rotary in ((KEYS, op.key, op.key_rotary), (VALUES, op.value, None)):
+        for kind, rows, rotary in ((KEYS, keys, op.key_rotary), (VALUES, values, None)):
             scale = None
             if op.cache.dtype == "int8":
                 largest = Variable(splat(0, 1, "int32"))
@@ -208,7 +209,7 @@ class _Block:
         op = self.op
         size = int(self.shared.kv.shape[2])
         lanes = LOAD_BYTES // (1 if op.cache.dtype == "int8" else 2)
-        key_head = self.first_head // (op.query.width // op.key.width)
+        key_head = self.first_head // op.gqa_ratio
         last = (self.position + self.count - 1) // PAGE_SIZE
         first = index(0) if op.window is None else tirx.max(self.position - op.window, index(0)) // PAGE_SIZE
         for number in range(self.shared.pages):

@@ -38,6 +38,8 @@ GRANITE |= {"logits_scaling": 0.8}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 MINISTRAL = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
 FULL, SLIDING = "full_attention", "sliding_attention"
+GEMMA4 = {name: value for name, value in GEMMA.items() if name not in ("rope_theta", "query_pre_attn_scalar")}
+GEMMA4 |= {"global_head_dim": 32, "vocab_size_per_layer_input": VOCABULARY}
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.2], "long_factor": [1.5, 9.0]}
 DELTA_NET = {**SIZES, "num_hidden_layers": 2, "layer_types": ["linear_attention", FULL], "head_dim": 16}
 DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_attention_heads": 2}
@@ -77,6 +79,19 @@ MODELS = {
         None,
         {**SIZES, "sliding_window": 90, "partial_rotary_factor": 0.5}
         | {"original_max_position_embeddings": 64, "rope_scaling": LONGROPE},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        "gemma4",
+        {**GEMMA4, "num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
+        | {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 32, "moe_intermediate_size": 32},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        "gemma4",
+        {**GEMMA4, "num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "hidden_size_per_layer_input": 0}
+        | {"num_key_value_heads": 2, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+        | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 32},
     ),
     "smollm3": ("smollm3", "smaug-bpe", {**SIZES, "num_hidden_layers": 4}),
     "mistral3": (
@@ -160,6 +175,19 @@ def write_sentencepiece(folder):
         )
 
 
+def write_gemma4(folder):
+    """SentencePiece's spelling, with the merges listed."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True, unk_token="<unk>"))
+    tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    tokenizer.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback()])
+    specials = [*SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=specials, show_progress=False)
+    tokenizer.train_from_iterator([TEXTS[0], "the turn of the end"] * 9, trainer)
+    definition = json.loads(tokenizer.to_str())
+    del definition["added_tokens"][len(SPECIALS) :]
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+
+
 def random_weights(name, shape):
     """Matrices lie on Q8_0's grid, so that converting them loses nothing."""
     values = tiny.random_tensor(name.replace("ln_", "norm"), shape)
@@ -181,7 +209,8 @@ def convert(path, model_type, pre, fields, file_type):
     """Returns the logits of the checkpoint."""
     config = transformers.AutoConfig.for_model(model_type, **fields)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    for name, parameter in model.named_parameters():
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, parameter in [*model.named_parameters(), *scalars]:
         parameter.data = torch.tensor(random_weights(name, tuple(parameter.shape)).copy())
     for name, buffer in model.named_buffers():
         if name.endswith("expert_bias"):
@@ -190,7 +219,7 @@ def convert(path, model_type, pre, fields, file_type):
         model.save_pretrained(folder := Path(scratch))
         if model_type == "granitemoehybrid":  # the converter knows only transformers 4's names for its layers
             tiny.edit_json(folder / "config.json", layer_types=fields["layer_types"])
-        (write_byte_level if pre else write_sentencepiece)(folder)
+        {None: write_sentencepiece, "gemma4": write_gemma4}.get(pre, write_byte_level)(folder)
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
         converter = conversion.get_model_class(type(model).__name__)

@@ -4,11 +4,13 @@ from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 
+import families
 import numpy as np
 import pytest
 import tiny
 from speculating import FlatCosts
 
+from precast.compiler import compile_model
 from precast.runtime import SamplingParams
 from precast.runtime.engine_core import EngineCore, EngineOptions
 from precast.runtime.plan.manifest import PAGE_SIZE as P
@@ -43,8 +45,11 @@ class Recorder:
         return [chunk.start for step in self.steps for chunk in step if chunk.request is request]
 
 
-@pytest.fixture(params=["none", "int8", "int4", pytest.param("real", marks=pytest.mark.real_model)])
-def plan(request, tiny_plan):
+@pytest.fixture(params=["none", "int8", "int4", "gemma4_text", pytest.param("real", marks=pytest.mark.real_model)])
+def plan(request, tiny_plan, tmp_path):
+    if request.param in families.FAMILIES:
+        model = families.write_checkpoint(tmp_path / "model", request.param)
+        return compile_model(model, tmp_path / "plan", quant="int4", evaluate=False)
     return request.getfixturevalue("smol_plan")("int4") if request.param == "real" else tiny_plan(request.param)
 
 

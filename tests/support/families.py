@@ -82,6 +82,46 @@ GRANITE_4 = {
     **{"model_type": "granitemoehybrid", "intermediate_size": 40, "shared_intermediate_size": 44},
     **{"mamba_n_heads": 6, "mamba_d_state": 20, "num_local_experts": 0, "num_experts_per_tok": 0},
 }
+SLIDING = "sliding_attention"
+GEMMA4_ROPES = {
+    SLIDING: {"rope_type": "default", "rope_theta": 20.0},
+    FULL: {"rope_type": "proportional", "rope_theta": 50.0, "partial_rotary_factor": 0.25, "factor": 2.0},
+}
+GEMMA4 = {
+    **{name: value for name, value in SIZES.items() if name != "rope_theta"},
+    "tie_word_embeddings": True,
+    "head_dim": 12,
+    "global_head_dim": 24,
+    "layer_types": [SLIDING, FULL],
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": Feature(6.0, None),
+    "rope_parameters": Feature(
+        GEMMA4_ROPES, {**GEMMA4_ROPES, FULL: {**GEMMA4_ROPES[FULL], "partial_rotary_factor": 0.5}}
+    ),
+}
+GEMMA4_SHARED_KV = {
+    **GEMMA4,
+    "num_hidden_layers": 5,
+    "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 20,
+    "vocab_size_per_layer_input": SIZES["vocab_size"],
+}
+GEMMA4_KEYS_AS_VALUES = {**GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {
+    **GEMMA4_KEYS_AS_VALUES,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 40,
+}
+
+
+def turned_on(fields):
+    return {name: getattr(value, "on", value) for name, value in fields.items()}
+
 
 FAMILIES = {
     "mistral": {**SIZES, "sliding_window": WINDOW},
@@ -103,10 +143,13 @@ FAMILIES = {
     "gemma2": {**GEMMA, "attn_logit_softcapping": Feature(2.0, None), "final_logit_softcapping": Feature(6.0, None)},
     "gemma3_text": GEMMA3,
     "gemma3": {
-        "text_config": {name: getattr(value, "on", value) for name, value in GEMMA3.items()},
+        "text_config": turned_on(GEMMA3),
         "vision_config": VISION,
         "mm_tokens_per_image": 4,
     },
+    "gemma4_text": GEMMA4_SHARED_KV,
+    "gemma4": {"text_config": turned_on(GEMMA4_EXPERTS)},
+    "gemma4_unified": {"text_config": turned_on(GEMMA4_KEYS_AS_VALUES) | {"attention_bias": True}},
     "smollm3": {
         **SIZES,
         "pad_token_id": None,
@@ -117,7 +160,7 @@ FAMILIES = {
     },
     "ministral3": MINISTRAL3,
     "mistral3": {
-        "text_config": {name: getattr(value, "on", value) for name, value in MINISTRAL3.items()},
+        "text_config": turned_on(MINISTRAL3),
         "vision_config": {**VISION, "model_type": "pixtral", "patch_size": 14},
         "tie_word_embeddings": False,
     },
@@ -199,7 +242,7 @@ FAMILIES = {
 
 
 def config(family):
-    return {"model_type": family} | {name: getattr(value, "on", value) for name, value in FAMILIES[family].items()}
+    return {"model_type": family} | turned_on(FAMILIES[family])
 
 
 def features(family):

@@ -41,6 +41,9 @@ class Attention:
     softcap: float | None = None  # a soft cap is cap * tanh(x / cap)
     output_gate: bool = False  # each head's query is followed by a gate, whose sigmoid weights the head's result
     query_scaling: QueryScaling | None = None  # with a RoPE that rotates whole heads
+    value_norm: bool = False  # each head's value is normalized, with no weights
+    keys_as_values: bool = False  # the keys' projection also gives the values
+    kv_from: int | None = None  # the earlier layer whose cache this one reads, with no keys or values of its own
     names: AttentionNames = AttentionNames()
 
     def export(self, graph: GraphBuilder, scope: Scope, x: ir.Value) -> ir.Value:
@@ -48,18 +51,21 @@ class Attention:
         name = f"{scope.name}.{self.names.module}"
         parts = self._project(graph, name, x, scope.model.hidden_size)
         query = self._prepare(graph, scope, "q", parts["q"])
-        key = self._prepare(graph, scope, "k", parts["k"])
-        attended = graph.attention(
-            name,
-            scope.index,
-            [query, key, parts["v"]],
-            self.head_dim,
-            q_num_heads=self.num_heads,
-            kv_num_heads=self.num_kv_heads,
-            scale=self.scale,
-            softcap=self.softcap,
-            left_window_size=self.window - 1 if self.window and self.window < scope.model.context.longest else None,
-        )
+        attributes = {
+            "q_num_heads": self.num_heads,
+            "kv_num_heads": self.num_kv_heads,
+            "scale": self.scale,
+            "softcap": self.softcap,
+            "left_window_size": self.window - 1 if self.window and self.window < scope.model.context.longest else None,
+        }
+        if self.kv_from is None:
+            key = self._prepare(graph, scope, "k", parts["k"])
+            value = self._prepare_values(graph, scope, parts["k" if self.keys_as_values else "v"])
+            attended = graph.attention(name, scope.index, [query, key, value], self.head_dim, **attributes)
+        else:
+            attended = graph.shared_attention(name, self.kv_from, query, **attributes)
+            for module in (self.names.k, self.names.v, self.names.k_norm):
+                graph.checkpoint.skip(f"{name}.{module}")
         if self.output_gate:
             gate = graph.op(f"{name}.gate", "Sigmoid", parts["gate"])
             attended = graph.op(f"{name}.gated", "Mul", attended, gate)
@@ -73,8 +79,9 @@ class Attention:
         return self._heads(part) * self.head_dim
 
     def _project(self, graph: GraphBuilder, name: str, x: ir.Value, hidden_size: int) -> dict[str, ir.Value]:
-        """Return `q`, `k` and `v`, and `gate` if there is one."""
-        sizes = {part: self._size(part) for part in "qkv"}
+        """Return those of `q`, `k`, `v` and `gate` that the block has."""
+        projected = "q" if self.kv_from is not None else "qk" if self.keys_as_values else "qkv"
+        sizes = {part: self._size(part) for part in projected}
         if self.names.fused:
             fused = graph.fused_linear(f"{name}.{self.names.fused}", x, hidden_size, sizes, bias=self.qkv_bias)
             return dict(zip(sizes, fused, strict=True))
@@ -101,3 +108,13 @@ class Attention:
             return x
         scaling = self.query_scaling if part == "q" else None
         return graph.rotate(f"{name}.{part}_rope", x, self.rope, self._heads(part), self.head_dim, scaling)
+
+    def _prepare_values(self, graph: GraphBuilder, scope: Scope, x: ir.Value) -> ir.Value:
+        if not self.value_norm:
+            return x
+        name = f"{scope.name}.{self.names.module}.v_norm"
+        shape = graph.constant(f"{name}.head_shape", np.array([0, 0, self.num_kv_heads, self.head_dim], np.int64))
+        by_head = graph.op(f"{name}.by_head", "Reshape", x, shape)
+        ones = graph.constant(f"{name}.ones", np.ones(self.head_dim, np.float32))
+        normalized = graph.op(name, "RMSNormalization", by_head, ones, epsilon=scope.model.norm_eps)
+        return graph.reshape(normalized, self._size("v"))

@@ -12,6 +12,7 @@ from precast.compiler.frontend.checkpoint.quantized.scheme import Scheme
 from precast.compiler.frontend.checkpoint.rope import QueryScaling, Rope
 from precast.compiler.graph.canonical import CanonicalGraph
 from precast.compiler.graph.context import ContextLimits
+from precast.compiler.graph.file_tensor import FileTensor
 from precast.compiler.graph.foreign_weights import convert
 from precast.compiler.graph.weights import write_weight
 from precast.quantize.formats import format_of
@@ -67,10 +68,11 @@ class GraphBuilder:
 
     def matrix(self, name: str, shape: tuple[int, int]) -> ir.Value:
         """Add one of the checkpoint's tables."""
-        tensor = self.checkpoint.take(name, shape)
-        return write_weight(
-            self._canonical.graph, name, Weight(format_of(tensor.dtype), shape, tensor.read), transposed=False
-        )
+        return self.table(name, self.checkpoint.take(name, shape))
+
+    def table(self, name: str, tensor: FileTensor) -> ir.Value:
+        """Add a table of embeddings that was taken from the checkpoint."""
+        return write_weight(self._canonical.graph, name, self.checkpoint.as_table(tensor), transposed=False)
 
     def find(self, module: str, inputs: int, outputs: int, *, by_input: bool = False) -> Weight:
         """Return a module's weight. One that is stored `by_input` is [inputs, outputs], unless it is quantized."""
@@ -131,6 +133,10 @@ class GraphBuilder:
     def attention(self, name: str, layer: int, qkv: list[ir.Value], head_dim: int, **attributes: Any) -> ir.Value:
         """Add causal attention, with the layer's past as inputs of the graph and its present as outputs."""
         return self._canonical.attention(name, layer, qkv, head_dim, attributes)[0]
+
+    def shared_attention(self, name: str, owner: int, query: ir.Value, **attributes: Any) -> ir.Value:
+        """Add causal attention over the keys and values of the earlier layer `owner`."""
+        return self._canonical.shared_attention(name, owner, query, attributes)
 
     def recurrent(
         self, name: str, function: str, inputs: list[ir.Value], state: str, shape: tuple[int, ...], **attributes: Any

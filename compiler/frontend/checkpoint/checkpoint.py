@@ -14,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 from precast.compiler.graph.file_tensor import FileTensor
 from precast.compiler.source.folder import ModelFolder
 from precast.compiler.source.shards import find_shards
+from precast.quantize.formats import format_of
+from precast.quantize.weight import Weight
 from precast.runtime.errors import ModelError
 
 Item = TypeVar("Item")
@@ -101,6 +103,14 @@ class Checkpoint:
         squeezed = grid[1] == 1 and len(stored) < 2 and math.prod(stored) == grid[0]
         tensor = self.take(name, stored if squeezed else grid, dtypes)
         return lambda: tensor.read().reshape(grid)[np.arange(shape[0]) // block[0]]
+
+    def skip(self, module: str) -> None:
+        """Pass over any tensors of a module that the checkpoint stores although the model never runs it."""
+        self._unused = {name for name in self._unused if not name.startswith(f"{module}.")}
+
+    def as_table(self, tensor: FileTensor) -> Weight:
+        """Return a tensor that was taken from this checkpoint as a table of embeddings."""
+        return Weight(format_of(tensor.dtype), tensor.shape, tensor.read)
 
     def skip_activation_scales(self, module: str) -> None:
         """Pass over static scales for activations and the KV cache, which Precast's kernels compute as they run."""

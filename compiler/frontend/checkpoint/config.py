@@ -44,11 +44,11 @@ LIMITS = {
     **dict.fromkeys(("max_position_embeddings", "n_positions", "context_length"), MAX_POSITIONS),
     **dict.fromkeys(("num_hidden_layers", "n_layer", "block_count"), 1 << 12),
     **dict.fromkeys(("num_attention_heads", "n_head", "attention.head_count"), 1 << 12),
-    **dict.fromkeys(("head_dim", "attention.key_length"), 1 << 12),
+    **dict.fromkeys(("head_dim", "global_head_dim", "attention.key_length"), 1 << 12),
     **dict.fromkeys(("num_experts", "num_local_experts", "expert_count"), 1 << 14),
-    **dict.fromkeys(("hidden_size", "n_embd", "embedding_length"), 1 << 20),
+    **dict.fromkeys(("hidden_size", "hidden_size_per_layer_input", "n_embd", "embedding_length"), 1 << 20),
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "n_inner"), 1 << 22),
-    **dict.fromkeys(("feed_forward_length", "expert_feed_forward_length"), 1 << 22),
+    **dict.fromkeys(("expert_intermediate_size", "feed_forward_length", "expert_feed_forward_length"), 1 << 22),
     **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads"), 1 << 10),
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "mamba_d_state"), 1 << 9),
     **dict.fromkeys(("linear_conv_kernel_dim", "conv_L_cache", "mamba_d_conv"), 1 << 6),
@@ -128,6 +128,15 @@ class Config:
         """Return a whole number that may be zero."""
         self._read.add(name)
         return 0 if self._fields.get(name) == 0 else self.get(name, default)
+
+    def for_each_layer(self, name: str, num_layers: int) -> list[int]:
+        """Return a size that is given either once for all layers, or as a list."""
+        if not isinstance(sizes := self._fields.get(name), list):
+            return [self.require(name, int)] * num_layers
+        self._read.add(name)
+        if len(sizes) != num_layers or not all(type(size) is int and size >= 0 for size in sizes):
+            raise self.unsupported(name, f"it should have a whole number for each of the {num_layers} layers")
+        return sizes
 
     def group_size(self, default: int | None) -> int | None:
         """Return a quantization scheme's `group_size`, where -1 stands for a whole row and becomes None."""

@@ -7,7 +7,7 @@ much of a small update.
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -56,6 +56,9 @@ class MergedTensor(FileTensor):
 
     def __post_init__(self) -> None:
         """Skip the check of the file's length, which each part has made for itself."""
+
+    def column_part(self, index: int, parts: int) -> Self:
+        raise unmergeable("The adapter changes embed_tokens_per_layer, which Precast does not implement")
 
     def read(self) -> NDArray[np.float32]:
         # BLAS adds in an order that depends on the CPU. On a grid this coarse, float64 sums are exact in any order.

@@ -16,6 +16,7 @@ from precast.compiler.frontend.gguf.fields import (
     granite_fields,
     window_fields,
 )
+from precast.compiler.frontend.gguf.gemma4 import GEMMA4
 from precast.compiler.frontend.gguf.header import Header
 from precast.compiler.frontend.gguf.hybrids import HYBRIDS, adapt_granite, granite_4
 from precast.compiler.frontend.gguf.tensor import GgufTensor
@@ -208,6 +209,7 @@ ARCHITECTURES = {
     "smollm3": Architecture(_smollm3, interleaved=True),
     "mistral3": Architecture(_mistral3, interleaved=True),
     "olmo2": Architecture(_olmo, _GEMMA_MODULES),
+    "gemma4": GEMMA4,
     "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}),
     "gpt2": Architecture(_gpt2, _GPT2_MODULES),
     **HYBRIDS,

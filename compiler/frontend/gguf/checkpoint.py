@@ -5,7 +5,8 @@ from pathlib import Path
 
 from precast.compiler.frontend.checkpoint.checkpoint import Checkpoint
 from precast.compiler.frontend.gguf.fields import Tensors
-from precast.compiler.frontend.gguf.tensor import EXACT_TYPES
+from precast.compiler.frontend.gguf.tensor import EXACT_TYPES, GgufTensor
+from precast.compiler.graph.file_tensor import FileTensor
 from precast.quantize.weight import Weight
 
 
@@ -22,3 +23,9 @@ class GgufCheckpoint(Checkpoint):
             return None
         self.take(f"{module}.weight", (outputs, inputs))
         return tensor.as_weight()
+
+    def as_table(self, tensor: FileTensor) -> Weight:
+        """Keep a quantized table as it is, where a format holds it."""
+        if isinstance(tensor, GgufTensor) and tensor.type in EXACT_TYPES:
+            return tensor.as_weight()
+        return super().as_table(tensor)

@@ -13,13 +13,10 @@ from precast.compiler.frontend.checkpoint.families import describe_config
 from precast.compiler.frontend.gguf.architectures import ARCHITECTURES, ROPE_DIVISORS, as_checkpoint
 from precast.compiler.frontend.gguf.checkpoint import GgufCheckpoint
 from precast.compiler.frontend.gguf.experts import rename_experts
-from precast.compiler.frontend.gguf.fields import Tensors
 from precast.compiler.frontend.gguf.header import read_header
 from precast.compiler.frontend.gguf.tensor import EXACT_TYPES, FLOAT_TYPES, GgufTensor
-from precast.compiler.graph.weights import replace_weight
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import Source
-from precast.quantize.graph import find_weights
 from precast.runtime.errors import ModelError
 
 
@@ -44,7 +41,6 @@ def read_gguf(source: Source, display: Progress, max_context: int | None) -> ir.
         raise ModelError(
             f"Cannot read {header.path}: {cause}. Download it again, or compile its checkpoint."
         ) from error
-    _keep_tables(model, tensors)
     if others := sorted({x.type.name for x in tensors.values()} - {x.name for x in (*FLOAT_TYPES, *EXACT_TYPES)}):
         display.note(
             f"No format of ours holds {', '.join(others)} exactly, so those weights are unpacked and follow --quant: "
@@ -68,10 +64,3 @@ def _slow_rope(decoder: Description, divisors: GgufTensor) -> Decoder:
         raise ModelError(f"{ROPE_DIVISORS} is not one positive number for each of rope's frequencies")
     frequencies = np.array(rope.frequencies) / values
     return decoder.with_attention(slowed, rope=replace(rope, frequencies=tuple(frequencies.tolist())))
-
-
-def _keep_tables(model: ir.Model, tensors: Tensors) -> None:
-    """Keep a quantized embedding as it is. A `Scheme` reaches only the weights of linear layers."""
-    for site in find_weights(model.graph):
-        if (tensor := tensors.get(site.name)) and tensor.type in EXACT_TYPES:
-            replace_weight(model.graph, site, tensor.as_weight())

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -42,6 +42,11 @@ class GgufTensor(FileTensor):
         """Return the tensors along its first axis."""
         step = self.nbytes // self.shape[0]
         return [replace(self, offset=self.offset + i * step, shape=self.shape[1:]) for i in range(self.shape[0])]
+
+    def column_part(self, index: int, parts: int) -> Self:
+        if self.shape[1] // parts % GGML_QUANT_SIZES[self.type][0]:
+            raise ModelError(f"A block of {self.type.name} holds the embeddings of several layers")
+        return super().column_part(index, parts)
 
     def by_input(self) -> "GgufTensor":
         """Return a float matrix as [inputs, outputs], like GPT-2's checkpoints. A `Scheme` needs no such change."""
@@ -92,7 +97,7 @@ class GgufTensor(FileTensor):
         return rows.reshape(len(rows), -1, GGML_QUANT_SIZES[self.type][1])
 
     def _rows(self) -> NDArray[np.uint8]:
-        content = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
+        content = self.read_bytes()
         if head := self.interleaved_head:
             content = content.reshape(self.shape[0] // head, head // 2, 2, -1).swapaxes(1, 2)
         return np.ascontiguousarray(content).reshape(math.prod(self.shape[:-1]), -1)

@@ -149,7 +149,9 @@ class _Vocabulary:
         kind = self._get("model")
         name = self._get("pre")
         if kind == "llama" and self._tokens:
-            return self._sentencepiece()
+            return self._sentencepiece(self._derived_merges())
+        if kind == "gemma4" and self._tokens:
+            return self._sentencepiece(self._merges())
         if kind != "gpt2" or not self._tokens:
             cause = f"a tokenizer of the kind '{kind}', which Precast does not read" if self._tokens else "no tokenizer"
         elif name in (None, "default"):
@@ -164,10 +166,13 @@ class _Vocabulary:
             + (": the one there has another vocabulary." if stranger else ".")
         )
 
-    def _byte_level(self, pre_tokenizer: PreTokenizer) -> dict[str, Any]:
-        merges = [merge.split(" ") for merge in self._list("merges", str)]
-        if not merges:
+    def _merges(self) -> list[list[str]]:
+        if not (merges := self._list("merges", str)):
             raise self._damaged("merges")
+        return [merge.split(" ") for merge in merges]
+
+    def _byte_level(self, pre_tokenizer: PreTokenizer) -> dict[str, Any]:
+        merges = self._merges()
         spelling = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
         steps: list[dict[str, Any]] = (
             [{"type": "Digits", "individual_digits": True}] if pre_tokenizer.individual_digits else []
@@ -185,19 +190,22 @@ class _Vocabulary:
             "decoder": {**spelling, "use_regex": True},
         }
 
-    def _sentencepiece(self) -> dict[str, Any]:
-        """Derive the merges, which a file omits: any two pieces that spell a third, the best-scored third first."""
+    def _derived_merges(self) -> list[list[str]]:
+        """Derive the merges that a file omits: any two pieces that spell a third, the best-scored third first."""
         scores = self._list("scores", float) or [0.0] * len(self._tokens)
         if len(scores) != len(self._tokens):
             raise self._damaged("scores")
-        typed = list(zip(self._tokens, self._types, strict=True))
+        typed = zip(self._tokens, self._types, strict=True)
         pieces = {text: scores[i] for i, (text, kind) in enumerate(typed) if kind == TokenType.NORMAL}
-        merges = [
+        return [
             [piece[:cut], piece[cut:]]
             for piece in sorted(pieces, key=lambda piece: -pieces[piece])
             for cut in range(1, len(piece))
             if piece[:cut] in pieces and piece[cut:] in pieces
         ]
+
+    def _sentencepiece(self, merges: list[list[str]]) -> dict[str, Any]:
+        typed = list(zip(self._tokens, self._types, strict=True))
         # Added tokens are found in the text before its spaces are marked.
         tokens = [text.replace(SPACE, " ") if kind == TokenType.USER_DEFINED else text for text, kind in typed]
         unknown = next((text for text, kind in typed if kind == TokenType.UNKNOWN), None)

@@ -1,3 +1,4 @@
+import json
 import shutil
 from fnmatch import fnmatch
 
@@ -94,3 +95,28 @@ def test_without_the_hub_the_cached_files_are_listed(tmp_path, monkeypatch):
         hub.list_files("owner/m", tmp_path)
     (tmp_path / "m.gguf").touch()
     assert hub.list_files("owner/m", tmp_path) == ["m.gguf"]
+
+
+OTHER_MODELS = {
+    "an image classifier": {"model_type": "vit", "architectures": ["ViTForImageClassification"]},
+    "a speech or audio model": {"model_type": "whisper", "vocab_size": 51865, "num_mel_bins": 80},
+    "a vision model": {"architecture": "resnet50", "pretrained_cfg": {}},
+    "part of a diffusion model": {"_class_name": "AutoencoderKL", "_diffusers_version": "0.30.0"},
+    "a diffusion pipeline": None,
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_MODELS)
+@pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin"])
+def test_a_model_that_is_no_language_model_is_told_so_before_any_weights(kind, weights, tmp_path, monkeypatch):
+    folder = tmp_path / "commit"
+    folder.mkdir()
+    (folder / ("config.json" if OTHER_MODELS[kind] else "model_index.json")).write_text(json.dumps(OTHER_MODELS[kind]))
+    (folder / weights).touch()
+    asked = []
+    monkeypatch.setattr(hub, "download", lambda name, revision, patterns, progress: asked.extend(patterns) or folder)
+    monkeypatch.setattr(hub, "list_files", lambda *_: [path.name for path in folder.iterdir()])
+    for model in ("owner/m", folder):
+        with pytest.raises(ModelError, match=f"^{model} is {kind}, not a language model[^\n]*$"):
+            export_model(model, tmp_path / "out")
+    assert weights not in asked

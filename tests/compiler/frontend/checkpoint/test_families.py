@@ -95,8 +95,14 @@ def test_a_family_needs_the_features_that_its_config_does_not_mention(family, tu
     assert divergence(families.reference(family)["logits"], staged_logits(model, tiny.TOKENS)[POSITIONS]).max() > 1e-3
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_moe", "qwen3_5_text", "lfm2"])
-def test_calibration_loses_less_and_auto_can_rank_every_weight(family, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "share"),
+    [
+        *((family, 0.9) for family in ("gpt2", "gemma3_text", "qwen3_moe", "qwen3_5_text", "lfm2")),
+        ("gemma4_text", 0.95),
+    ],
+)
+def test_calibration_loses_less_and_auto_can_rank_every_weight(family, share, tmp_path):
     source = find_source(families.write_checkpoint(tmp_path / "model", family), None, vet=print, progress=False)
     model, text = read_model(source), np.random.default_rng(0).integers(0, 256, (12, 128)).tolist()
     expected, losses = staged_logits(model.copy_graph(), tiny.TOKENS), []
@@ -104,7 +110,7 @@ def test_calibration_loses_less_and_auto_can_rank_every_weight(family, tmp_path)
         graph = model.copy_graph()
         with quantized(graph, formats := default_formats(graph, "int4"), QUIET, calibration):
             losses.append(divergence(expected, staged_logits(graph, tiny.TOKENS)).mean())
-    assert losses[1] < 0.9 * losses[0]
+    assert losses[1] < share * losses[0]
     ranked = {weight.name: loss for weight, loss in measure_weights(model, text[:1], QUIET).items()}
     assert set(ranked) == {weight.name for weight in formats} and min(ranked.values()) > 0
 

@@ -45,7 +45,7 @@ def as_type(kind):
     return convert
 
 
-@pytest.mark.parametrize("name", [*ARCHITECTURES, "mistral", "mixtral", "granite4", "mixed"])
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "mistral", "mixtral", "granite4", "gemma4-moe", "mixed"])
 def test_a_file_computes_what_transformers_does(name, tmp_path):
     path = rewrite(name, tmp_path / "long.gguf", LONG[name]) if name in LONG else FOLDER / f"{name}.gguf"
     assert divergence(EXPECTED[name], exported_logits(path, tmp_path / "out")).max() < 1e-8
