@@ -39,6 +39,7 @@ class Format:
     levels: tuple[int, int] = (0, 0)  # the lowest and highest code that a quantizer may choose
     scale_type: DataType | None = None  # None if the codes are the values
     has_zeros: bool = False
+    codebook: tuple[int, ...] = ()  # the only codes, if they are stored by index. No quantizer writes such a format
 
     @property
     def is_quantized(self) -> bool:
@@ -67,8 +68,17 @@ BFLOAT16 = Format("bfloat16", 16, DataType.BFLOAT16, Packing.PLAIN)
 INT8 = Format("int8", 8, DataType.INT8, Packing.BYTES, (-127, 127), DataType.FLOAT16)
 INT4 = Format("int4", 4, DataType.UINT4, Packing.NIBBLES, (0, 15), DataType.FLOAT16, has_zeros=True)
 FP8 = Format("fp8", 8, DataType.FLOAT8E4M3FN, Packing.BYTES, (-448, 448), DataType.FLOAT16)
+MXFP4 = Format(
+    "mxfp4",
+    4,
+    DataType.INT8,
+    Packing.NIBBLES,
+    scale_type=DataType.FLOAT8E8M0,
+    codebook=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),
+)
+"""Its codes are twice the 4-bit floats (E2M1), so that a CPU multiplies integers and ONNX Runtime can read them."""
 
-FORMATS = {format.name: format for format in (FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8)}
+FORMATS = {format.name: format for format in (FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, MXFP4)}
 """The formats that a plan can hold. Of two with one code type, the first is what an unlabelled graph means."""
 
 UNPACKED = Format("uint8", 8, DataType.UINT8, None, (0, 255), DataType.FLOAT, has_zeros=True)
@@ -88,10 +98,10 @@ def find_format(name: str) -> Format:
     return FORMATS[name]
 
 
-def format_of(code_type: DataType) -> Format:
-    """Return the format that codes of this ONNX type are in, where nothing names one."""
+def format_of(code_type: DataType, scale_type: DataType | None = None) -> Format:
+    """Return the format that codes, and any scales, of these ONNX types are in, where nothing names one."""
     for format in FORMATS.values():
-        if format.code_type == code_type:
+        if format.code_type == code_type and scale_type in (None, format.scale_type):
             return format
     raise QuantizeError(f"No weight format has codes of type {code_type.name}")
 

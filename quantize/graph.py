@@ -61,9 +61,14 @@ def casts_to_float32(node: ir.Node) -> bool:
 
 
 def matrix_uses(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value, bool]]:
-    """Yield each `MatMul` and `Gather`, the value that its matrix comes from, and whether that is [inputs, outputs]."""
+    """Yield each node that reads a matrix, the value that the matrix comes from, and whether that is [inputs, outputs].
+
+    Those are `MatMul`, `Gather`, and the `Reshape` that gives an `Einsum` a matrix for each head.
+    """
     for node in graph:
         operand = {"MatMul": 1, "Gather": 0}.get(node.op_type)
+        if node.op_type == "Reshape" and [user.op_type for user in node.outputs[0].consumers()] == ["Einsum"]:
+            operand = 0
         if operand is not None and (used := node.inputs[operand]) is not None:
             root, transposed = trace(used)
             yield node, root, transposed ^ (node.op_type == "MatMul")

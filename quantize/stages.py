@@ -154,7 +154,9 @@ class StageRunner:
                 continue
             proto = ir.serde.serialize_node(node)
             if node.op_type == "Attention":
+                scores = proto.output[3:]  # which sinks read
                 del proto.input[PAST[0] :], proto.output[1:]
+                proto.output.extend(["", "", *scores] if scores else [])
             nodes.append(proto)
         return nodes
 

@@ -56,6 +56,7 @@ class Cache(Operand):
     heads: int
     head_dim: int
     dtype: str = "float16"  # or int8, with a scale for each token's key and value in each head
+    latent: bool = False  # each key is also the value, and is stored once
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,15 @@ class Linear(Op):
 
 
 @dataclass(frozen=True)
+class HeadLinear(Op):
+    """Multiply each head of the input by a matrix of its own."""
+
+    input: Rows
+    matrix: MatrixOperand  # [heads * outputs, inputs], where each head has whole panels
+    heads: int
+
+
+@dataclass(frozen=True)
 class Map(Op):
     """Evaluate an element-wise expression that no matmul took as its epilogue."""
 
@@ -197,6 +207,7 @@ class Attend(Op):
     window: int | None = None  # how many earlier keys a token sees
     query_rotary: Rotary | None = None
     key_rotary: Rotary | None = None
+    sinks: Array | None = None  # for each head, a score that joins the softmax but has no value
     paging: tuple[Indices, ...] = (POSITIONS, TABLE_STARTS, PAGE_TABLES)
 
     @property

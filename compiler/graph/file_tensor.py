@@ -34,6 +34,11 @@ class FileTensor:
     def nbytes(self) -> int:
         return math.ceil(math.prod(self.shape) * self.dtype.bitwidth / 8)
 
+    def unstack(self) -> list[Self]:
+        """Return the tensors along its first axis."""
+        step = self.nbytes // self.shape[0]
+        return [replace(self, offset=self.offset + i * step, shape=self.shape[1:]) for i in range(self.shape[0])]
+
     def read(self) -> np.ndarray[Any, Any]:
         """Return the tensor's values, with types narrower than a byte unpacked."""
         raw = self.read_bytes()

@@ -41,7 +41,7 @@ def integer_weight(
     if not _has_whole_groups(g_idx):
         return unpacked
     middle = np.uint8(1 << bits - 1)
-    wide_enough = (format for format in FORMATS.values() if format.is_integer and format.bits >= bits)
+    wide_enough = (x for x in FORMATS.values() if x.is_integer and x.bits >= bits and not x.codebook)
     for format in sorted(wide_enough, key=lambda format: format.bits):
         if format.has_zeros:
             return replace(unpacked, format=format)
@@ -104,6 +104,8 @@ def read_dequantize_linear(node: ir.Node, transposed: bool) -> Weight | None:
 
 def convert(name: str, foreign: Weight, *, scale_each_output: bool) -> Conversion:
     """Regroup a quantized weight for the kernels. A table's rows are gathered, so it cannot `scale_each_output`."""
+    if foreign.format.codebook:  # its groups and scales are already the kernels'
+        return Conversion(name, foreign)
     read_scales = foreign.scales
     read_zeros = foreign.zeros
     assert read_scales is not None

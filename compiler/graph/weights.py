@@ -42,7 +42,7 @@ def write_weight(
         tensor = part_tensor(own_name, dtype, shape[::-1] if transposed else shape, read, transposed=transposed)
         value = ir.val(own_name, dtype, tensor.shape.numpy(), const_value=tensor)
         graph.register_initializer(value)
-        if dtype in FLOAT_TYPES and dtype != ir.DataType.FLOAT:
+        if (dtype in FLOAT_TYPES or role == "scales") and dtype != ir.DataType.FLOAT:
             value = op("wide_scales" if role == "scales" else "float", "Cast", [value], to=ir.DataType.FLOAT)
         operands.append(value)
     result = operands[0]
@@ -121,7 +121,7 @@ def find_initializers(root: ir.Value, transposed: bool) -> WeightInitializers | 
     # An edit may have changed the types under a label, so the label only says which format to try first.
     types = [tensor_of(value).dtype for value in values]
     for format in sorted(FORMATS.values(), key=lambda format: format.name != label):
-        if format.is_quantized and types == _part_types(format):
+        if format.is_quantized and types == _part_types(format) and (format.name == label or not format.codebook):
             return WeightInitializers(format, values, transposed)
     return None
 

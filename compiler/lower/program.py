@@ -6,7 +6,7 @@ from itertools import groupby
 import onnx_ir as ir
 
 from precast.compiler.graph.fold import is_constant
-from precast.compiler.lower import angles, fuse, sigmoid_routing
+from precast.compiler.lower import angles, fuse, head_matmul, sigmoid_routing, sinks
 from precast.compiler.lower.by_expert import split_origin
 from precast.compiler.lower.constants import Origin
 from precast.compiler.lower.context import Context, Node
@@ -89,14 +89,14 @@ def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16", d
 
 def _lower_nodes(graph: ir.Graph, max_context: int, kv_dtype: str) -> Context:
     context = Context(max_context, kv_dtype)
-    routers = sigmoid_routing.find_rules(graph)
+    matched = sigmoid_routing.find_rules(graph) | sinks.find_rules(graph) | head_matmul.find_rules(graph)
     for onnx_node in graph:
         if not is_constant(onnx_node.outputs[0]):
             node = Node(onnx_node, context)
             rule = (angles.find_rule(node) or RULES.get(onnx_node.op_type)) if onnx_node.domain == "" else None
             if is_recurrent(onnx_node):
                 rule = FUNCTION_RULES[onnx_node.op_type]
-            if (rule := routers.get(onnx_node, rule)) is None:
+            if (rule := matched.get(onnx_node, rule)) is None:
                 raise node.refuse("there is no rule for that operator")
             rule(node)
             node.require_attributes_read()

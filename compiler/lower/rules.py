@@ -98,11 +98,14 @@ def _attention(node: Node) -> None:
     node.require(same_size, "its queries, keys and values should have one head size")
     node.attribute("softmax_precision")  # always float32
     window = node.attribute("left_window_size", -1)
-    own = ops.Cache(f"cache{len(node.context.ops)}", kv_heads, head_dim, node.context.kv_dtype)
-    cache = node.context.caches.setdefault(node.input(4), own)
-    keys, values = (key, value) if cache is own else (None, None)
     scale = node.attribute("scale", head_dim**-0.5)
     softcap = node.attribute("softcap", 0.0) or None
+    # Only plain attention that has its cache to itself can store a key that is also the value once.
+    is_plain = window < 0 and not softcap and len(node.onnx.outputs) < 4
+    latent = key == value and kv_heads == 1 and is_plain and all(len(x.uses()) == 1 for x in node.onnx.inputs[4:6] if x)
+    own = ops.Cache(f"cache{len(node.context.ops)}", kv_heads, head_dim, node.context.kv_dtype, latent)
+    cache = node.context.caches.setdefault(node.input(4), own)
+    keys, values = (key, value) if cache is own else (None, None)
     node.emit(
         [query.width],
         lambda outputs: ops.Attend(

@@ -44,7 +44,7 @@ WEIGHTS_ELSEWHERE = "weights"  # where graph.onnx says that its weights are: a f
 
 def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
     """Return where each of a program's constants goes in the weights file."""
-    shares = {x: 1.0 for op in program.calls if isinstance(op, ops.Linear) for x in ops.operands(op)}
+    shares = {x: 1.0 for op in program.calls if isinstance(op, ops.Linear | ops.HeadLinear) for x in ops.operands(op)}
     shares |= {
         x: op.top_k / op.routing.width for op in program.calls if isinstance(op, ops.MoE) for x in ops.matrices(op)
     }

@@ -30,7 +30,7 @@ class Panel:
         return load(self.tensors[0], self.number, group, number, column, lanes=self.lanes)
 
     def codes(self, group: Expr, quad: int, column: Expr) -> Expr:
-        """Load the codes of a group's inputs `4 * quad` to `4 * quad + 3`, a byte each."""
+        """Load the codes of a group's inputs `4 * quad` to `4 * quad + 3`, or their indices, a byte each."""
         if self.matrix.format.packing is Packing.BYTES:
             return self.word(group, quad, column)
         word = self.word(group, quad // 2, column)
@@ -38,7 +38,10 @@ class Panel:
 
     def scales(self, group: Expr, column: Expr) -> Expr:
         """Load a group's scales as float32."""
-        return cast("float32", load(self.tensors[1], self.number, group, column, lanes=self.lanes))
+        stored = load(self.tensors[1], self.number, group, column, lanes=self.lanes)
+        if self.matrix.format.scale_type == DataType.FLOAT8E8M0:  # its least value, 2**-127, is flushed to zero
+            return bitcast("float32", cast("int32", stored) << self._ints(23))
+        return cast("float32", stored)
 
     def zeros(self, group: Expr, column: Expr) -> Expr:
         """Load a group's zero points, for a format that has them."""
@@ -47,6 +50,19 @@ class Panel:
 
     def _ints(self, value: Expr) -> Expr:
         return splat(value, self.lanes, "int32")
+
+
+def codebook_value(codebook: tuple[int, ...], index: Expr) -> Expr:
+    """Return the code that the low four bits of an int32 stand for. The top one of those bits is a sign."""
+    lanes = lanes_of(index)
+
+    def ints(value: int) -> Expr:
+        return splat(value, lanes, "int32")
+
+    assert codebook[8:] == tuple(-code for code in codebook[:8]) and max(codebook) < 16
+    magnitudes = (sum(code << 4 * i for i, code in enumerate(codebook[:8])) + 2**31) % 2**32 - 2**31
+    magnitude = (ints(magnitudes) >> ((index & ints(7)) << ints(2))) & ints(15)
+    return magnitude * (ints(1) - ((index >> ints(2)) & ints(2)))
 
 
 def e4m3_value(word: Expr, byte: Expr) -> Expr:

@@ -72,14 +72,14 @@ def _store_kv(op: ops.Attend, keys: ops.Rows, values: ops.Rows, args: Arguments)
             read_head(args[rows], token, head, head_dim, rotary, args, lambda i, x: store(features, i, value=x))
             start = pages.start(page, head, kind)
             if op.cache.dtype == "int8":
-                scale = _quantize_head(features, head_dim)
+                scale = quantize_head(features, head_dim)
                 store(pages.flat, start + scale_offset(op.cache, slot), value=bitcast("int8", scale))
             with loop(head_dim) as feature:
                 offset = cached_offset(op.cache, kind, slot, feature)
                 store(pages.flat, start + offset, value=cast(op.cache.dtype, load(features, feature)))
 
 
-def _quantize_head(features: Buffer, count: int) -> Expr:
+def quantize_head(features: Buffer, count: int) -> Expr:
     """Quantize `features` in place to whole numbers from -127 to 127, and return their scale."""
     absmax = Variable(splat(0, 1, "int32"))
     with loop(count) as feature:
@@ -247,6 +247,12 @@ class _Attention:
     def _write(self, merged: Buffer, row: Expr, token: Expr, group: Expr) -> None:
         """Divide a token's weighted values by the sum of its weights, and store the output."""
         head_dim = self.op.cache.head_dim
-        with loop(self.heads) as head, loop(head_dim) as feature:
-            value = load(merged, row, head, feature) / load(merged, row, head, self.padded_dim + 1)
-            store(self.args[self.op.outputs[0]], token, (group * self.heads + head) * head_dim + feature, value=value)
+        with loop(self.heads) as head:
+            number = group * self.heads + head
+            total = let(load(merged, row, head, self.padded_dim + 1))
+            if self.op.sinks:
+                sink = load(self.args[self.op.sinks], number)
+                total = let(total + exp(sink - load(merged, row, head, self.padded_dim)))
+            with loop(head_dim) as feature:
+                value = load(merged, row, head, feature) / total
+                store(self.args[self.op.outputs[0]], token, number * head_dim + feature, value=value)

@@ -33,8 +33,8 @@ from precast.targets.codegen.tir import (
     store,
     when,
 )
-from precast.targets.cpu.isa import UNSIGNED_OFFSET, Dot, InstructionSet
-from precast.targets.cpu.quantized_activations import MINUS_SUM, QUADS, SCALE, START, QuantizedActivations
+from precast.targets.cpu.isa import CODEBOOK_OFFSET, UNSIGNED_OFFSET, Dot, InstructionSet
+from precast.targets.cpu.quantized_activations import HALF_STARTS, MINUS_SUM, QUADS, SCALE, START, QuantizedActivations
 from precast.targets.cpu.split import MAX_STRIPS, STRIP, Part
 from precast.targets.cpu.vector import CACHE_LINE, fma, pinned, prefetch
 from precast.targets.layout.panels import PANEL, WORDS_PER_GROUP, packing_of
@@ -53,7 +53,7 @@ class _WeightVector:
     scales: Expr
     zeros: Expr | None
     column: Expr  # in the products
-    offset: bool = False  # whether each code is its weight plus `UNSIGNED_OFFSET`
+    offset: int = 0  # what each code is more than its weight: `UNSIGNED_OFFSET` or `CODEBOOK_OFFSET`
 
     def computed(self) -> "_WeightVector":
         """Return the same vector, computed here rather than at each use."""
@@ -67,7 +67,7 @@ class _WeightVector:
         lanes = lanes_of(self.zeros)
         rise = splat(UNSIGNED_OFFSET, lanes, "int32") - cast("int32", self.zeros)
         each_byte = let(rise * splat(0x01010101, lanes, "int32"))
-        return replace(self, codes=[word + each_byte for word in self.codes], zeros=None, offset=True)
+        return replace(self, codes=[word + each_byte for word in self.codes], zeros=None, offset=UNSIGNED_OFFSET)
 
 
 def multiply(
@@ -188,9 +188,12 @@ def _unpack(panel: Panel, group: Expr, column: Expr, product_column: Expr, dot: 
     scales = panel.scales(group, column)
     if panel.matrix.format.has_zeros:
         return _WeightVector(codes, scales, panel.zeros(group, column), product_column)
+    if codebook := panel.matrix.format.codebook:
+        codes = [dot.look_up(codebook, word) for word in codes]
+        return _WeightVector(codes, scales, None, product_column, dot.codebook_offset)
     if dot.unsigned:
         codes = [word ^ splat(0x80808080 - 2**32, panel.lanes, "int32") for word in codes]
-    return _WeightVector(codes, scales, None, product_column, offset=dot.unsigned)
+    return _WeightVector(codes, scales, None, product_column, offset=UNSIGNED_OFFSET if dot.unsigned else 0)
 
 
 def _spill(vector: _WeightVector, products: Buffer, row: Expr, column: int) -> _WeightVector:
@@ -224,7 +227,12 @@ def _add_group(
     def read(token: Expr, word: int, dtype: str) -> Expr:
         return let(splat(bitcast(dtype, activations.read(part.first_token + token, group, word)), lanes))
 
-    sums = [[read(token, START, "int32") if vectors[0].offset else dot.start(lanes)] * len(vectors) for token in tokens]
+    def start(token: Expr) -> Expr:
+        if vectors[0].offset == CODEBOOK_OFFSET:
+            return let(bitcast("int16", read(token, HALF_STARTS, "int32")))
+        return read(token, START, "int32") if vectors[0].offset else dot.start(lanes)
+
+    sums = [[start(token)] * len(vectors) for token in tokens]
     for quad in range(QUADS):
         before_quad(quad)
         codes = [let(vector.codes[quad]) for vector in vectors]

@@ -1,5 +1,6 @@
 """What the kernels need to know of an instruction set: its vectors, its tiles and its byte dot product."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,9 +9,11 @@ from tvm import tirx
 from precast.quantize.formats import Packing
 from precast.runtime.system.hardware import Needs
 from precast.targets.catalog import NEEDS
+from precast.targets.codegen.loads import codebook_value
 from precast.targets.codegen.tir import Expr, bitcast, cast, lanes_of, let, splat
 
 UNSIGNED_OFFSET = 128
+CODEBOOK_OFFSET = 12  # the least that leaves no code of a codebook negative
 
 
 class Dot(Protocol):
@@ -19,6 +22,13 @@ class Dot(Protocol):
     @property
     def unsigned(self) -> bool:
         """Whether `add` reads weights as unsigned, so that signed ones need `UNSIGNED_OFFSET` added."""
+
+    @property
+    def codebook_offset(self) -> int:
+        """What must be added to a codebook's codes for `add` to read them."""
+
+    def look_up(self, codebook: tuple[int, ...], indices: Expr) -> Expr:
+        """Replace each byte of `indices` with its code plus `codebook_offset`."""
 
     def start(self, lanes: int) -> Expr:
         """Return an empty sum."""
@@ -36,6 +46,21 @@ class PortableDot:
 
     unsigned: bool = False
 
+    @property
+    def codebook_offset(self) -> int:
+        return UNSIGNED_OFFSET if self.unsigned else 0
+
+    def look_up(self, codebook: tuple[int, ...], indices: Expr) -> Expr:
+        def ints(value: int) -> Expr:
+            return splat(value, lanes_of(indices), "int32")
+
+        indices = let(indices)
+        word = ints(0)
+        for shift in (0, 8, 16, 24):
+            code = codebook_value(codebook, indices >> ints(shift)) + ints(self.codebook_offset)
+            word |= (code & ints(255)) << ints(shift)
+        return word
+
     def start(self, lanes: int) -> Expr:
         return splat(0, lanes, "int32")
 
@@ -51,8 +76,18 @@ class PortableDot:
         return total
 
 
+class X86Dot(PortableDot):
+    """What the dot products of x86 share: `vpshufb` looks bytes up in a table of 16."""
+
+    def look_up(self, codebook: tuple[int, ...], indices: Expr) -> Expr:
+        size = 4 * lanes_of(indices)
+        table = _byte_table([code + self.codebook_offset for code in codebook] * (size // 16))
+        intrinsic = {32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[size]
+        return bitcast("int32", _x86(f"int8x{size}", intrinsic, table, bitcast("int8", indices)))
+
+
 @dataclass(frozen=True)
-class VnniDot(PortableDot):
+class VnniDot(X86Dot):
     """A dot product in one `vpdpbusd` instruction."""
 
     unsigned: bool = True
@@ -61,7 +96,7 @@ class VnniDot(PortableDot):
         return _x86("int32x16", "avx512.vpdpbusd.512", total, bitcast("int8", weights), bitcast("int8", inputs))
 
 
-class X86ByteDot(PortableDot):
+class X86ByteDot(X86Dot):
     """A dot product of 8-bit codes by `vpmaddubsw`.
 
     It saturates on unsigned weights, so each weight's sign moves to its input: 2 * 128 * 127 fits an int16.
@@ -80,8 +115,12 @@ class X86ByteDot(PortableDot):
         return total + _add_pairs(_multiply_pairs(magnitudes, signed))
 
 
-class X86NibbleDot(PortableDot):
+class X86NibbleDot(X86Dot):
     """A dot product of 4-bit codes. Half a group's products fit an int16 (16 * 15 * 127), so it widens only once."""
+
+    @property
+    def codebook_offset(self) -> int:
+        return CODEBOOK_OFFSET  # the sums start from minus its share, and so end within 16 * 12 * 127
 
     def start(self, lanes: int) -> Expr:
         return splat(0, 2 * lanes, "int16")
@@ -96,9 +135,17 @@ class X86NibbleDot(PortableDot):
 class ArmDot(PortableDot):
     """A dot product in one `sdot` instruction."""
 
+    def look_up(self, codebook: tuple[int, ...], indices: Expr) -> Expr:
+        operands = _byte_table(codebook), bitcast("int8", indices)
+        return bitcast("int32", tirx.call_llvm_pure_intrin("int8x16", "llvm.aarch64.neon.tbl1", *operands))
+
     def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
         operands = bitcast("int8", weights), bitcast("int8", inputs)
         return tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.sdot", total, *operands)
+
+
+def _byte_table(values: Sequence[int]) -> Expr:
+    return tirx.Shuffle([tirx.const((value + 128) % 256 - 128, "int8") for value in values], list(range(len(values))))
 
 
 def _x86(dtype: str, intrinsic: str, *arguments: Expr) -> Expr:

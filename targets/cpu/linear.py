@@ -54,7 +54,10 @@ class PreparedInput:
         any_integer = any(matrix.format.is_integer for matrix in matrices)
         any_float = not all(matrix.format.is_integer for matrix in matrices)
         self.whole_panels = any_float  # a float matmul cannot take a lone strip
-        self._quantized = QuantizedActivations(count, max_count, self._width) if any_integer else None
+        half_starts = any(matrix.format.codebook for matrix in matrices)
+        self._quantized = (
+            QuantizedActivations(count, max_count, self._width, half_starts=half_starts) if any_integer else None
+        )
         padded = count_groups(self._width) * GROUP
         self._floats = allocate((max_count, padded), "float32", "global") if any_float else None
         self._fill(rows, norm, args, source)

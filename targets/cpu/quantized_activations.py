@@ -1,6 +1,6 @@
 """A matmul's input, quantized to int8 with a scale for each group of 32 inputs.
 
-    words   [group, token, RECORD] int32: the group's codes, four to a word, and then SCALE, MINUS_SUM and START
+    words   [group, token, record] int32: the group's codes, four to a word, and then SCALE, MINUS_SUM and START
 
 Groups come first because they are the matmul's outer loop: all that it needs for one group of weights lies together.
 """
@@ -23,29 +23,30 @@ from precast.targets.codegen.tir import (
     splat,
     store,
 )
-from precast.targets.cpu.isa import UNSIGNED_OFFSET
+from precast.targets.cpu.isa import CODEBOOK_OFFSET, UNSIGNED_OFFSET
 from precast.targets.cpu.vector import nearest_integer, reduce_lanes
 
 QUADS = GROUP // 4  # words of codes
 SCALE = QUADS  # a float32
 MINUS_SUM = QUADS + 1  # minus the sum of the codes, as a float32, which multiplies the weights' zero points
 START = QUADS + 2  # the integer that a sum starts from, to cancel an `UNSIGNED_OFFSET` in the weights
-RECORD = QUADS + 3  # words in all
+HALF_STARTS = QUADS + 3  # only for a codebook: two int16 sums' starts, which cancel a `CODEBOOK_OFFSET`
 
 
 class QuantizedActivations:
     """The buffer of quantized activations for `count` rows."""
 
-    def __init__(self, count: Expr, max_count: int, inputs: int) -> None:
+    def __init__(self, count: Expr, max_count: int, inputs: int, *, half_starts: bool) -> None:
         self._count = count
-        self._words = allocate((count_groups(inputs) * max_count * RECORD,), "int32", "global")
+        self._record = HALF_STARTS + half_starts  # words in all
+        self._words = allocate((count_groups(inputs) * max_count * self._record,), "int32", "global")
 
     def read(self, token: Expr, group: Expr, word: int) -> Expr:
         """Return one word of a record: four codes, or the bits of one of the fields after them."""
         return load(self._words, self._offset(token, group) + word)
 
     def _offset(self, token: Expr, group: Expr) -> Expr:
-        return (group * self._count + token) * RECORD
+        return (group * self._count + token) * self._record
 
     def write(self, token: Expr, group: Expr, vectors: Sequence[Expr]) -> None:
         """Quantize and store one group, given as float vectors."""
@@ -66,3 +67,10 @@ class QuantizedActivations:
         minus_sum = let(-reduce_lanes(tirx.Add, total))
         store(self._words, offset + MINUS_SUM, value=bitcast("int32", cast("float32", minus_sum)))
         store(self._words, offset + START, value=minus_sum * UNSIGNED_OFFSET)
+        if self._record > HALF_STARTS:
+            # The low half of an int32 lane sums the first two products of each word, and the high half the others.
+            total = let(total)
+            first_two = tirx.Shuffle([total], [lane for lane in range(lanes) if lane % 4 < 2])
+            low = let(-reduce_lanes(tirx.Add, first_two))
+            halves = (low * CODEBOOK_OFFSET & 0xFFFF) | (minus_sum - low) * CODEBOOK_OFFSET << 16
+            store(self._words, offset + HALF_STARTS, value=halves)

@@ -18,7 +18,9 @@ from precast.targets.codegen.tir import Arguments, build_kernel
 from precast.targets.cpu import moe, rowwise
 from precast.targets.cpu.attention import attend
 from precast.targets.cpu.convolution import convolve
+from precast.targets.cpu.head_linear import head_linear
 from precast.targets.cpu.isa import InstructionSet
+from precast.targets.cpu.latent_attention import attend_latent
 from precast.targets.cpu.linear import linear
 from precast.targets.cpu.sample import SAMPLE_ENTRY, sample_kernel
 from precast.targets.cpu.scan import scan
@@ -58,6 +60,10 @@ class CpuTarget:
             match op:
                 case ops.Linear():
                     linear(op, args, self.isa, max_tokens)
+                case ops.HeadLinear():
+                    head_linear(op, args, self.isa, max_tokens)
+                case ops.Attend() if op.cache.latent:
+                    attend_latent(op, args, self.isa)
                 case ops.Attend():
                     attend(op, args, self.isa)
                 case ops.Route():

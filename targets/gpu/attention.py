@@ -79,7 +79,8 @@ def _store_kv(op: ops.Attend, keys: ops.Rows, values: ops.Rows, args: Arguments,
         position = let(index(load(args[ops.POSITIONS], token)))
         page = page_number(args, token, position // PAGE_SIZE)
         slot = position % PAGE_SIZE
-        for kind, rows, rotary in ((KEYS, keys, op.key_rotary), (VALUES, values, None)):
+        stored = [(KEYS, keys, op.key_rotary), (VALUES, values, None)]
+        for kind, rows, rotary in stored[:1] if op.cache.latent else stored:
             scale = None
             if op.cache.dtype == "int8":
                 largest = Variable(splat(0, 1, "int32"))
@@ -214,7 +215,7 @@ class _Block:
         first = index(0) if op.window is None else tirx.max(self.position - op.window, index(0)) // PAGE_SIZE
         for number in range(self.shared.pages):
             page = page_number(self.args, self.token, tirx.max(first, tirx.min(origin // PAGE_SIZE + number, last)))
-            with self.thread.strided(2 * size // lanes) as i:
+            with self.thread.strided(int(self.shared.kv.shape[1]) * size // lanes) as i:
                 kind = i // (size // lanes)
                 offset = i % (size // lanes) * lanes
                 cached = load(self.args[op.cache], page, key_head, kind, offset, lanes=lanes)
@@ -287,6 +288,7 @@ class _Block:
                 total.set(cached * load(self.shared.scores, row, start + i, head) + total.get())
 
     def _cached(self, kind: int, key: Expr, feature: Expr) -> Expr:
+        kind = KEYS if self.op.cache.latent else kind
         offset = cached_offset(self.op.cache, kind, key % PAGE_SIZE, feature)
         return let(cast("float32", load(self.shared.kv, key // PAGE_SIZE, kind, offset)))
 
@@ -294,6 +296,7 @@ class _Block:
         """Return the scale of a key or value in the tile, which is 1 unless the cache is quantized."""
         if self.op.cache.dtype != "int8":
             return splat(1.0, 1)
+        kind = KEYS if self.op.cache.latent else kind
         offset = scale_offset(self.op.cache, key % PAGE_SIZE)
         bits = splat(0, 1, "int32")
         for byte in range(4):
@@ -317,4 +320,6 @@ def _merge_splits(op: ops.Attend, args: Arguments, vendor: Vendor, splits: Expr)
             weight = let(tirx.exp(load(partials, slot, head, head_dim + MAX) - max_score.get()))
             weighted.set(weight * load(partials, slot, head, i) + weighted.get())
             total.set(weight * load(partials, slot, head, head_dim + SUM) + total.get())
+        if op.sinks:
+            total.set(total.get() + tirx.exp(load(args[op.sinks], head) - max_score.get()))
         store(args[op.outputs[0]], token, head * head_dim + i, value=weighted.get() / total.get())

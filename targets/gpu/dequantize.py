@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from precast.quantize.formats import GROUP, Packing
-from precast.targets.codegen.loads import Panel, e4m3_value
+from precast.targets.codegen.loads import Panel, codebook_value, e4m3_value
 from precast.targets.codegen.tir import Expr, bitcast, index, let, splat
 from precast.targets.layout.panels import WORDS_PER_GROUP, packing_of
 
@@ -37,6 +37,13 @@ def load_group(panel: Panel, group: Expr, column: Expr) -> Group:
     if packing is Packing.BYTES:
         sign_bits = splat(0x80808080 - 2**32, 1, "int32")
         return Group(lambda i: _field(words[i // 4] ^ sign_bits, 8 * (i % 4), 8, splat(128.0, 1)), scale)
+    if format.codebook:
+        # Adding a small integer to the bits of 1.5 * 2**23 adds it to the value.
+        def code(i: int) -> Expr:
+            integer = codebook_value(format.codebook, let(words[i // 8] >> 8 * (i % 4) + i % 8 // 4 * 4))
+            return bitcast("float32", integer + 0x4B400000) - splat(1.5 * 2**23, 1)
+
+        return Group(code, scale)
     zero = let(panel.zeros(group, column))
     return Group(lambda i: _field(words[i // 8], 8 * (i % 4) + i % 8 // 4 * 4, 4, zero), scale)
 

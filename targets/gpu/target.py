@@ -18,7 +18,7 @@ from precast.targets import ops
 from precast.targets.catalog import NEEDS
 from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
 from precast.targets.codegen.tir import Arguments, build_kernel, when
-from precast.targets.gpu import attention, gemm, gemv, moe, recurrent, rowwise
+from precast.targets.gpu import attention, gemm, gemv, head_linear, moe, recurrent, rowwise
 from precast.targets.gpu.device import Vendor
 from precast.targets.gpu.scratch import pass_in_scratch
 from precast.targets.interface import Dump, Layout
@@ -48,6 +48,8 @@ class GpuTarget(ABC):
     def scratch(self, op: ops.Op, max_tokens: int) -> list[TensorType]:
         if isinstance(op, ops.Attend):
             return attention.scratch(op, max_tokens)
+        if isinstance(op, ops.HeadLinear):
+            return head_linear.scratch(op, max_tokens)
         if isinstance(op, ops.MoE):
             return moe.scratch(op, max_tokens)
         return gemm.ScaledActivations.types(max_tokens, op.input.width) if isinstance(op, ops.Linear) else []
@@ -100,6 +102,7 @@ _KERNELS: dict[type, Any] = {
     ops.Normalize: rowwise.normalize,
     ops.Rotate: rowwise.rotate,
     ops.Sinusoid: rowwise.sinusoid,
+    ops.HeadLinear: head_linear.head_linear,
     ops.Route: moe.route,
     ops.MoE: moe.moe,
     ops.Convolve: recurrent.convolve,

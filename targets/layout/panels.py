@@ -9,10 +9,10 @@ in one order whatever the vector width. Dot-product instructions take four bytes
 
 A quantized format adds its scales, and its zero points if it has them:
 
-             scales [panels, groups, 32] float16
+             scales [panels, groups, 32] float16, or the bits of E8M0
              zeros  [panels, groups / 2, 32] uint8  an even group in the low nibble, the next in the high
 
-Short panels and groups are filled with zeros.
+A format with a codebook has each code's index in its nibbles. Short panels and groups are filled with zeros.
 """
 
 from typing import Any
@@ -23,6 +23,7 @@ from onnx_ir import DataType
 
 from precast.quantize.formats import GROUP, Format, Packing, count_groups
 from precast.quantize.weight import Weight
+from precast.runtime.errors import ModelError
 from precast.runtime.plan.manifest import PAGE_SIZE, TensorType
 from precast.targets.layout.tiling import ceil_div, round_up
 from precast.targets.ops import Cache, MatrixOperand
@@ -39,6 +40,7 @@ DECODED = {
     (Packing.BYTES, DataType.INT8, DataType.FLOAT16, False),
     (Packing.BYTES, DataType.FLOAT8E4M3FN, DataType.FLOAT16, False),
     (Packing.NIBBLES, DataType.UINT4, DataType.FLOAT16, True),
+    (Packing.NIBBLES, DataType.INT8, DataType.FLOAT8E8M0, False),
 }
 """Each packing, code type, scale type and presence of zero points that the kernels' loads decode."""
 
@@ -82,7 +84,7 @@ class PanelLayout:
             dtype = "uint16" if format.code_type == DataType.BFLOAT16 else format.code_dtype.name
             return [TensorType((panels, matrix.inputs, PANEL), dtype)]
         codes = TensorType((panels, groups, WORDS_PER_GROUP[packing], PANEL), "int32")
-        scales = TensorType((panels, groups, PANEL), "float16")
+        scales = TensorType((panels, groups, PANEL), "uint8" if format.scale_type == DataType.FLOAT8E8M0 else "float16")
         zeros = TensorType((panels, ceil_div(groups, 2), PANEL), "uint8")
         return [codes, scales, zeros] if format.has_zeros else [codes, scales]
 
@@ -90,6 +92,8 @@ class PanelLayout:
         assert weight.format == matrix.format
         packing = packing_of(matrix.format)
         by_output = weight.arrays()
+        if matrix.format.codebook:
+            by_output[0] = _to_indices(by_output[0], matrix.format)
         if packing is not Packing.PLAIN:
             by_output[0] = _pad(by_output[0], 1, GROUP)
         if packing is Packing.NIBBLES:
@@ -104,9 +108,13 @@ class PanelLayout:
     def unpack(self, matrix: MatrixOperand, tensors: list[NDArray[Any]]) -> Weight:
         format = matrix.format
         codes, *by_group = (_from_panels(tensor)[: matrix.outputs] for tensor in tensors)
-        codes = codes.view(format.code_dtype)
         if packing_of(format) is Packing.NIBBLES:
-            codes = _split_nibbles(codes, run=4)
+            codes = _split_nibbles(codes.view(np.uint8), run=4)
+        if format.codebook:
+            codes = _translate(codes, np.resize(np.array(format.codebook, np.int8), 256))
+        codes = codes.view(format.code_dtype)
+        if format.scale_type:
+            by_group[0] = by_group[0].view(format.scale_type.numpy())
         if format.has_zeros:
             by_group[1] = _split_nibbles(by_group[1], run=1)[:, : count_groups(matrix.inputs)]
         return Weight.of(format, codes[:, : matrix.inputs], *by_group)
@@ -115,10 +123,29 @@ class PanelLayout:
         """Return a page's type: [head, keys or values, ...].
 
         Keys are [feature, slot] and values [slot, feature]. In an int8 cache, each is followed by the bytes of a
-        float32 scale for each slot.
+        float32 scale for each slot. A latent cache has only keys.
         """
         size = PAGE_SIZE * (round_up(cache.head_dim, WIDEST_VECTOR) + (4 if cache.dtype == "int8" else 0))
-        return TensorType((cache.heads, 2, size), cache.dtype)
+        return TensorType((cache.heads, 1 if cache.latent else 2, size), cache.dtype)
+
+
+def _to_indices(codes: NDArray[np.int8], format: Format) -> NDArray[np.uint8]:
+    """Return each code's first place in the format's codebook."""
+    table = np.full(256, len(format.codebook), np.uint8)
+    for code in set(format.codebook):
+        table[code] = format.codebook.index(code)
+    indices = _translate(codes, table)
+    if indices.max() == len(format.codebook):
+        raise ModelError(
+            f"A weight that is labelled {format.name} has codes besides {sorted(set(format.codebook))}. "
+            "Undo the edit, or remove its DequantizeLinear's precast.format metadata."
+        )
+    return indices
+
+
+def _translate(octets: NDArray[Any], table: NDArray[Any]) -> NDArray[np.uint8]:
+    """Look each byte up in a table of 256, several times faster than NumPy's indexing."""
+    return np.frombuffer(octets.tobytes().translate(table.tobytes()), np.uint8).reshape(octets.shape)
 
 
 def _pad(array: NDArray[Any], axis: int, multiple: int) -> NDArray[Any]:

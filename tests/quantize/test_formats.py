@@ -54,8 +54,8 @@ def test_only_the_definition_and_the_options_name_a_format():
     assert {name: x for name, x in found.items() if x and not name.startswith(MAY_NAME_FORMATS)} == {}
 
 
-def test_the_options_offer_every_quantized_format():
-    assert set(QUANTS) == {*QUANTIZED, "none", "auto"}
+def test_the_options_offer_every_format_that_a_quantizer_writes():
+    assert set(QUANTS) == {*QUANTIZED, "none", "auto"} - {"mxfp4"}
 
 
 def test_an_unknown_name_or_code_type_is_refused():

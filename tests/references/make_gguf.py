@@ -20,6 +20,7 @@ import sentencepiece
 import tokenizers
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 import tiny
@@ -136,6 +137,21 @@ MODELS = {
         {**GRANITE_4, "layer_types": ["attention"], "position_embedding_type": "rope"}
         | {"num_local_experts": 0, "num_experts_per_tok": 0},
     ),
+    "gpt-oss": (
+        "gpt_oss",
+        "gpt-4o",
+        {**SIZES, **EXPERTS, "head_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+        | {"num_hidden_layers": 2, "sliding_window": 24, "tie_word_embeddings": False}
+        | {"rope_scaling": {"rope_type": "yarn", **tiny.YARN_ROPE, "factor": 4.0, "truncate": False}},
+    ),
+    "deepseek2": (
+        "deepseek_v3",
+        "deepseek-v3",
+        {**SIZES, "num_hidden_layers": 2, "num_attention_heads": 2, "first_k_dense_replace": 1, "q_lora_rank": 32}
+        | {"kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 32}
+        | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "moe_intermediate_size": 32}
+        | {"rope_scaling": {"type": "yarn", **tiny.YARN_ROPE, "factor": 4.0, "mscale": 0.7, "mscale_all_dim": 0.7}},
+    ),
     "granitemoe": ("granitemoe", "refact", {**GRANITE, **EXPERTS}),
 }
 # The K-quants need rows of 256. Rows of 32 get the types that llama.cpp falls back to.
@@ -144,7 +160,7 @@ MIXED = {"attn_q": "q4_0", "attn_k": "q6_k", "attn_v": "q5_k", "attn_output": "q
 MIXED |= {"ffn_gate": "q4_k", "ffn_up": "q2_k", "ffn_down": "iq4_nl"}
 PRE_TOKENIZERS = (
     *("gpt-2", "smollm", "starcoder", "refact", "qwen2", "deepseek-r1-qwen", "dbrx", "smaug-bpe"),
-    *("llama-bpe", "llama3", "llama-v3", "tekken", "gpt-4o", "qwen35", "lfm2"),
+    *("llama-bpe", "llama3", "llama-v3", "tekken", "gpt-4o", "qwen35", "lfm2", "deepseek-v3", "glm4"),
 )
 SPECIALS = ["<unk>", "<s>", "</s>", "<|end|>", "<|endoftext|>"]
 
@@ -193,6 +209,8 @@ def random_weights(name, shape):
     values = tiny.random_tensor(name.replace("ln_", "norm"), shape)
     if len(shape) == 1 or "conv1d" in name or "conv.conv" in name:
         return values
+    if "kv_b_proj" in name:  # a part of it is transposed and kept in float16, so its scale is a power of two
+        return np.c_[np.full(len(values), 127), np.rint(values[:, 1:] * 256).clip(-127, 127)].astype(np.float32) / 256
     by_input = ".c_" in name  # GPT-2's
     blocks = (values.T if by_input else values).reshape(-1, 32)
     scales = (np.abs(blocks).max(axis=1, keepdims=True) / 127).astype(np.float16).astype(np.float32)
@@ -205,6 +223,15 @@ def logits_of(model):
         return model.eval()(torch.tensor([TOKENS])).logits[0, POSITIONS].numpy()
 
 
+def with_mxfp4_experts(folder):
+    """Rewrite a checkpoint as gpt-oss is published, and return it as transformers dequantizes it."""
+    path = folder / "model.safetensors"
+    save_file(tiny.with_mxfp4_experts(load_file(path)), path)
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True), "attn_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options).float()
+
+
 def convert(path, model_type, pre, fields, file_type):
     """Returns the logits of the checkpoint."""
     config = transformers.AutoConfig.for_model(model_type, **fields)
@@ -213,12 +240,14 @@ def convert(path, model_type, pre, fields, file_type):
     for name, parameter in [*model.named_parameters(), *scalars]:
         parameter.data = torch.tensor(random_weights(name, tuple(parameter.shape)).copy())
     for name, buffer in model.named_buffers():
-        if name.endswith("expert_bias"):
+        if name.endswith(("expert_bias", "correction_bias")):
             buffer.data = torch.tensor(random_weights(name, tuple(buffer.shape)))
     with tempfile.TemporaryDirectory() as scratch:
         model.save_pretrained(folder := Path(scratch))
         if model_type == "granitemoehybrid":  # the converter knows only transformers 4's names for its layers
             tiny.edit_json(folder / "config.json", layer_types=fields["layer_types"])
+        if model_type == "gpt_oss":
+            model = with_mxfp4_experts(folder)
         {None: write_sentencepiece, "gemma4": write_gemma4}.get(pre, write_byte_level)(folder)
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))

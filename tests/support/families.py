@@ -20,6 +20,15 @@ class Feature:
 
 WINDOW = Feature(24, 25)
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 4.0, 9.0]}
+UNTRUNCATED_YARN = {"rope_type": "yarn", **tiny.YARN_ROPE, "truncate": False}
+LATENT_YARN = {"type": "yarn", **tiny.YARN_ROPE, "mscale": 1.0, "mscale_all_dim": 0.7}
+LATENT = {
+    **SIZES,
+    **{"num_key_value_heads": 6, "kv_lora_rank": 32, "qk_nope_head_dim": 20, "qk_rope_head_dim": 8, "v_head_dim": 32},
+    **{"n_routed_experts": 12, "moe_intermediate_size": 24, "rms_norm_eps": 0.01},
+    "num_experts_per_tok": Feature(3, 2),
+    "routed_scaling_factor": Feature(2.0, 1.0),
+}
 GEMMA = {
     **SIZES,
     "head_dim": 16,
@@ -229,6 +238,34 @@ FAMILIES = {
         **GRANITE_4,
         "layer_types": ["attention", "attention"],
         "position_embedding_type": Feature("rope", "nope"),
+    },
+    "gpt_oss": {
+        **SIZES,
+        **EXPERTS,
+        "head_dim": 16,
+        "intermediate_size": 40,
+        "sliding_window": WINDOW,
+        "layer_types": Feature(["full_attention", "sliding_attention"], None),
+        "swiglu_limit": Feature(1.5, 7.0),
+        "rope_scaling": Feature(UNTRUNCATED_YARN, {**UNTRUNCATED_YARN, "truncate": True}),
+    },
+    "deepseek_v3": {
+        **LATENT,
+        "q_lora_rank": 40,
+        "attention_bias": True,
+        "first_k_dense_replace": 0,
+        "n_shared_experts": 2,
+        "n_group": Feature(4, 2),
+        "topk_group": Feature(2, 4),
+        "rope_interleave": Feature(True, False),
+        "rope_scaling": Feature(LATENT_YARN, {**LATENT_YARN, "mscale_all_dim": 1.0}),
+    },
+    "glm4_moe_lite": {
+        **LATENT,
+        "q_lora_rank": None,
+        "mlp_layer_types": ["sparse", "dense"],
+        "norm_topk_prob": Feature(False, True),
+        "rope_interleave": Feature(False, True),
     },
     "gpt2": {
         **{name: SIZES[name] for name in ("vocab_size", "bos_token_id", "eos_token_id")},

@@ -23,6 +23,9 @@ def random_weights(matrix, random):
     format = matrix.format
     if not format.is_quantized:
         return Weight.of(format, random.normal(size=shape).astype(format.code_dtype))
+    if format.codebook:
+        exponents = random.integers(121, 125, groups, np.uint8).view(format.scale_type.numpy())
+        return Weight.of(format, random.choice(np.array(format.codebook, np.int8), shape), exponents)
     scales = random.uniform(0.5, 1, groups).astype(np.float16)
     if not format.is_integer:
         codes = random.integers(0, 127, shape, np.uint8) | random.choice(np.array([0, 128], np.uint8), shape)

@@ -84,6 +84,17 @@ def random_tensor(name, shape, seed=0):
     return (1 + 0.3 * values if scales else 0.15 * values).astype(np.float32)
 
 
+def with_mxfp4_experts(weights):
+    """gpt-oss's tensors, with random blocks and scales in place of each stack of experts."""
+    kept = {name: tensor for name, tensor in weights.items() if not name.endswith("_proj")}
+    for name in weights.keys() - kept.keys():
+        experts, inputs, outputs = weights[name].shape
+        random = np.random.RandomState(zlib.crc32(name.encode()))
+        kept[f"{name}_blocks"] = random.randint(0, 256, (experts, outputs, inputs // 32, 16)).astype(np.uint8)
+        kept[f"{name}_scales"] = random.randint(121, 125, (experts, outputs, inputs // 32)).astype(np.uint8)
+    return kept
+
+
 def tensors(config, seed=0):
     return {name: random_tensor(name, shape, seed) for name, shape in shapes(config).items()}
 

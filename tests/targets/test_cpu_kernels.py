@@ -96,6 +96,16 @@ def test_the_largest_codes_do_not_saturate(kernels, format, code):
     np.testing.assert_allclose(multiply(kernels, format, rows, weights), rows[:, :100] * 172.0 * code, rtol=1e-6)
 
 
+@pytest.mark.parametrize("code", [-12, 12])
+def test_the_largest_codes_of_a_codebook_do_not_saturate(kernels, code):
+    format = FORMATS["mxfp4"]
+    weights = Weight.of(format, np.full((100, 172), code, np.int8), np.ones((100, 6), format.scale_type.numpy()))
+    rows = np.array([[1], [-1], [1], [-1], [-1]], np.float32) * np.resize(np.float32([1, 1, -1, -1]), 172)
+    rows[:2] = np.abs(rows[:2]) * [[1], [-1]]
+    expected = rows @ weights.dequantize().T
+    np.testing.assert_allclose(multiply(kernels, "mxfp4", rows, weights), expected, rtol=1e-6, atol=1e-4)
+
+
 def test_a_nan_survives_the_quantization_of_activations(kernels):
     rows = np.ones((2, 172), np.float32)
     rows[1, 40] = np.nan

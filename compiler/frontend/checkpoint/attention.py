@@ -44,6 +44,7 @@ class Attention:
     value_norm: bool = False  # each head's value is normalized, with no weights
     keys_as_values: bool = False  # the keys' projection also gives the values
     kv_from: int | None = None  # the earlier layer whose cache this one reads, with no keys or values of its own
+    sinks: bool = False  # each head has a learned score that joins the softmax but has no value
     names: AttentionNames = AttentionNames()
 
     def export(self, graph: GraphBuilder, scope: Scope, x: ir.Value) -> ir.Value:
@@ -66,11 +67,29 @@ class Attention:
             attended = graph.shared_attention(name, self.kv_from, query, **attributes)
             for module in (self.names.k, self.names.v, self.names.k_norm):
                 graph.checkpoint.skip(f"{name}.{module}")
+        if self.sinks:
+            attended = self._apply_sinks(graph, name, attended)
         if self.output_gate:
             gate = graph.op(f"{name}.gate", "Sigmoid", parts["gate"])
             attended = graph.op(f"{name}.gated", "Mul", attended, gate)
         output = f"{name}.{self.names.output}"
         return graph.linear(output, attended, self._size("q"), scope.model.hidden_size, bias=self.output_bias)
+
+    def _apply_sinks(self, graph: GraphBuilder, name: str, attended: ir.Value) -> ir.Value:
+        """Scale each head's result by the share of the softmax that its sink leaves to the keys."""
+        attention = attended.producer()
+        assert attention is not None
+        attention.resize_outputs(4)
+        attention.attributes.add(ir.AttrInt64("qk_matmul_output_mode", 2))  # the scores, once they are masked
+        scores = attention.outputs[3]  # [batch, heads, tokens, keys]
+        scores.name = f"{name}.scores"
+        sinks = graph.checkpoint.take(f"{name}.sinks", (self.num_heads,)).read().astype(np.float32)
+        total = graph.op(f"{name}.total", "ReduceLogSumExp", scores, graph.constant(f"{name}.axes", np.array([-1])))
+        by_token = graph.op(f"{name}.total_by_token", "Transpose", total, perm=[0, 2, 1, 3])
+        odds = graph.op(f"{name}.log_odds", "Sub", by_token, graph.constant(f"{name}.sinks", sinks[:, None]))
+        by_head = graph.reshape(attended, self.num_heads, self.head_dim)
+        weighted = graph.op(f"{name}.with_sinks", "Mul", by_head, graph.op(f"{name}.share", "Sigmoid", odds))
+        return graph.reshape(weighted, self._size("q"))
 
     def _heads(self, part: str) -> int:
         return self.num_heads if part == "q" else self.num_kv_heads

@@ -89,6 +89,16 @@ class GraphBuilder:
         matrix = write_weight(self._canonical.graph, f"{name}.weight", weight, transposed=True)
         return self.op(name, "MatMul", x, matrix)
 
+    def head_matmul(self, name: str, x: ir.Value, weight: Weight, heads: int) -> ir.Value:
+        """Multiply each head by its own rows of a float weight, which is [heads * outputs, inputs]."""
+        sizes = np.array([weight.shape[0] // heads, weight.shape[1]], np.int64)
+        by_head = self.reshape(x, heads, weight.shape[1])
+        count = self.op(f"{name}.heads", "Shape", by_head, start=2, end=3)  # so that the weight is never folded
+        shape = self.op(f"{name}.weight_shape", "Concat", count, self.constant(f"{name}.sizes", sizes), axis=0)
+        matrix = write_weight(self._canonical.graph, f"{name}.weight", weight, transposed=False)
+        stacked = self.op(f"{name}.by_head", "Reshape", matrix, shape)
+        return self.reshape(self.op(name, "Einsum", by_head, stacked, equation="bthi,hoi->btho"), weight.shape[0])
+
     def linear(
         self, module: str, x: ir.Value, inputs: int, outputs: int, *, bias: bool = False, by_input: bool = False
     ) -> ir.Value:

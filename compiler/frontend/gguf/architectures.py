@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.decoder import SLIDING
+from precast.compiler.frontend.gguf.deepseek import DEEPSEEK2
 from precast.compiler.frontend.gguf.experts import EXPERT_MODULES
 from precast.compiler.frontend.gguf.fields import (
     Architecture,
@@ -17,6 +18,7 @@ from precast.compiler.frontend.gguf.fields import (
     window_fields,
 )
 from precast.compiler.frontend.gguf.gemma4 import GEMMA4
+from precast.compiler.frontend.gguf.gpt_oss import GPT_OSS
 from precast.compiler.frontend.gguf.header import Header
 from precast.compiler.frontend.gguf.hybrids import HYBRIDS, adapt_granite, granite_4
 from precast.compiler.frontend.gguf.tensor import GgufTensor
@@ -200,6 +202,8 @@ _GPT2_MODULES = {
 ARCHITECTURES = {
     "llama": Architecture(_llama, interleaved=True),
     "granite": Architecture(_granite, interleaved=True, adapt=adapt_granite),
+    "deepseek2": DEEPSEEK2,
+    "gpt-oss": GPT_OSS,
     "granitemoe": Architecture(_granite_moe, interleaved=True),
     "qwen2": Architecture(_qwen2),
     "qwen3": Architecture(_qwen3),

@@ -10,6 +10,7 @@ from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
+from precast.compiler.frontend.checkpoint.quantized.microscaling import microscaled_weight
 from precast.compiler.graph.file_tensor import FileTensor
 from precast.compiler.graph.foreign_weights import integer_weight
 from precast.quantize.formats import GROUP, format_of
@@ -17,8 +18,8 @@ from precast.quantize.weight import Weight
 from precast.runtime.errors import ModelError
 
 FLOAT_TYPES = {Type.F32: ir.DataType.FLOAT, Type.F16: ir.DataType.FLOAT16, Type.BF16: ir.DataType.BFLOAT16}
-EXACT_TYPES = (Type.Q4_0, Type.Q8_0, Type.Q5_0, Type.IQ4_NL)
-"""The types that a format of the kernels holds exactly. A block of each is a float16 scale and 32 signed integers."""
+EXACT_TYPES = (Type.Q4_0, Type.Q8_0, Type.Q5_0, Type.IQ4_NL, Type.MXFP4)
+"""The types that a format of the kernels holds exactly. A block of each is a scale and 32 signed integers."""
 OTHER_QUANTIZATION = "Use another quantization of the model, such as Q8_0 or Q4_0."
 Q4_ZERO = 8
 SLAB_ROWS = 1024  # unpacked at a time
@@ -37,11 +38,6 @@ class GgufTensor(FileTensor):
     def nbytes(self) -> int:
         weights_in_block, bytes_in_block = GGML_QUANT_SIZES[self.type]
         return math.prod(self.shape) // weights_in_block * bytes_in_block
-
-    def unstack(self) -> list["GgufTensor"]:
-        """Return the tensors along its first axis."""
-        step = self.nbytes // self.shape[0]
-        return [replace(self, offset=self.offset + i * step, shape=self.shape[1:]) for i in range(self.shape[0])]
 
     def column_part(self, index: int, parts: int) -> Self:
         if self.shape[1] // parts % GGML_QUANT_SIZES[self.type][0]:
@@ -69,6 +65,9 @@ class GgufTensor(FileTensor):
     def as_weight(self) -> Weight:
         """Return a matrix of one of `EXACT_TYPES` with its own codes and scales, without reading it."""
         outputs, inputs = self.shape
+        if self.type == Type.MXFP4:
+            parts = (lambda: self._blocks()[..., 1:]), (lambda: self._blocks()[..., 0])
+            return microscaled_weight(self.shape, *parts, alternating=False)
         if self.type != Type.Q4_0:
             return Weight(format_of(ir.DataType.INT8), self.shape, self._signed_codes, self._scales)
         return integer_weight(

@@ -32,6 +32,7 @@ class PreTokenizer:
     """How byte-level BPE cuts a text into words, which a file gives only as a name."""
 
     pattern: str | None = None  # None is GPT-2's
+    first_patterns: tuple[str, ...] = ()  # these cut the text before `pattern` does
     individual_digits: bool = False
     ignore_merges: bool = False  # a word that is in the vocabulary is one token, whatever the merges would give
     nfc: bool = False  # the text is first put in Unicode's form NFC
@@ -45,6 +46,13 @@ _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _MARKED = r"\p{L}\p{M}"  # letters, and the marks that combine with them
 _WORDS = (_CONTRACTION, _LEAD + r"\p{L}+")
 _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_CJK = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+_DEEPSEEK_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+",
+    r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+    r" ?[\p{P}\p{S}]+[\r\n]*",
+    r"\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 
 
 def _pattern(*words: str, digits: str = "", after_signs: str = "", letters: str = r"\p{L}") -> str:
@@ -62,6 +70,8 @@ PRE_TOKENIZERS = {
         ("llama-bpe", "llama3", "llama-v3", "lfm2"),
         PreTokenizer(_pattern(*_WORDS, digits="{1,3}"), ignore_merges=True, add_bos=True),
     ),
+    "glm4": PreTokenizer(_pattern(*_WORDS, digits="{1,3}"), ignore_merges=True),
+    "deepseek-v3": PreTokenizer("|".join(_DEEPSEEK_WORDS), (r"\p{N}{1,3}", _CJK)),
     "tekken": PreTokenizer(_pattern(*_CASED_WORDS, after_signs="/"), ignore_merges=True, add_bos=True),
     "gpt-4o": PreTokenizer(_pattern(*(f"{x}{_CONTRACTION}?" for x in _CASED_WORDS), digits="{1,3}", after_signs="/")),
 }
@@ -177,8 +187,8 @@ class _Vocabulary:
         steps: list[dict[str, Any]] = (
             [{"type": "Digits", "individual_digits": True}] if pre_tokenizer.individual_digits else []
         )
-        if pre_tokenizer.pattern:
-            pattern = {"Regex": pre_tokenizer.pattern}
+        for regex in filter(None, (*pre_tokenizer.first_patterns, pre_tokenizer.pattern)):
+            pattern = {"Regex": regex}
             steps.append({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False})
         steps.append({**spelling, "use_regex": not pre_tokenizer.pattern})
         return {

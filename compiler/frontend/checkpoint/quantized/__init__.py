@@ -1,10 +1,10 @@
 """Checkpoints that are already quantized. Each module here reads one scheme into `Weight`s."""
 
 from precast.compiler.frontend.checkpoint.config import Config
-from precast.compiler.frontend.checkpoint.quantized import awq, compressed_tensors, fp8, gptq
+from precast.compiler.frontend.checkpoint.quantized import awq, compressed_tensors, fp8, gptq, microscaling
 from precast.compiler.frontend.checkpoint.quantized.scheme import Scheme
 
-SCHEMES = {"awq": awq, "compressed-tensors": compressed_tensors, "fp8": fp8, "gptq": gptq}
+SCHEMES = {"awq": awq, "compressed-tensors": compressed_tensors, "fp8": fp8, "gptq": gptq, "mxfp4": microscaling}
 
 
 def read_scheme(config: Config) -> Scheme | None:

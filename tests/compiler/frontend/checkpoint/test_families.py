@@ -98,7 +98,10 @@ def test_a_family_needs_the_features_that_its_config_does_not_mention(family, tu
 @pytest.mark.parametrize(
     ("family", "share"),
     [
-        *((family, 0.9) for family in ("gpt2", "gemma3_text", "qwen3_moe", "qwen3_5_text", "lfm2")),
+        *(
+            (family, 0.9)
+            for family in ("gpt2", "gemma3_text", "qwen3_moe", "qwen3_5_text", "lfm2", "gpt_oss", "deepseek_v3")
+        ),
         ("gemma4_text", 0.95),
     ],
 )
