@@ -7,7 +7,7 @@
 A task takes one strip through all of the step's tokens. It reads the strip from a slot once a segment, and writes it
 back only where it is told to. Each token is one pass over the strip: decay and update a row, add it to the result,
 and add it to what the next token's key recalls. That last sum has the same order when a segment starts with it,
-so the bits do not depend on where a sequence was cut.
+so the bits do not depend on where a sequence was cut. A segment of one token, as in decoding, goes from slot to slot.
 """
 
 from collections.abc import Callable
@@ -39,10 +39,12 @@ from precast.targets.cpu.vector import CACHE_LINE, allocate_lines, fma, load_pad
 from precast.targets.layout.tiling import ceil_div
 from precast.targets.ops import STATE_STRIP
 
+Place = tuple[Buffer, *tuple[Expr, ...]]  # of a strip: a buffer, and the indices before the row
+
 DECAY, GAIN, KEY_SCALE, QUERY_SCALE = KINDS = range(4)  # the last two are by key head
 LINE_FLOATS = CACHE_LINE // 4
 TOKENS_AHEAD = 3  # rows are further apart than the hardware's prefetcher looks
-REGISTERS_PER_VECTOR = 3  # its result, what it recalls, and its update
+TILE_VECTORS = 4  # across a row in one pass, or half as many if they would take all the spare registers
 
 
 def scan(op: ops.Scan, args: Arguments, isa: InstructionSet, max_tokens: int) -> None:
@@ -92,8 +94,7 @@ class _Strip:
         self.factors = factors
         self.number = number
         self.lanes = isa.lanes
-        vectors = 4 if isa.accumulators >= 2 * 4 * REGISTERS_PER_VECTOR else 2  # half the registers are left over
-        self.tile = min(STATE_STRIP, vectors * isa.lanes)  # the columns of one pass
+        self.registers = isa.accumulators
         self.packed = args[self.op.packed]
         self.state = args[self.op.state]
         self.head = opaque(number // shape.strips)
@@ -103,7 +104,7 @@ class _Strip:
         self.query_start = let(shape.query_start(self.key_head))
         self.value_start = let(shape.value_start(self.head) + self.first_column)
         self.output_start = let(self.head * shape.value_dim + self.first_column)
-        self.strip = allocate_lines((shape.key_dim, STATE_STRIP))
+        self.strip: Place = (allocate_lines((shape.key_dim, STATE_STRIP)),)
         self.recalled = allocate_lines((STATE_STRIP,))  # the next token's key times the strip
         self.values = allocate_lines((STATE_STRIP,))
         self.results = allocate_lines((STATE_STRIP,))
@@ -115,22 +116,37 @@ class _Strip:
         reads, writes = (self.args[slots] for slots in self.op.slots)
         with loop(tokens) as token:
             source = let(index(load(reads, token)))
-            with when(source >= 0):
-                self._read_slot(source, token)
+            destination = let(index(load(writes, token)))
+            following = opaque(tirx.min(token + 1, tokens - 1))
             with when(token + TOKENS_AHEAD < tokens):
                 self._prefetch_token(token + TOKENS_AHEAD)
             for column in range(0, STATE_STRIP, self.lanes):
                 store(self.values, column, value=splat(0.0, self.lanes))
             with loop(self._columns()) as column:
                 store(self.values, column, value=load(self.packed, token, self.value_start + column))
-            self._advance(token, source)
+            if self.op.beta:
+                with when(source >= 0):
+                    self._recall(self._slot(source), token)
+            is_alone = opaque(tirx.all(source >= 0, load(reads, following) >= 0))  # it is its segment's only token
+            with when(is_alone):
+                self._pass(token, self._slot(source), self._slot(destination), ahead=self._next_to_read(token))
+            with when(tirx.Not(is_alone)):
+                with when(source >= 0):
+                    self._copy(self._slot(source), self.strip)
+                self._pass(token, self.strip, self.strip, following=following)
+                with when(destination >= 0):
+                    self._copy(self.strip, self._slot(destination))
             with loop(self._columns()) as column:
                 store(output, token, self.output_start + column, value=load(self.results, column))
-            destination = let(index(load(writes, token)))
-            with when(destination >= 0), loop(self.shape.key_dim) as row:
-                for column in range(0, STATE_STRIP, self.lanes):
-                    kept = load(self.strip, row, column, lanes=self.lanes)
-                    store(self.state, destination, self.number, row, column, value=kept)
+
+    def _slot(self, slot: Expr) -> Place:
+        return self.state, slot, self.number
+
+    def _next_to_read(self, token: Expr) -> Place:
+        """Return the strip that is read after a lone token's: the next segment's, or else the next task's first."""
+        is_last = token + 1 == self.args.tokens
+        slot = load(self.args[self.op.slots[0]], opaque(tirx.Select(is_last, index(0), token + 1)))
+        return self.state, let(index(slot)), opaque(tirx.Select(is_last, self.number + 1, self.number))
 
     def _columns(self) -> Expr:
         """Return how many of the strip's columns the head has. The rest stay zero."""
@@ -145,17 +161,19 @@ class _Strip:
         head = self.head if kind in (DECAY, GAIN) else self.key_head
         return let(splat(load(self.factors, token, kind, head), self.lanes))
 
-    def _read_slot(self, slot: Expr, token: Expr) -> None:
-        """Copy the strip from a slot, and find what the key of the segment's first token recalls."""
+    def _copy(self, source: Place, destination: Place) -> None:
+        with loop(self.shape.key_dim) as row:
+            for column in range(0, STATE_STRIP, self.lanes):
+                store(*destination, row, column, value=load(*source, row, column, lanes=self.lanes))
+
+    def _recall(self, source: Place, token: Expr) -> None:
+        """Find what the key of a segment's first token recalls."""
         columns = range(0, STATE_STRIP, self.lanes)
         recalled = [Variable(splat(0.0, self.lanes)) for _ in columns]
         with loop(self.shape.key_dim) as row:
             key = self._feature(token, self.key_start + row)
             for column, total in zip(columns, recalled, strict=True):
-                entry = let(load(self.state, slot, self.number, row, column, lanes=self.lanes))
-                store(self.strip, row, column, value=entry)
-                if self.op.beta:
-                    total.set(fma(key, entry, total.get()))
+                total.set(fma(key, load(*source, row, column, lanes=self.lanes), total.get()))
         for column, total in zip(columns, recalled, strict=True):
             store(self.recalled, column, value=total.get())
 
@@ -167,46 +185,35 @@ class _Strip:
             prefetch(self.packed, token, self.value_start + offset)
             prefetch(self.args[self.op.outputs[0]], token, self.output_start + offset)
 
-    def _advance(self, token: Expr, source: Expr) -> None:
+    def _pass(
+        self, token: Expr, source: Place, destination: Place, *, following: Expr = None, ahead: Place | None = None
+    ) -> None:
         """Take the strip past one token.
 
-        Where another strip will be read from memory next, the pass asks for it row by row, which hides the wait.
-        That is the next segment's, or after a last segment of one token, the next task's.
+        Along the way, find what the key of the token `following` recalls, or ask memory for the strip `ahead`.
         """
-        is_last = token + 1 == self.args.tokens
-        following = opaque(tirx.min(token + 1, self.args.tokens - 1))
-        reads = self.args[self.op.slots[0]]
-        slot = opaque(tirx.Select(is_last, index(load(reads, 0)), index(load(reads, following))))
-        number = opaque(tirx.Select(is_last, self.number + 1, self.number))
-        reads_next = opaque(tirx.all(source >= 0, slot >= 0))
-
-        def fetch_ahead(row: Expr, first: Expr) -> None:
-            for offset in range(0, self.tile, LINE_FLOATS):
-                prefetch(self.state, slot, number, row, first + offset)
-
-        with when(reads_next):
-            self._pass(token, following, fetch_ahead)
-        with when(tirx.Not(reads_next)):
-            self._pass(token, following, lambda row, first: None)
-
-    def _pass(self, token: Expr, following: Expr, on_row: Callable[[Expr, Expr], None]) -> None:
         lanes = self.lanes
+        recalls = self.op.beta is not None and following is not None
+        registers = TILE_VECTORS * (3 if recalls else 2)  # each vector's update and result, and what it recalls
+        width = min(STATE_STRIP, lanes * (TILE_VECTORS if registers < self.registers else TILE_VECTORS // 2))
         decay = self._factor(token, DECAY)
-        with loop(STATE_STRIP // self.tile) as tile:
-            columns = [tile * self.tile + offset for offset in range(0, self.tile, lanes)]
+        with loop(STATE_STRIP // width) as tile:
+            columns = [tile * width + offset for offset in range(0, width, lanes)]
             updates = [self._update(token, column, decay) for column in columns]
             results = [Variable(splat(0.0, lanes)) for _ in columns]
             recalled = [Variable(splat(0.0, lanes)) for _ in columns]
             with loop(self.shape.key_dim) as row:
-                on_row(row, columns[0])
+                if ahead:
+                    for offset in range(0, width, LINE_FLOATS):  # in the order of their addresses
+                        prefetch(*ahead, 0, (tile * self.shape.key_dim + row) * width + offset)
                 key = self._feature(token, self.key_start + row)
                 query = self._feature(token, self.query_start + row)
-                next_key = self._feature(following, self.key_start + row)
+                next_key = self._feature(following, self.key_start + row) if recalls else None
                 for column, update, result, total in zip(columns, updates, results, recalled, strict=True):
-                    entry = let(fma(load(self.strip, row, column, lanes=lanes), decay, key * update))
-                    store(self.strip, row, column, value=entry)
+                    entry = let(fma(load(*source, row, column, lanes=lanes), decay, key * update))
+                    store(*destination, row, column, value=entry)
                     result.set(fma(query, entry, result.get()))
-                    if self.op.beta:
+                    if recalls:
                         total.set(fma(next_key, entry, total.get()))
             for column, result, total in zip(columns, results, recalled, strict=True):
                 store(self.recalled, column, value=total.get())
