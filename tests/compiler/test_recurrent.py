@@ -13,6 +13,8 @@ from harness import plan_logits
 from oracles import divergence, empty_past, onnx_logits
 
 from precast.compiler import compile_model, export_model
+from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.checkpoint.families import describe_config
 from precast.compiler.lower.program import read_program
 from precast.runtime import ModelError
 from precast.targets import ops
@@ -109,3 +111,20 @@ def test_a_variant_that_is_not_implemented_is_refused_by_name(family, field, val
     tiny.edit_json(families.write_checkpoint(tmp_path / "model", family) / "config.json", **{field: value})
     with pytest.raises(ModelError, match=field):
         compile_model(tmp_path / "model", tmp_path / "plan")
+
+
+@pytest.mark.parametrize(
+    ("family", "published"),
+    [
+        ("qwen3_5_text", {"mamba_ssm_dtype": "float32", "mtp_use_dedicated_embeddings": False, "mlp_only_layers": []}),
+        ("qwen3_next", {"use_sliding_window": False, "rope_scaling": None, "decoder_sparse_step": 1}),
+        ("lfm2", {"block_dim": 72, "block_use_swiglu": True, "conv_dim": 72, "num_heads": 6, "use_pos_enc": True}),
+        (
+            "granite_4_attention_only",
+            {"init_method": "mup", "normalization_function": "rmsnorm", "mamba_d_head": 24, "mamba_chunk_size": 256},
+        ),
+    ],
+)
+def test_a_published_config_s_other_fields_change_nothing_and_get_no_note(family, published):
+    config = Config(families.config(family) | published)
+    assert describe_config(config) == describe_config(Config(families.config(family))) and not config.unread()

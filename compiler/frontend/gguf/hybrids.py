@@ -27,6 +27,8 @@ def _qwen(settings: Config, tensors: Tensors, model_type: str) -> Fields:
     """Return the fields of the mixers, and drop the last blocks, which predict further tokens."""
     fields = decoder_fields(settings, model_type, partial_rope=True)
     count = fields["num_hidden_layers"] - settings.get("nextn_predict_layers", 0)
+    if count < 1:
+        raise settings.unsupported("nextn_predict_layers", "that leaves no layers")
     for name in [name for name in tensors if (found := re.match(r"blk\.(\d+)\.", name)) and int(found[1]) >= count]:
         del tensors[name]
     _restore_shapes(tensors)
@@ -42,7 +44,7 @@ def _qwen(settings: Config, tensors: Tensors, model_type: str) -> Fields:
         "full_attention_interval": settings.get("full_attention_interval", 4),
         "linear_conv_kernel_dim": settings.require("ssm.conv_kernel", int),
         "linear_key_head_dim": settings.require("ssm.state_size", int),
-        "linear_value_head_dim": settings.require("ssm.inner_size", int) // heads,
+        "linear_value_head_dim": _inner_size_over(settings, heads),
         "linear_num_key_heads": settings.require("ssm.group_count", int),
         "linear_num_value_heads": heads,
     }
@@ -101,7 +103,7 @@ def granite_4(settings: Config, tensors: Tensors) -> Fields:
         "position_embedding_type": "rope" if settings.get("rope.scaling.finetuned", True) else "nope",
         "attention_bias": _has(tensors, "attn_q.bias"),
         "shared_intermediate_size": settings.get("expert_shared_feed_forward_length", fields["intermediate_size"]),
-        "mamba_expand": settings.require("ssm.inner_size", int) // fields["hidden_size"],
+        "mamba_expand": _inner_size_over(settings, fields["hidden_size"]),
         "mamba_n_heads": settings.require("ssm.time_step_rank", int),
         "mamba_n_groups": settings.require("ssm.group_count", int),
         "mamba_d_state": settings.require("ssm.state_size", int),
@@ -128,6 +130,13 @@ def _fields_by_layer(settings: Config, model_type: str, recurrent: str) -> Field
     settings.assume(attending_kv_heads=counts.pop() if counts else 1)
     settings.alias(**{key: "attending_kv_heads"})
     return decoder_fields(settings, model_type) | {"layer_types": [FULL if count else recurrent for count in by_layer]}
+
+
+def _inner_size_over(settings: Config, divisor: int) -> int:
+    quotient, left_over = divmod(settings.require("ssm.inner_size", int), divisor)
+    if left_over:
+        raise settings.unsupported("ssm.inner_size", f"it should be a multiple of {divisor}")
+    return quotient
 
 
 def _restore_shapes(tensors: Tensors) -> None:
