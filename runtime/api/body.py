@@ -1,11 +1,14 @@
 """Read a request's body. A field that its route does not list is refused, unless it can change nothing."""
 
+import itertools
 import re
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from precast.runtime.api.limits import MAX_DEPTH
 from precast.runtime.errors import OptionError
 
 Json = dict[str, Any]
@@ -27,6 +30,7 @@ NEUTRAL: Json = {
     "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
     "echo": False,
     "function_call": "none",
+    "functions": [],
     "include_stop_str_in_output": False,
     "length_penalty": 1,
     "modalities": ["text"],
@@ -37,7 +41,10 @@ NEUTRAL: Json = {
     "use_beam_search": False,
     "verbosity": "medium",
 }
-"""Unsupported fields, each with the one value at which it asks for nothing. An empty list or object never does."""
+"""Unsupported fields, each with the one value at which it asks for nothing."""
+
+SWITCHES = frozenset({"web_search_options", "guided_json"})
+"""The unsupported fields that ask for something even as an empty object. Any other that is empty asks for nothing."""
 
 
 class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -60,12 +67,28 @@ def read_body(fields: Json, kind: type[Body]) -> Body:
     known = {}
     for name, value in fields.items():
         if value is not None and name in kind.__struct_fields__:
+            if nests_too_deeply(value):
+                raise OptionError(f"{name} nests more than {MAX_DEPTH} levels deep. Flatten it.", field=name)
             known[name] = value
-        elif name not in IGNORED and value not in (None, [], {}, NEUTRAL.get(name)):
+        elif not _asks_for_nothing(name, value):
             raise OptionError(
                 f"{name[:80]} is not supported, and could change the answer. Leave it out.", field=name[:80]
             )
     return convert(known, kind)
+
+
+def nests_too_deeply(value: object) -> bool:
+    """Return whether decoded JSON has more than `MAX_DEPTH` levels of arrays and objects."""
+    level: Iterable[object] = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (containers := [item for item in level if isinstance(item, (dict, list))]):
+            return False
+        level = itertools.chain.from_iterable(x.values() if isinstance(x, dict) else x for x in containers)
+    return True
+
+
+def _asks_for_nothing(name: str, value: object) -> bool:
+    return name in IGNORED or value in (None, NEUTRAL.get(name)) or (value in ([], {}) and name not in SWITCHES)
 
 
 def convert(fields: Json, kind: type[Body], within: str = "") -> Body:

@@ -8,7 +8,6 @@ from precast.runtime.api.errors import openai_error
 from precast.runtime.api.job import Context, StreamEvent
 from precast.runtime.api.sampling_body import ChoicesBody
 from precast.runtime.core.generation import Generation
-from precast.runtime.errors import PrecastError
 from precast.runtime.results import Piece, concatenate
 
 
@@ -58,7 +57,7 @@ class ChoicesJob:
         chunks = self._choices[number].chunks(piece)
         return [StreamEvent({**self._head, "choices": [{"index": number, **chunk}], **usage}) for chunk in chunks]
 
-    def on_end(self, error: PrecastError | None) -> list[StreamEvent]:
+    def on_end(self, error: Exception | None) -> list[StreamEvent]:
         events = []
         if error:
             events.append(StreamEvent(openai_error(error)))

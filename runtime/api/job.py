@@ -15,7 +15,7 @@ from precast.runtime.chat.conversation import AnswerFormat, Conversation
 from precast.runtime.core.generation import Generation
 from precast.runtime.core.pages import owner_key
 from precast.runtime.engine_core import Batching, EngineCore, Prompt
-from precast.runtime.errors import OptionError, PrecastError
+from precast.runtime.errors import OptionError
 from precast.runtime.params import SamplingParams
 from precast.runtime.reply import Reply
 from precast.runtime.results import Piece
@@ -51,7 +51,7 @@ class Job(Protocol):
     def on_piece(self, number: int, piece: Piece) -> list[StreamEvent]:
         """Return the events for the next piece of a sequence."""
 
-    def on_end(self, error: PrecastError | None) -> list[StreamEvent]:
+    def on_end(self, error: Exception | None) -> list[StreamEvent]:
         """Return the last events, once every sequence has finished or the request has failed."""
 
 

@@ -1,5 +1,6 @@
 """What one request may ask for, and what is kept after it. docs/limits.md lists each of these."""
 
+MAX_DEPTH = 128  # of one field's JSON. Python's own limit depends on the caller, so it fails in unforeseen places
 MAX_N = 64
 MAX_SEQUENCES = 256  # prompts times n
 MAX_PROMPT_TOKENS = 1 << 22  # over all of its sequences

@@ -22,7 +22,7 @@ from precast.runtime.errors import OptionError, PrecastError
 from precast.runtime.results import Piece
 from precast.runtime.server.access import Access
 from precast.runtime.server.dispatch import Dispatcher, Ticket
-from precast.runtime.server.gate import Exchange, guard, is_anthropic_client
+from precast.runtime.server.gate import Exchange, guard, is_anthropic_client, log
 from precast.runtime.server.openapi import describe_routes
 
 
@@ -159,7 +159,9 @@ class _Handlers:
             async for number, piece in self._dispatcher.pieces(ticket):
                 if events := job.on_piece(number, piece):
                     yield _encode(events)
-        except PrecastError as error:
+        except Exception as error:  # the status is sent, so only an event can say that the reply is incomplete
+            if not isinstance(error, PrecastError):
+                log.exception("request %s failed", exchange.id)
             exchange.facts["error"] = type(error).__name__
             failure = error
         yield _encode(job.on_end(failure))

@@ -9,7 +9,6 @@ from precast.runtime.api.errors import anthropic_error
 from precast.runtime.api.job import Context, Job, StreamEvent
 from precast.runtime.api.messages.body import CountTokensBody, MessagesBody
 from precast.runtime.api.parts import pack_thought
-from precast.runtime.errors import PrecastError
 from precast.runtime.reply import Reply
 from precast.runtime.results import Piece
 
@@ -57,7 +56,7 @@ class MessageJob:
             events += [{**event, "index": change.block.index} for event in self._events(change)]
         return _named(events)
 
-    def on_end(self, error: PrecastError | None) -> list[StreamEvent]:
+    def on_end(self, error: Exception | None) -> list[StreamEvent]:
         if error:
             return _named([anthropic_error(error)])
         return _named(

@@ -16,7 +16,7 @@ from precast.runtime.api.responses.history import HistoryReader
 from precast.runtime.api.responses.output import OutputWriter
 from precast.runtime.api.store import StoredResponse
 from precast.runtime.chat.conversation import Message, Tool
-from precast.runtime.errors import ContextLengthError, PrecastError
+from precast.runtime.errors import ContextLengthError
 from precast.runtime.reply import Reply
 from precast.runtime.results import Piece
 
@@ -63,7 +63,7 @@ class ResponseJob:
     def on_piece(self, number: int, piece: Piece) -> list[StreamEvent]:
         return self._send(event for change in self._reader.push(piece) for event in self._writer.events(change))
 
-    def on_end(self, error: PrecastError | None) -> list[StreamEvent]:
+    def on_end(self, error: Exception | None) -> list[StreamEvent]:
         if not error:
             response = self._finish()
             return self._send([{"type": f"response.{response['status']}", "response": response}])

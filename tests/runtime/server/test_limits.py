@@ -181,3 +181,26 @@ def test_a_grammar_that_is_too_large_is_refused_before_it_is_compiled(tiny_plan)
         for message, outputs in refusals.items():
             status, reply = server.call("/v1/completions", {"prompt": "a", "structured_outputs": outputs})
             assert status == 400 and message in reply["error"]["message"]
+
+
+def test_no_depth_of_nesting_is_the_servers_failure(agent_server):
+    for depth in (200, *range(900, 1000, 5)):
+        deep = "[" * depth + "]" * depth
+        for path, fields in {
+            "/v1/completions": f'"prompt": "a", "user": {deep}',
+            "/v1/responses": f'"input": "a", "metadata": {{"a": {deep}}}',
+            "/v1/chat/completions": '"messages": [{"role": "user", "content": "a"}], '
+            f'"tools": [{{"name": "f", "parameters": {{"a": {deep}}}}}]',
+        }.items():
+            assert agent_server.call(path, f"{{{fields}}}")[0] == 400
+
+
+def test_a_stream_that_the_server_fails_to_write_ends_with_an_error_event(tiny_plan):
+    preamble = """
+from precast.runtime.api.choices import ChoicesJob
+def on_piece(*_):
+    raise RuntimeError("rigged")
+ChoicesJob.on_piece = on_piece
+"""
+    with Server(tiny_plan(), command=rigged(preamble)) as server, pytest.raises(openai.APIError, match="Its log has"):
+        list(server.complete(stream=True))
