@@ -8,6 +8,7 @@ import json
 import re
 from typing import Any, get_args, get_type_hints
 
+from precast.runtime.api.body import nests_too_deeply
 from precast.runtime.batch.entries import fold_name
 from precast.runtime.errors import OptionError
 from precast.runtime.params import SamplingParams
@@ -29,6 +30,8 @@ _ELSEWHERE = {
 }
 """What other engines call our fields. To carry one of these to the record would be to ignore it silently."""
 _SYNONYMS = {fold_name(other): name for name, others in _ELSEWHERE.items() for other in others}
+_SPELLED_LISTS = {"messages": re.compile(r"\s*(\[\s*)?\{\s*['\"]"), "stop": re.compile(r"\s*\[\s*['\"].+['\"].*\]")}
+"""The fields that take a text or a list, and what a list looks like that was not read as one."""
 _BOOLEANS = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
 _TYPES = {name: get_args(hint) or (hint,) for name, hint in get_type_hints(SamplingParams).items()}
 
@@ -47,6 +50,11 @@ def known_name(name: str) -> str | None:
     return None
 
 
+def is_unread_list(name: str, value: object) -> bool:
+    """Return whether a field's text is meant as a list, such as one that pandas wrote in Python's notation."""
+    return name in _SPELLED_LISTS and isinstance(value, str) and bool(_SPELLED_LISTS[name].match(value))
+
+
 def read_cell(name: str, cell: str) -> Any:
     """Return the value that a table's cell gives a known field. One that has none stays text, to be refused later."""
     word, types = cell.strip(), _TYPES.get(name, ())
@@ -62,6 +70,6 @@ def read_cell(name: str, cell: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         if float in types:  # none goes up to a thousand, so a comma is a decimal comma
             return float(word.replace(",", "."))
-        if word.startswith("[" if name == "stop" else ("[", "{")):
-            return json.loads(word)
+        if word.startswith("[" if name == "stop" else ("[", "{")) and not nests_too_deeply(value := json.loads(word)):
+            return value
     return cell

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from precast.runtime.api.body import nests_too_deeply
+from precast.runtime.api.limits import MAX_DEPTH
 from precast.runtime.batch import table_file
 from precast.runtime.batch.entries import NOT_TEXT, Entry
-from precast.runtime.batch.fields import PROMPTS, known_name, read_cell
+from precast.runtime.batch.fields import PROMPTS, is_unread_list, known_name, read_cell
 from precast.runtime.batch.json_file import is_json, json_entries, numbered_lines
 from precast.runtime.batch.requests import ServerRequest, find_request
 from precast.runtime.errors import OptionError
@@ -67,6 +69,8 @@ def _job(entry: Entry, *, cells: bool = False) -> Job:
     if entry.problem:
         return Job(entry.number, error=f"This {entry.unit} {entry.problem}")
     given = entry.value
+    if nests_too_deeply(given):
+        return Job(entry.number, error=f"This {entry.unit} nests more than {MAX_DEPTH} levels deep. Flatten it.")
     if isinstance(given, str) or is_conversation(given):
         given = {"prompt": given}
     if not isinstance(given, dict):
@@ -108,6 +112,8 @@ def _sort_fields(given: dict[str, Any], *, cells: bool) -> tuple[dict[str, Any],
             errors.append(f"{name} is given twice. Remove '{key}'.")
         elif (value := read_cell(name, value) if cells else value) is not None:
             known[name] = value
+            if is_unread_list(name, value):
+                errors.append(f"{name} is text that looks like a list. Write it as a JSON list, with double quotes.")
     return known, own, errors
 
 

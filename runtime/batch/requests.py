@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from precast.runtime.api.body import IGNORED, Json, read_body
+from precast.runtime.api.body import IGNORED, NEUTRAL, Json, read_body
 from precast.runtime.api.endpoints import ENDPOINTS
 from precast.runtime.batch.fields import OPTIONS, PROMPTS
 from precast.runtime.errors import OptionError
@@ -35,13 +35,23 @@ def find_request(line: Json) -> ServerRequest | None:
         return ServerRequest(str(line.get("url")), line["body"], is_batch_format=True)
     body = {name: value for name, value in line.items() if name != "id" and value is not None}
     path = next((path for name, path in SUBJECTS.items() if name in body), None)
-    extra = body.keys() - {*PROMPTS, *OPTIONS}
-    if path is None or ("model" not in body and extra <= IGNORED):
+    if path is None:
         return None
     if "messages" in body and _is_anthropic(body):
         path = "/v1/messages"
+    return ServerRequest(path, body) if _is_request(path, body) else None
+
+
+def _is_request(path: str, body: Json) -> bool:
+    """A field that the route does not know is the user's own whatever it holds, so that lines alike are read alike."""
     sets_thinking = isinstance(body.get("thinking"), dict) and "type" in body["thinking"]
-    return ServerRequest(path, body) if extra & UNMISTAKABLE or sets_thinking or _accepts(path, body) else None
+    if sets_thinking or any(body.get(name) not in (None, [], {}) for name in UNMISTAKABLE):
+        return True
+    fields = {*ENDPOINTS[path].body.__struct_fields__}
+    if body.keys() - fields - IGNORED - NEUTRAL.keys():
+        return False
+    only_in_requests = fields - IGNORED - {*PROMPTS, *OPTIONS}
+    return "model" in body or (not only_in_requests.isdisjoint(body) and _accepts(path, body))
 
 
 def _is_anthropic(body: Json) -> bool:

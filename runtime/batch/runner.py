@@ -102,7 +102,13 @@ class Runner:
                     running.error = event
                 if any(other in self._running for other in running.pieces):
                     continue
-                if running.error:
-                    yield running.job, describe_failure(running.job, running.error)
-                else:
-                    yield running.job, running.task.answer(list(running.pieces.values()))
+                yield running.job, _answer(running)
+
+
+def _answer(running: _Running) -> Json:
+    if running.error:
+        return describe_failure(running.job, running.error)
+    try:
+        return running.task.answer(list(running.pieces.values()))
+    except Exception as error:  # whatever one reply holds, the others are still written
+        return describe_failure(running.job, EngineError(f"The reply could not be read ({error!r})."))

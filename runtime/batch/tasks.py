@@ -1,7 +1,7 @@
 """Turn a prompt file's job into generations, and their pieces or its error into the fields of its record."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from precast.runtime.api.body import Json
 from precast.runtime.api.endpoints import ENDPOINTS, describe_error, nearest_route
@@ -11,6 +11,7 @@ from precast.runtime.batch.prompt_file import Job
 from precast.runtime.batch.requests import ServerRequest
 from precast.runtime.core.generation import Generation
 from precast.runtime.errors import OptionError, PrecastError
+from precast.runtime.params import SamplingParams
 from precast.runtime.prompter import Prompter
 from precast.runtime.results import Piece
 
@@ -48,7 +49,9 @@ def _prepare_request(prompter: Prompter, job: Job, request: ServerRequest) -> Ta
     if request.path not in ENDPOINTS:
         remedy = f"Set url to one such as {nearest_route(request.path, list(ENDPOINTS))}"
         raise HttpError(404, f"There is no route {request.path[:100]}. {remedy}.", "unknown_route")
-    context = Context(prompter.core, defaults=prompter.params, system=prompter.system)
+    # A value that a request gives wins over the command's, also if it is the default, such as a penalty of 0.
+    given = {name: unset for name, unset in vars(SamplingParams()).items() if request.body.get(name) is not None}
+    context = Context(prompter.core, defaults=replace(prompter.params, **given), system=prompter.system)
     prepared = ENDPOINTS[request.path].prepare(context, {**request.body, "stream": None})
 
     def answer(pieces: Sequence[Sequence[Piece]]) -> Json:

@@ -96,12 +96,23 @@ def test_a_near_miss_of_an_option_is_an_error(run):
         '{"prompt": "b", "logit_bias": {"%s": 1}}' % ("1" * 5000),
         '{"prompt": "b", "seed": %s}' % ("1" * 5000),
         '{"prompt": %s}' % ("[" * 5000),
+        '{"prompt": "b", "label": %s}' % ("[" * 200 + "]" * 200),
+        json.dumps({"messages": json.dumps([{"role": "user", "content": "b"}])}),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_whatever_a_line_holds_it_spoils_no_other(run, bad):
     status, records, _ = run("a.jsonl", f'"a"\n{bad}\n"c"')
     assert (status, ["error" in record for record in records]) == (2, [False, True, False])
+
+
+def test_a_list_that_is_not_json_is_never_taken_for_text(run):
+    messages = [{"role": "user", "content": "a"}]
+    rows = [(messages, ""), (json.dumps(messages)[:-1], ""), ("a", ["x", "y"]), ("[a] plain text", "[INST]")]
+    csv.writer(table := io.StringIO()).writerows([("messages", "stop"), *rows])
+    status, records, _ = run("a.csv", table.getvalue().encode())
+    assert (status, ["looks like a list" in x.get("error", "") for x in records]) == (2, [True, True, True, False])
+    assert "error" not in records[-1]
 
 
 def test_a_bad_row_spoils_no_other(run):

@@ -98,3 +98,28 @@ def test_a_bad_line_gets_the_error_of_its_own_api(run):
     code, (hot, labelled, continued) = run(lines)
     assert code == 2 and hot["type"] == "error" and "temperature" in hot["error"]["message"]
     assert "label" in labelled["error"]["message"] and continued["error"]["param"] == "previous_response_id"
+
+
+def test_what_a_column_holds_never_turns_a_prompt_into_a_request(run):
+    columns = [{"tags": []}, {"tags": ["a"]}, {"notes": {}}, {"priority": 0}, {"priority": 1}, {"tools": []}]
+    columns += [{"model": "a column", "tags": tags} for tags in ([], ["a"])]
+    code, records = run([{"prompt": say("a"), **own} for own in columns])
+    assert code == 0 and len({record["prompt_tokens"] for record in records}) == 1
+    assert all(record.items() >= {"text": "a", **own}.items() for record, own in zip(records, columns, strict=True))
+
+
+def test_a_request_with_a_bad_value_is_refused_and_not_run_without_it(run):
+    code, records = run([chat("", n=65), chat("", best_of=2), chat("", functions=[{"name": "time"}])])
+    assert (code, [record["error"]["param"] for record in records]) == (2, ["n", "best_of", "functions"])
+
+
+def test_a_request_may_turn_off_what_the_commands_options_turn_on(run):
+    _, records = run([chat("abc"), chat("abc", stop=[])], "--stop", "b")
+    assert [record["choices"][0]["message"]["content"] for record in records] == ["a", "abc"]
+
+
+def test_a_reply_that_cannot_be_written_spoils_no_other(run):
+    tools = [{"name": "f", "input_schema": {"properties": {"a": {}}}}]
+    deep = chat(call("f", '{"a": %s}' % ("[" * 1000 + "]" * 1000)), max_tokens=2100, tools=tools)
+    code, (failed, answered) = run([deep, chat("a")])
+    assert code == 2 and "could not be read" in failed["error"]["message"] and answered["choices"]
