@@ -113,8 +113,8 @@ class StepLoop:
     def _timed_step(self) -> None:
         self._step_began = began = time.monotonic()
         self._step()
-        if (seconds := time.monotonic() - began) < self._stall_seconds:
-            self._stall_seconds = max(self._stall_seconds, STALL_STEPS * seconds)
+        seconds = min(time.monotonic() - began, self._stall_seconds)  # so one long suspension adds little
+        self._stall_seconds = max(self._stall_seconds, STALL_STEPS * seconds)
         self._step_began = None
 
     def _step(self) -> None:

@@ -2,6 +2,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import tiny
 from oracles import log_softmax
 
 from precast.runtime import Engine, EngineError, OptionError, SamplingParams
+from precast.runtime.core import loop
 
 
 @pytest.fixture
@@ -92,6 +94,21 @@ def test_a_failure_in_a_step_reaches_every_caller(engine):
     for _ in range(2):
         with pytest.raises(EngineError, match="ZeroDivisionError"):
             engine.generate(["a", "b"], seeded())
+
+
+def test_a_model_whose_every_step_is_slow_is_not_taken_for_stalled_for_ever(engine, monkeypatch):
+    clock, stalls = [0], []
+    step_loop = engine._core.loop
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def run(step, real=step_loop.executor.run):
+        clock[0] += 100
+        stalls.append(step_loop.stalled_seconds)
+        return real(step)
+
+    step_loop.executor.run = run
+    engine.generate("a", seeded(3))
+    assert stalls == [100, 0, 0]
 
 
 def test_closing_ends_the_threads(tiny_plan):
