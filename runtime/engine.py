@@ -23,8 +23,8 @@ class ChatOptions(TypedDict, total=False):
     """The keywords that go with a conversation. Each means what it does in `/v1/chat/completions`."""
 
     tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | Mapping[str, Any]
-    parallel_tool_calls: bool
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
     reasoning_effort: str | None
     thinking_budget: int | None
     continue_final_message: bool
@@ -97,7 +97,8 @@ class BaseEngine:
     def _prepare_chat(self, messages: Sequence[Message], params: SamplingParams | None, chat: ChatOptions) -> Reply:
         from precast.runtime.chat.messages import read_conversation
 
-        return next(self._core.prepare_chat(read_conversation(messages, **chat), params or SamplingParams()))
+        given: dict[str, Any] = {name: value for name, value in chat.items() if value is not None}
+        return next(self._core.prepare_chat(read_conversation(messages, **given), params or SamplingParams()))
 
     def _prepare_any(self, prompt: Any, params: SamplingParams | None, chat: ChatOptions) -> Reply:
         if is_conversation(prompt):

@@ -37,6 +37,12 @@ def test_a_round_trip_whole_or_streamed(agent_plan):
             engine.stream("Hi", tools=TOOLS)
 
 
+def test_an_option_that_is_none_is_the_same_as_an_absent_one(agent_plan):
+    asked = [{"role": "user", "content": say(call("add", "{}") + "\n" + call("add", "{}"))}]
+    with Engine(agent_plan) as engine:
+        assert len(engine.chat(asked, tools=TOOLS, tool_choice=None, parallel_tool_calls=None).tool_calls) == 2
+
+
 def test_the_async_engine_gives_what_the_engine_does(agent_plan):
     async def use():
         async with AsyncEngine(agent_plan) as engine:
