@@ -62,6 +62,8 @@ class BlockReader:
         self.finish_reason = self._reply.finish_reason(piece)
         if self.finish_reason == "stop" and all(block.kind == "reasoning" for block in self.blocks):
             yield from self._start("text")  # clients take the answer from a block, even if it is empty
+        elif self.finish_reason and self.num_tokens and not self.blocks:
+            yield from self._start("text")  # with no turn between two of the user's, many templates refuse the history
         if self.finish_reason:
             is_cut = self.finish_reason == "length" or self.blocks[-1].kind == "call"  # a whole call has stopped by now
             yield from self._stop(complete=not is_cut)

@@ -144,6 +144,11 @@ def test_an_empty_answer_is_still_a_message(agent_server):
     assert (message.content[0].text, message.status) == ("", "completed")
 
 
+def test_a_response_that_is_cut_before_any_output_is_still_a_turn(agent_server):
+    cut = stream(agent_server, input=say(call("time", "{}")), tools=TOOLS, max_output_tokens=14)[-1].response
+    assert [(x.type, x.status, x.content[0].text) for x in cut.output] == [("message", "incomplete", "")]
+
+
 def test_logprobs_are_those_of_the_answers_own_tokens(agent_server):
     options = {"input": say(f"{THOUGHT}É so." + call("time", "{}")), "tools": TOOLS, **LOGPROBS}
     entries = respond(agent_server, **options).output[1].content[0].logprobs
