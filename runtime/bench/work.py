@@ -42,7 +42,7 @@ class WorkCounter:
         matrices = [x for x in dict.fromkeys(self._weights.get(address) for address in addresses) if x and x.packed]
         if kind == "attend":
             cache = next(self._caches[address] for address in addresses if address in self._caches)
-            return _attention_work(*cache, arguments[0].shape[1], step)
+            return _attention_work(*cache, arguments[0].shape, step)
         if kind == "linear" and len(arguments[0]):
             return _matrix_work(matrices, 1, len(arguments[0]))
         if kind == "experts":
@@ -60,10 +60,13 @@ def _matrix_work(matrices: Sequence[WeightRecord], share_read: float, rows: floa
     return work
 
 
-def _attention_work(cache: AttentionState, token_bytes: float, query_size: int, step: Step) -> Work:
+def _attention_work(cache: AttentionState, token_bytes: float, queries: tuple[int, ...], step: Step) -> Work:
+    """Count attention's work. A layer that shares a cache has queries only for the rows of the logits."""
     work = Work()
-    for segment in step:
-        seen = np.arange(segment.start, segment.stop) + 1
+    rows, query_size = queries
+    every_token = rows == sum(len(segment.tokens) for segment in step)
+    for segment in (segment for segment in step if every_token or segment.num_logits):
+        seen = np.arange(segment.start if every_token else segment.stop - segment.num_logits, segment.stop) + 1
         seen = seen if cache.window is None else np.minimum(seen, cache.window + 1)
         work.bytes += token_bytes * int(seen[0] + len(seen) - 1)
         work.products["float"] += 2 * query_size * int(seen.sum())

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 
 import families
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -150,6 +151,20 @@ def test_quantized_matrices_keep_their_values_when_they_are_cut_or_joined(family
     assert divergence(*(onnx_logits(export_model(x, x / "onnx"), tiny.TOKENS) for x in folders)).max() < 1e-6
 
 
+def test_ministral_3_may_be_in_fp8_with_one_scale_a_matrix_and_static_activation_scales(tmp_path):
+    packed, floats = families.tensors("mistral3"), families.tensors("mistral3")
+    for name in [name for name in packed if name.startswith("language_model") and name.endswith("_proj.weight")]:
+        codes, module = (packed[name] * 256).astype(ml_dtypes.float8_e4m3fn), name.removesuffix(".weight")
+        floats[name] = codes.astype(np.float32) / 256
+        scale = np.array(1 / 256, np.float32)
+        packed |= {name: codes, f"{module}.weight_scale_inv": scale, f"{module}.activation_scale": scale}
+    folders = [families.write_checkpoint(tmp_path / x, "mistral3", own) for x, own in (("a", packed), ("b", floats))]
+    scheme = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None, "dequantize": False}
+    tiny.edit_json(folders[0] / "config.json", quantization_config=scheme)
+    assert len(packed) == len(floats) + 2 * 14
+    assert divergence(*(onnx_logits(export_model(x, x / "onnx"), tiny.TOKENS) for x in folders)).max() < 1e-6
+
+
 def test_experts_in_act_order_are_refused(tmp_path):
     packed, _ = as_gptq(families.tensors("mixtral"), np.random.default_rng(0), act_order=True)
     with pytest.raises(ModelError, match=r"experts of model\.layers\.0.*act-order"):
@@ -167,6 +182,9 @@ def test_experts_in_act_order_are_refused(tmp_path):
         ("gemma3_text", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "under full_attention"),
         ("gemma3", {"text_config": {**families.config("gemma3_text"), "alibi": True}}, "text_config sets alibi"),
         ("phi3", {"partial_rotary_factor": 1.0}, "long_factor.*6 positive numbers"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "model_type to 'mistral4'"),
+        ("olmo3", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0}}, "under full_attention"),
         ("mixtral", {"num_experts_per_tok": 7}, "only 6 experts"),
     ],
 )
