@@ -33,6 +33,11 @@ def write_history(conversation: Conversation, format: ReplyFormat) -> tuple[list
     if tools and not history.tools:
         own = [messages.pop(0).text] if messages[0].role == "system" else []
         messages.insert(0, Message("system", "\n\n".join([*own, fallback.instructions(tools, format.calls)])))
+    # A template that shows calls is left as it is. A model that thinks would learn from the example not to.
+    if tools and not history.calls and not format.reasoning.known:
+        if history.tools and messages[0].role == "system":
+            messages[0] = replace(messages[0], text=f"{messages[0].text}\n\n{fallback.reminder(format)}")
+        messages = _with_plain_exchange(messages)
     described = [describe_tool(tool) for tool in tools] if history.tools else []
     written = [_write(message, format) for message in _place_system(messages, history)]
     return written, {**conversation.variables, "tools": described or None}
@@ -81,6 +86,13 @@ def _results_as_text(messages: Sequence[Message]) -> Iterator[Message]:
             yield Message("user", "\n\n".join([fallback.results(returned), *said]))
         else:
             yield from run
+
+
+def _with_plain_exchange(messages: list[Message]) -> list[Message]:
+    """Put the example before the first turn, unless that is the assistant's, since roles may have to alternate."""
+    system = list(itertools.takewhile(lambda message: message.role == "system", messages))
+    turns = messages[len(system) :]
+    return [*system, *fallback.PLAIN_EXCHANGE, *turns] if turns and turns[0].role == "user" else messages
 
 
 def _place_system(messages: Sequence[Message], history: History) -> list[Message]:

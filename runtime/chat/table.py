@@ -9,8 +9,8 @@ from precast.runtime.chat.spelling import ID, NAME
 
 def _granite(*markers: str) -> CallFormat:
     call = f'{{"name": "{NAME}", "arguments": '
-    heads = tuple(f"{marker}[{call}" for marker in markers)
-    return CallFormat(heads, heads, (f"}}, {call}",), ("}]",))
+    heads = tuple(f"{marker}[{call}" for marker in (*markers, "<function_call>"))
+    return CallFormat((*heads, f"[{call}"), heads, (f"}}, {call}",), ("}]",))
 
 
 _LIQUID = (f"<|tool_call_start|>[{NAME}",)
@@ -18,7 +18,7 @@ UNSHOWN_CALLS = {
     "<|start_of_role|>tools": _granite("<tool_call>", "<|tool_call|>"),  # Granite 3.1 and 3.2
     "<|tool_call|>": _granite("<|tool_call|>", "<tool_call>"),
     "List of tools: ": CallFormat(_LIQUID, _LIQUID, (f", {NAME}",), ("]<|tool_call_end|>",), PYTHON, keywords=True),
-    "<tool_call>": fallback.CALLS,  # SmolLM3
+    "<tool_call>": fallback.BLOCKS,  # SmolLM3
 }
 """For templates that list tools and drop calls, by a text in the prompt that lists them."""
 

@@ -68,6 +68,11 @@ def test_a_template_that_is_not_understood_is_reported_and_gets_the_fallback(arg
     ("name", "text"),
     [
         ("granite", '<tool_call>[{"name": "search", "arguments": {"query": "cats"}}]'),
+        ("granite", '<function_call>[{"name": "search", "arguments": {"query": "cats"}}]'),
+        ("granite", '[{"name": "search", "arguments": {"query": "cats"}}]'),
+        ("no tools", '<tool_call>[{"name": "search", "arguments": {"query": "cats"}}]</tool_call>'),
+        ("no tools", '<tool_call>{"name": "search", "arguments": {"query": "cats"}}</tool_call>'),
+        ("no tools", '{"name": "search", "arguments": {"query": "cats"}}</tool_call>'),
         ("granite", '<|tool_call|>[{"name": "search", "arguments": {"query": "cats"}}]'),
         ("llama", '<|python_tag|>{"name": "search", "parameters": {"query": "cats"}}'),
         ("old mistral", '[TOOL_CALLS] [{"name": "search", "arguments": {"query": "cats"}}]'),

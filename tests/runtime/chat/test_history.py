@@ -6,6 +6,7 @@ import pytest
 from chat_templates import TEMPLATES, model_of
 from round_trips import QUESTION, TOOLS
 
+from precast.runtime.chat import fallback
 from precast.runtime.chat.conversation import Conversation, Message, Tool, ToolChoice
 from precast.runtime.errors import OptionError
 from precast.runtime.results import ToolCall
@@ -67,8 +68,31 @@ def test_a_call_that_the_template_drops_is_written_with_the_models_own_token():
 
 def test_the_fallback_reports_a_result_in_plain_words_and_needs_no_system_role():
     prompt = model_of("no tools").prompt(Conversation((SYSTEM, QUESTION, *round_trip("{}"), QUESTION), TOOLS))
-    assert prompt.startswith("<|turn|>user\nBe brief.\n\nYou can call these tools:")
+    assert prompt.startswith("<|turn|>user\nBe brief.\n\nYou have access to the following tools:")
     assert "<|turn|>user\nThe tool search returned: Sunny 0" in prompt
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_plain_answer_is_shown_only_with_tools_and_where_the_template_shows_no_call_or_thought(name):
+    model = model_of(name)
+    example = fallback.PLAIN_EXCHANGE[1].text
+    before_question = model.prompt(Conversation((SYSTEM, QUESTION), TOOLS)).partition(QUESTION.text)[0]
+    assert SYSTEM.text in before_question
+    assert (example in before_question) == (not model.format.history.calls and not model.format.reasoning.known)
+    assert example not in model.prompt(Conversation((QUESTION,)))
+    assert example not in model.prompt(Conversation((QUESTION,), TOOLS, ToolChoice("none")))
+
+
+def test_the_example_does_not_put_two_turns_of_the_assistant_together():
+    prompt = model_of("granite").prompt(Conversation((Message("assistant", "Hello."), QUESTION), TOOLS))
+    assert fallback.PLAIN_EXCHANGE[1].text not in prompt
+
+
+def test_a_system_message_is_followed_by_how_to_call_where_the_template_shows_no_call():
+    model = model_of("granite")
+    assert "Be brief.\n\nTo call a tool, start with <" in model.prompt(Conversation((SYSTEM, QUESTION), TOOLS))
+    assert "To call a tool" not in model.prompt(Conversation((QUESTION,), TOOLS))
+    assert "To call a tool" not in model_of("hermes").prompt(Conversation((SYSTEM, QUESTION), TOOLS))
 
 
 def test_a_system_message_that_the_template_would_drop_after_a_result_is_kept():
