@@ -42,7 +42,8 @@ def test_a_kernel_is_held_against_the_roof_that_allows_it_less(bandwidth, bound,
 )
 def test_a_prediction_counts_the_kv_that_decoding_streams_can_see(window, streams, queued, kv_bytes):
     """Two layers keep 10 bytes a token, and the mean context is 100."""
-    manifest = SimpleNamespace(page_size=16, state=[AttentionState("int8", 1, 5, own) for own in (None, window)])
+    caches = [AttentionState("int8", 1, 5, own) for own in (None, window)]
+    manifest = SimpleNamespace(page_size=16, caches=caches, recurrent_states=[])
     layout = SimpleNamespace(streamed_bytes=6000, pages=[TensorType((2, 16, 5), "int8")] * 2)
     counts = {"prompt_tokens": 90, "output_tokens": 20}
     traces = [Trace(0, [0, 1], 1, **counts)] * streams + [Trace(0, [1], 1, **counts)] * queued
