@@ -57,7 +57,7 @@ def test_a_mixture_that_no_kernel_reads_runs_every_expert(graph, tmp_path):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda edit: edit.set(f"{BLOCK}.best", largest=0),
+        lambda edit: edit.set(f"{BLOCK}.top_k", largest=0),
         lambda edit: edit.rewire(f"{BLOCK}.routing", 0, lambda op, zeros: op("Add", zeros, 1.0)),
         lambda edit: edit.set(f"{BLOCK}.routing", reduction="mul"),
     ],

@@ -59,6 +59,7 @@ def give_weights(plan):
     manifest = Manifest.decode((plan / "plan.json").read_bytes(), str(plan))
     (layout,) = manifest.layouts.values()
     last, random = layout.weights[-1].tensors[-1], np.random.default_rng(0)
+    (plan / layout.file).parent.mkdir(exist_ok=True)
     stored = np.memmap(plan / layout.file, np.uint8, "w+", shape=last.offset + last.nbytes)
     noise = random.integers(0, 256, 1 << 22, np.uint8)
     for weight in layout.weights:
