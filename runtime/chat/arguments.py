@@ -8,6 +8,7 @@ from typing import Protocol
 
 from precast.runtime.chat.conversation import Tool
 from precast.runtime.chat.format import PYTHON, CallFormat, Notation, Tags
+from precast.runtime.chat.nulls import NullFilter, containers, drops_null, may_spell_null
 from precast.runtime.chat.schema import Schema, type_of
 from precast.runtime.chat.spelling import escape, pattern, squeeze
 from precast.runtime.text.stream import unfinished_marker
@@ -28,9 +29,26 @@ class Reader(Protocol):
 
 def reader_for(format: CallFormat, tool: Tool) -> Reader:
     """Return a reader for one call of `tool`."""
+    schema = Schema.of_tool(tool)
+    reader: Reader
     if format.tags:
-        return _TagReader(format.tags, Schema.of_tool(tool))
-    return _JsonReader() if format.notation.kind == "json" else _LiteralReader(format.notation)
+        reader = _TagReader(format.tags, schema)
+    else:
+        reader = _JsonReader() if format.notation.kind == "json" else _LiteralReader(format.notation)
+    return reader if tool.strict else _FilteredReader(reader, NullFilter(schema))
+
+
+class _FilteredReader:
+    """Leaves out of another reader's JSON the nulls that stand for no value."""
+
+    def __init__(self, reader: Reader, nulls: NullFilter) -> None:
+        self.done = False
+        self._reader, self._nulls = reader, nulls
+
+    def read(self, text: str) -> tuple[str, str]:
+        written, rest = self._reader.read(text)
+        self.done = self._reader.done
+        return self._nulls.push(written, last=self.done), rest
 
 
 class _JsonReader:
@@ -120,12 +138,19 @@ class _TagReader:
         if not (found := self._key.match(text)):
             self.done = not squeeze(tags.key_open).startswith(squeeze(text)[: len(squeeze(tags.key_open))])
             return ("{}" if self._before_key == "{" else "}") if self.done else "", text
-        self._types = self._schema.types_of_property(found[1])
-        if tags.string_open not in tags.other_opens:  # the tag itself says whether this is a string
+        if not tags.marks_strings:
+            self._types = self._types_of(found[1])
+        else:
             self._types = {"string"} if re.fullmatch(value_open(tags.string_open), found[2]) else set()
         written = f"{self._before_key}{_quoted(found[1])}: " + ('"' if self._types == {"string"} else "")
         self._before_key = ", "
         return written, text[found.end() :]
+
+    def _types_of(self, key: str) -> set[str]:
+        schema = self._schema
+        root = containers(schema.branches(schema.root)).get("object", {})
+        may_be_null = drops_null(schema, root, key) and not may_spell_null(schema, root["properties"][key])
+        return schema.types_of_property(key) | ({"null"} if may_be_null else set())
 
     def _read_value(self, text: str, types: Collection[str]) -> tuple[str, str]:
         padding, close, wrapper = self._tags.padding, self._tags.close, self._tags.wrapper

@@ -41,6 +41,11 @@ class Tags:
     close: str
     wrapper: tuple[str, str] | None = None  # what is put around a string with markup in it, as XML's CDATA is
 
+    @property
+    def marks_strings(self) -> bool:
+        """Whether the text before a value says if it is a string."""
+        return self.string_open not in self.other_opens
+
 
 @dataclass(frozen=True)
 class CallFormat:

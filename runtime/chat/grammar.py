@@ -143,9 +143,11 @@ def _answer(rules: Rules, wanted: AnswerFormat) -> str:
 
 def _arguments(rules: Rules, format: CallFormat, tool: Tool) -> str:
     schema = Schema.of_tool(tool)
-    values = Values(rules, schema, format.notation)
+    values = Values(rules, schema, format.notation, nulls=not tool.strict)
+    roots = values.branches(schema.root)
+    values = values.within(roots)
     if format.tags:
-        return rules.rule(either([_tagged(rules, format.tags, values, node) for node in values.branches(schema.root)]))
+        return rules.rule(either([_tagged(rules, format.tags, values, node) for node in roots]))
     return rules.rule(values.keywords()) if format.keywords else values.value(schema.root)
 
 
@@ -167,7 +169,8 @@ def _tagged(rules: Rules, tags: Tags, values: Values, node: Json) -> str:
             return rules.terminal(f"/{SPACE}{pattern(tags.key_open)}/ {name} /{'|'.join(map(value_open, opens))}/")
 
         alternatives = []
-        for branch in values.branches(value):
+        branches = values.branches(value)
+        for branch in branches:
             listed, kind = listed_values(branch), branch.get("type")
             if kind in (None, "string") if listed is None else any(isinstance(x, str) for x in listed):
                 alternatives.append(f"{lead([tags.string_open])} {string(branch)}")
@@ -177,7 +180,7 @@ def _tagged(rules: Rules, tags: Tags, values: Values, node: Json) -> str:
                     spelled = [literal(y) for x in others for y in (json.dumps(x, ensure_ascii=False), repr(x))]
                     alternatives.append(f"{lead(tags.other_opens)} {rules.terminal(f'{either(spelled)} {close}')}")
             elif kind != "string":
-                alternatives.append(f"{lead(tags.other_opens)} {values.value(branch)} {close}")
+                alternatives.append(f"{lead(tags.other_opens)} {values.within(branches).value(branch)} {close}")
         return either(alternatives)
 
-    return values.members(node, member, "")
+    return values.members(node, member, "", unquoted=not tags.marks_strings)

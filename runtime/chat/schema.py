@@ -92,10 +92,7 @@ class Schema:
         for root in self.branches(self.root):
             node = root.get("properties", {}).get(key, root.get("additionalProperties", True))
             for branch in self.branches(node):
-                if (values := listed_values(branch)) is not None:
-                    types |= set(map(type_of, values))
-                else:
-                    types |= {branch["type"]} if isinstance(branch.get("type"), str) else set(TYPES)
+                types |= types_of(branch)
         return types
 
     def _target(self, reference: Any) -> Any:
@@ -160,6 +157,21 @@ def type_of(value: Any) -> str:
     """Return a JSON value's type, as a schema names it."""
     names = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
     return names.get(type(value), "null")
+
+
+def types_of(branch: Json) -> set[str]:
+    """Return the types that a value of `branch` may have."""
+    if (values := listed_values(branch)) is not None:
+        return set(map(type_of, values))
+    return {branch["type"]} if isinstance(branch.get("type"), str) else set(TYPES)
+
+
+def item_schemas(node: Json) -> tuple[list[Any], Any]:
+    """Return the schemas of an array's first items, and that of the others."""
+    first, others = node.get("prefixItems", []), node.get("items", True)
+    if isinstance(others, list):  # how older drafts spell a tuple
+        return others, node.get("additionalItems", True)
+    return first, others
 
 
 def listed_values(node: Json) -> list[Any] | None:

@@ -3,14 +3,16 @@
 Objects and arrays are written out here, because llguidance holds keys to the schema's order and knows only JSON.
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable
 from typing import Any
 
 from precast.runtime.chat.format import Notation
+from precast.runtime.chat.nulls import containers, drops_null, may_spell_null
 from precast.runtime.chat.rules import ANY, INTRACTABLE, Rules, compiles, either
-from precast.runtime.chat.schema import TYPES, Json, Schema, listed_values
+from precast.runtime.chat.schema import TYPES, Json, Schema, item_schemas, listed_values
 from precast.runtime.errors import OptionError
 from precast.runtime.text.grammar import json_rule, literal, regex_rule
 from precast.runtime.text.grammar_limits import check_schema_size
@@ -34,17 +36,35 @@ Member = Callable[[str | None, Any], str]
 
 
 class Values:
-    """Adds the rules for one schema. An `answer` has one spacing, and keeps its keys in order if none is optional."""
+    """Adds the rules for one schema. An `answer` has one spacing, and keeps its keys in order if none is optional.
 
-    def __init__(self, rules: Rules, schema: Schema, notation: Notation, *, answer: bool = False) -> None:
-        self._rules, self._schema, self._notation, self._answer = rules, schema, notation, answer
+    With `nulls`, an optional key may be null, which the parser takes for leaving it out.
+    """
+
+    def __init__(
+        self, rules: Rules, schema: Schema, notation: Notation, *, answer: bool = False, nulls: bool = False
+    ) -> None:
+        self._rules, self._schema, self._notation, self._answer, self._nulls = rules, schema, notation, answer, nulls
         self._comma, self._colon = ('", "', '": "') if answer else ("/, ?/", "/: ?/")
 
     def value(self, node: Any) -> str:
         """Return the name of a rule for the values that `node` allows."""
+
+        def body(_: str) -> str:
+            branches = self.branches(node)
+            return either(list(map(self.within(branches)._branch, branches)))
+
         text = json.dumps(node, default=str)
-        key = (text, self._notation, self._schema.strict, self._answer, self if '"$ref"' in text else None)
-        return self._rules.recursive(key, lambda _: either([self._branch(each) for each in self.branches(node)]))
+        key = (text, self._notation, self._schema.strict, self._answer, self._nulls, self if '"$ref"' in text else None)
+        return self._rules.recursive(key, body)
+
+    def within(self, branches: list[Json]) -> "Values":
+        """Return the maker of rules for these alternatives. It adds no null where the parser cannot tell them apart."""
+        return self._without_nulls if self._nulls and not containers(branches) else self
+
+    @functools.cached_property
+    def _without_nulls(self) -> "Values":
+        return Values(self._rules, self._schema, self._notation, answer=self._answer)
 
     def branches(self, node: Any) -> list[Json]:
         """Return the alternatives of `node`, of which there is at least one."""
@@ -63,16 +83,21 @@ class Values:
 
         return f'"(" {either([members(node) for node in self.branches(self._schema.root)])} ")"'
 
-    def members(self, node: Json, member: Member, comma: str) -> str:
-        """Return an expression for an object's members in any order, each listed key at most once."""
+    def members(self, node: Json, member: Member, comma: str, *, unquoted: bool = False) -> str:
+        """Return an expression for an object's members in any order, each listed key at most once.
+
+        `unquoted` says that nothing in the notation tells a string from null.
+        """
         self._check(node, "object")
         extra = node.get("additionalProperties", not node.get("properties"))
         required = dict.fromkeys(node.get("required", ()))
         listed = {key: node.get("additionalProperties", True) for key in required} | node.get("properties", {})
         check_schema_size({"required": list(listed)}, self._schema.field)  # a reference may have added to them
-        rules = {
-            key: self._rules.rule(member(key, x)) for key, x in listed.items() if x is not False or key in required
-        }
+        listed = {key: x for key, x in listed.items() if x is not False or key in required}
+        for key, x in listed.items() if self._nulls else ():
+            if drops_null(self._schema, node, key) and not (unquoted and may_spell_null(self._schema, x)):
+                listed[key] = {"anyOf": [x, {"type": "null"}]}
+        rules = {key: self._rules.rule(member(key, x)) for key, x in listed.items()}
         needed = [rules[key] for key in node.get("properties", {}) | required if key in required]
         optional = [rule for key, rule in rules.items() if key not in required]
         free = [self._rules.rule(member(None, extra))] if extra is not False else []
@@ -147,9 +172,7 @@ class Values:
     def _array(self, node: Json) -> str:
         self._check(node, "array")
         least, most = node.get("minItems", 0), node.get("maxItems")
-        first, others = node.get("prefixItems", []), node.get("items", True)
-        if isinstance(others, list):  # how older drafts spell a tuple
-            first, others = others, node.get("additionalItems", True)
+        first, others = item_schemas(node)
         if others is False:
             most = len(first) if most is None else min(most, len(first))
         if most is not None and most < least:
