@@ -53,20 +53,23 @@ class Stage:
 
     def run(self, session: Session, constants: Mapping[str, NDArray[Any]], state: State) -> State:
         """Return the state after the stage, given a session of its nodes and the constants that that takes."""
-        results = session.run({**constants, **{str(value.name): state[value] for value in self.inputs}})
+        return self.keep(state, session.run({**constants, **{str(value.name): state[value] for value in self.inputs}}))
+
+    def keep(self, state: State, results: Sequence[NDArray[Any]]) -> State:
+        """Return the state after the stage, given the one before it and the values of its `outputs`."""
         known = state | dict(zip(self.outputs, results, strict=True))
         return {value: known[value] for value in self.kept}
 
 
 def link_stages(
     groups: Sequence[Sequence[ir.Node]],
-    result: ir.Value,
+    results: Sequence[ir.Value],
     is_constant: Callable[[ir.Value], bool],
     inputs_of: Callable[[ir.Node], Iterable[ir.Value]],
 ) -> list[Stage]:
-    """Make a stage of each group of nodes, with what it reads and what it must pass on. The last keeps `result`."""
+    """Make a stage of each group of nodes, with what it reads and what it must pass on. The last keeps `results`."""
     stages = []
-    kept = [result]
+    kept = list(results)
     for group in reversed(groups):
         made = {value for node in group for value in node.outputs}
         read = list(dict.fromkeys(value for node in group for value in inputs_of(node) if value not in made))
@@ -89,7 +92,7 @@ def split_stages(graph: ir.Graph) -> list[Stage]:
         if node.outputs[0] in varying and needed.intersection(node.outputs):
             needed.update(_inputs(node))
             nodes.append(node)
-    return link_stages(_group_by_matmul(nodes[::-1]), logits, lambda value: value not in varying, _inputs)
+    return link_stages(_group_by_matmul(nodes[::-1]), [logits], lambda value: value not in varying, _inputs)
 
 
 def _group_by_matmul(nodes: Sequence[ir.Node]) -> list[list[ir.Node]]:

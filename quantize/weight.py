@@ -91,6 +91,7 @@ class Weight:
         return values
 
     def _for_each_input(self, by_group: NDArray[Any]) -> NDArray[Any]:
+        by_group = by_group.astype(np.float32)
         return by_group.repeat(GROUP, axis=1)[:, : self.shape[1]] if self.g_idx is None else by_group[:, self.g_idx]
 
 

@@ -98,8 +98,8 @@ class Entry(Generic[Value]):
         return xxhash.xxh3_128_digest(self._key.encode() + xxhash.xxh3_128_digest(content))
 
 
-def _encode_array(array: np.ndarray) -> tuple[str, tuple[int, ...], bytes]:
-    return array.dtype.name, array.shape, array.tobytes()
+def _encode_array(array: np.ndarray) -> tuple[str, tuple[int, ...], memoryview]:
+    return array.dtype.name, array.shape, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def _decode_array(_: type, fields: Any) -> np.ndarray:

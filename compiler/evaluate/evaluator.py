@@ -98,8 +98,9 @@ def find_reference(plan: Plan, model: str | None, progress: Progress, max_contex
 
 
 def _run_plan(plan: Plan, target: str, sequences: list[list[int]], reference: GraphLogits) -> Pairs:
+    slabs = reference.slabs()  # before the plan is mapped, since reading a large head takes memory for a moment
     with Engine(plan.path, target=target, kv_cache_tokens=max(map(len, sequences)), prefix_cache=False) as engine:
-        for number, start, expected in reference.slabs():
+        for number, start, expected in slabs:
             if start == 0:
                 logits = engine.logits(sequences[number])
             yield number, start, expected, logits[start : start + len(expected)]

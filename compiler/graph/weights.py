@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import constant_shape, describe_node
+from precast.compiler.graph.fold import constant_shape, describe_node, is_constant
 from precast.compiler.graph.onnx_file import lazy_tensor, tensor_of
 from precast.quantize.formats import FLOAT_TYPES, FORMATS, GROUP, Format, count_groups, format_of
 from precast.quantize.graph import WeightSite, casts_to_float32, trace
@@ -124,6 +124,14 @@ def find_initializers(root: ir.Value, transposed: bool) -> WeightInitializers | 
         if format.is_quantized and types == _part_types(format) and (format.name == label or not format.codebook):
             return WeightInitializers(format, values, transposed)
     return None
+
+
+def find_matrix(value: ir.Value | None, *, transposed: bool) -> WeightInitializers | None:
+    """Return the initializers of a node's input, or None unless that is a matrix in a form that the kernels read."""
+    if value is None or not is_constant(value) or len(constant_shape(value)) != 2:
+        return None
+    root, flipped = trace(value)
+    return find_initializers(root, transposed ^ flipped)
 
 
 def _part_types(format: Format) -> list[ir.DataType]:

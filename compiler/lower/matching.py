@@ -49,11 +49,15 @@ class Matcher:
         self.nodes.add(node)
         return inputs
 
-    def rules(self, last: ir.Node, rule: Rule) -> dict[ir.Node, Rule]:
-        """Return `rule` for the last node, and `skip` for the others, whose results nothing else may read."""
+    def require_private(self, last: ir.Node) -> None:
+        """Give up the match if another node reads the result of any of its nodes but the last."""
         inner = self.nodes - {last}
         require(all(user in self.nodes for node in inner for value in node.outputs for user in value.consumers()))
-        return dict.fromkeys(inner, skip) | {last: rule}
+
+    def rules(self, last: ir.Node, rule: Rule) -> dict[ir.Node, Rule]:
+        """Return `rule` for the last node, and `skip` for the others, whose results nothing else may read."""
+        self.require_private(last)
+        return dict.fromkeys(self.nodes, skip) | {last: rule}
 
 
 def skip(node: Node) -> None:

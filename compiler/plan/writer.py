@@ -132,12 +132,16 @@ def write_weights(folder: Path, program: Program, layout: Layout, info: LayoutIn
     (folder / info.file).parent.mkdir(exist_ok=True)
     with (folder / info.file).open("wb", WRITE_BYTES) as file:
         for (constant, origin), record in progress.track("Writing weights", constants):
-            weight = origin.read()
-            _require_numbers(weight, record.initializers)
-            arrays = layout.pack(constant, weight) if isinstance(constant, ops.MatrixOperand) else weight.arrays()
-            for array, tensor in zip(arrays, record.tensors, strict=True):
+            for array, tensor in zip(_pack(constant, origin.read(), record, layout), record.tensors, strict=True):
                 file.write(bytes(tensor.offset - file.tell()))
                 file.write(array.data)
+
+
+def _pack(
+    constant: ops.Array | ops.MatrixOperand, weight: Weight, record: WeightRecord, layout: Layout
+) -> list[np.ndarray]:
+    _require_numbers(weight, record.initializers)
+    return layout.pack(constant, weight) if isinstance(constant, ops.MatrixOperand) else weight.arrays()
 
 
 def write_graph(folder: Path, graph: ir.Model, program: Program) -> None:

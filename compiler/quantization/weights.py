@@ -61,6 +61,7 @@ def quantized(
             _calibrate(model, formats, calibration, store, rtn, display)
             makers |= {site: partial(store.__getitem__, site) for site in store}
         latest: dict[WeightSite, Weight] = {}  # a weight's parts are read one after another, so one is enough to keep
+        stack.callback(latest.clear)
 
         def make(site: WeightSite) -> Weight:
             if site not in latest:

@@ -62,10 +62,6 @@ class Checkpoint:
         self._tensors = renamed(self._tensors, prefixes)
         self._unused = set(self._tensors)
 
-    def forget(self, prefix: str) -> None:
-        """Pass over the tensors whose names start with this, which are no part of the logits."""
-        self._unused = {name for name in self._unused if not name.startswith(prefix)}
-
     def tie_head(self, embedding: str) -> None:
         """Declare that the head is the tensor `embedding`, which the checkpoint may then store under either name."""
         if embedding not in self._tensors and HEAD in self._tensors:

@@ -108,7 +108,7 @@ def _split(interface: Interface) -> list[Stage]:
                 weights = 0
             groups[-1].append(node)
             weights += own
-    return link_stages(groups, interface.logits, is_constant, inputs_of)
+    return link_stages(groups, [interface.logits], is_constant, inputs_of)
 
 
 def _run(stages: list[Stage], states: list[Arrays], on_stage: Callable[[], object]) -> list[NDArray[Any]]:

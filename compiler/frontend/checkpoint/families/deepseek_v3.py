@@ -37,7 +37,7 @@ class _DecoderWithDraftLayers(Decoder):
 
     def export(self, checkpoint: Checkpoint) -> ir.Model:
         for layer in range(self.num_layers, self.num_layers + self.draft_layers):
-            checkpoint.forget(f"model.layers.{layer}.")
+            checkpoint.skip(f"model.layers.{layer}")
         return super().export(checkpoint)
 
 
