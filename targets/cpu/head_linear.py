@@ -30,7 +30,7 @@ def head_linear(op: ops.HeadLinear, args: Arguments, isa: InstructionSet, max_to
             max_tokens * op.heads,
             args,
             isa,
-            source=lambda row: opaque(row % tokens) * op.heads + opaque(row // tokens),
+            places=lambda row: [row % op.heads * tokens + row // op.heads],
         )
         with parallel(ceil_div(tokens, BLOCK_TOKENS) * panels) as task:
             panel = opaque(task % panels)

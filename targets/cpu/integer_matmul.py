@@ -77,11 +77,12 @@ def multiply(
     activations: QuantizedActivations,
     products: Buffer,
     isa: InstructionSet,
+    gemv_tokens: int,
 ) -> None:
-    """Fill `products[token, feature]` for one part."""
+    """Fill `products[token, feature]` for one part, by the GEMV's loop if it has up to `gemv_tokens` tokens."""
     with loop(part.tokens) as token, loop(part.strips) as strip:
         store(products, token, strip * STRIP, value=splat(0.0, STRIP))
-    is_gemv = opaque(tirx.all(part.tokens <= UNPACK_AGAIN_TOKENS, part.strips > 1))
+    is_gemv = opaque(tirx.all(part.tokens <= gemv_tokens, part.strips > 1))
     with when(is_gemv):
         _gemv(matrix, tensors, part, activations, products, isa)
     with when(tirx.Not(is_gemv)):

@@ -33,7 +33,8 @@ def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int
 class PreparedInput:
     """`count` rows of a matmul's input: quantized for integer weights, and padded float32 for the others.
 
-    Row `i` is taken from `rows[source(i)]`, and normalized if there is a `norm`.
+    Each of the first `count // copies` of `rows` is normalized if there is a `norm`, and becomes the `copies` rows
+    that `places` gives for it.
     """
 
     def __init__(
@@ -46,10 +47,11 @@ class PreparedInput:
         isa: InstructionSet,
         *,
         norm: ops.Norm | None = None,
-        source: Callable[[Expr], Expr] = lambda row: row,
+        copies: int = 1,
+        places: Callable[[Expr], list[Expr]] = lambda row: [row],
     ) -> None:
         self._width = matrices[0].inputs
-        self._count = count
+        self._sources = count // copies
         self._isa = isa
         any_integer = any(matrix.format.is_integer for matrix in matrices)
         any_float = not all(matrix.format.is_integer for matrix in matrices)
@@ -60,15 +62,15 @@ class PreparedInput:
         )
         padded = count_groups(self._width) * GROUP
         self._floats = allocate((max_count, padded), "float32", "global") if any_float else None
-        self._fill(rows, norm, args, source)
+        self._fill(rows, norm, args, places)
 
-    def _fill(self, rows: Buffer, norm: ops.Norm | None, args: Arguments, source: Callable[[Expr], Expr]) -> None:
+    def _fill(self, rows: Buffer, norm: ops.Norm | None, args: Arguments, places: Callable[[Expr], list[Expr]]) -> None:
         """Write the parallel loop that normalizes and quantizes the rows."""
         width = self._width
         lanes = self._isa.lanes
         groups = count_groups(self._width)
-        with parallel(self._count) as row:
-            token = let(source(row))
+        with parallel(self._sources) as token:
+            own = [let(place) for place in places(token)]
             factor = splat(inverse_rms(rows, token, 0, norm, lanes), lanes) if norm else None
             with loop(groups) as group:
                 vectors = []
@@ -78,16 +80,22 @@ class PreparedInput:
                         scale = load_padded(args[norm.scale], start, lanes=lanes, end=width, reach=groups * GROUP)
                         vector = vector * factor * scale
                     vectors.append(let(vector))
-                    if self._floats is not None:
+                    for row in own if self._floats is not None else ():
                         store(self._floats, row, start, value=vectors[-1])
                 if self._quantized:
-                    self._quantized.write(row, group, vectors)
+                    self._quantized.write(own, group, vectors)
 
-    def multiply(self, matrix: ops.MatrixOperand, tensors: list[Buffer], part: Part) -> Buffer:
+    def multiply(
+        self,
+        matrix: ops.MatrixOperand,
+        tensors: list[Buffer],
+        part: Part,
+        gemv_tokens: int = integer_matmul.UNPACK_AGAIN_TOKENS,
+    ) -> Buffer:
         """Return the products of one part as [token, feature], both counted within the part."""
         products = allocate_lines((BLOCK_TOKENS + integer_matmul.SPARE_ROWS, MAX_STRIPS * STRIP))
         if self._quantized and matrix.format.is_integer:
-            integer_matmul.multiply(matrix, tensors, part, self._quantized, products, self._isa)
+            integer_matmul.multiply(matrix, tensors, part, self._quantized, products, self._isa, gemv_tokens)
         else:
             float_matmul.multiply(matrix, tensors, part, self._floats, products, self._isa)
         return products

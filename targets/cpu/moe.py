@@ -49,6 +49,7 @@ from precast.targets.layout.tiling import ceil_div, round_up
 
 TOKEN, EXPERT = range(2)  # the fields of a slot
 FIRST, COUNT = range(2)  # the fields of a block: its first slot, and how many it has
+GEMV_SLOTS = 2  # a block with more is part of a prefill, which arithmetic bounds rather than memory
 
 
 def route(op: ops.Route, args: Arguments) -> None:
@@ -165,15 +166,17 @@ class _Slots:
         """
         args = self._args
         lanes = self._isa.lanes
+        top_k = self._op.top_k
         panels = count_panels(used[0].outputs) // self._op.routing.width
         prepared = PreparedInput(
             used,
             rows,
-            args.tokens * self._op.top_k,
+            args.tokens * top_k,
             self.capacity,
             args,
             self._isa,
-            source=lambda slot: self.field(slot, TOKEN) if by_token else slot,
+            copies=top_k if by_token else 1,
+            places=lambda row: [load(self.by_token, row, k) for k in range(top_k)] if by_token else [row],
         )
         half = ceil_div(panels, 2)
         with parallel(self._block_count * half) as task:
@@ -182,7 +185,7 @@ class _Slots:
             origin = let(self.field(first, EXPERT) * panels)
             strips = let(tirx.Select(panel + half < panels, index(MAX_STRIPS), index(2)))
             part = Part(first, count, let(2 * (origin + panel)), strips, index(half))
-            products = {matrix: prepared.multiply(matrix, args.packed(matrix), part) for matrix in used}
+            products = {matrix: prepared.multiply(matrix, args.packed(matrix), part, GEMV_SLOTS) for matrix in used}
             with loop(count) as row, loop(strips) as strip, loop(STRIP // lanes) as v:
                 known = {x: load(own, row, strip * STRIP + v * lanes, lanes=lanes) for x, own in products.items()}
                 yield known, first + row, let((part.panel(strip) - origin) * PANEL + part.column(strip) + v * lanes)

@@ -48,8 +48,8 @@ class QuantizedActivations:
     def _offset(self, token: Expr, group: Expr) -> Expr:
         return (group * self._count + token) * self._record
 
-    def write(self, token: Expr, group: Expr, vectors: Sequence[Expr]) -> None:
-        """Quantize and store one group, given as float vectors."""
+    def write(self, tokens: Sequence[Expr], group: Expr, vectors: Sequence[Expr]) -> None:
+        """Quantize one group, given as float vectors, and store it for each of `tokens`."""
         lanes = lanes_of(vectors[0])
         magnitudes = [magnitude_bits(vector) for vector in vectors]
         largest = magnitudes[0]
@@ -58,19 +58,25 @@ class QuantizedActivations:
         absmax = let(bitcast("float32", reduce_lanes(tirx.max, largest)) + splat(ABSMAX_EPSILON, 1))
         inverse_scale = let(splat(127.0, 1) / absmax)
         total = splat(0, lanes, "int32")
-        offset = let(self._offset(token, group))
+        offsets = [let(self._offset(token, group)) for token in tokens]
+
+        def put(word: int, value: Expr) -> None:
+            value = let(value)
+            for offset in offsets:
+                store(self._words, offset + word, value=value)
+
         for i, vector in enumerate(vectors):
             codes = let(nearest_integer(vector * splat(inverse_scale, lanes)))
-            store(self._words, offset + i * lanes // 4, value=bitcast("int32", cast("int8", codes)))
+            put(i * lanes // 4, bitcast("int32", cast("int8", codes)))
             total += codes
-        store(self._words, offset + SCALE, value=bitcast("int32", absmax * splat(1 / 127, 1)))
+        put(SCALE, bitcast("int32", absmax * splat(1 / 127, 1)))
         minus_sum = let(-reduce_lanes(tirx.Add, total))
-        store(self._words, offset + MINUS_SUM, value=bitcast("int32", cast("float32", minus_sum)))
-        store(self._words, offset + START, value=minus_sum * UNSIGNED_OFFSET)
+        put(MINUS_SUM, bitcast("int32", cast("float32", minus_sum)))
+        put(START, minus_sum * UNSIGNED_OFFSET)
         if self._record > HALF_STARTS:
             # The low half of an int32 lane sums the first two products of each word, and the high half the others.
             total = let(total)
             first_two = tirx.Shuffle([total], [lane for lane in range(lanes) if lane % 4 < 2])
             low = let(-reduce_lanes(tirx.Add, first_two))
             halves = (low * CODEBOOK_OFFSET & 0xFFFF) | (minus_sum - low) * CODEBOOK_OFFSET << 16
-            store(self._words, offset + HALF_STARTS, value=halves)
+            put(HALF_STARTS, halves)
