@@ -24,6 +24,18 @@ from precast.targets.registry import TARGETS
 WITH_MOE = ("cuda-sm90", "rocm-gfx942")  # they are slow to build, and are made of the same matmuls
 
 
+def latent_layer(scores):
+    """GLM-4.7-Flash's attention, with MXFP4 matrices for its heads, and a grouped sigmoid router."""
+    query, latent, heads = ops.Rows("query", 20 * 576), ops.Rows("latent", 576), ops.Rows("heads", 20 * 576)
+    sigmoid = ops.SigmoidRouting(ops.Array("bias", (8,)), 4, 2)
+    return [
+        *(ops.Embed((y,), ops.MatrixOperand(y.name, FORMATS["float16"], 64, y.width)) for y in (query, latent)),
+        ops.Attend((heads,), query, latent, latent, ops.Cache("latents", 1, 576, latent=True), 0.1),
+        ops.HeadLinear((ops.Rows("values", 5120),), heads, ops.MatrixOperand("v_b", FORMATS["mxfp4"], 5120, 576), 20),
+        ops.Route((ops.Rows("grouped", 8),), scores, 2, True, sigmoid),
+    ]
+
+
 def every_format(*, moe):
     """A Llama-8B's widths and heads, with a matmul in each format, two in one kernel, and both kinds of cache."""
     x, y, keys = ops.Rows("x", 4096), ops.Rows("y", 4096), ops.Rows("keys", 1024)
@@ -46,6 +58,7 @@ def every_format(*, moe):
             ops.Route((routing,), scores, 2, True),
         ]
         calls += [ops.MoE((y,), x, routing, 2, ops.Apply("Mul", (gate, up)), down, down)]
+        calls += latent_layer(scores)
         for op in (convolve_op(6144, 4), scan_op(16, 16, 128, 128, delta=True)):  # Qwen3.5-0.8B's
             own = [x for x in ops.inputs(op) if isinstance(x, ops.Rows)]
             named = {x: ops.Rows(f"{x.name}{x.width}", x.width) for x in (*own, *op.outputs)}
@@ -79,7 +92,7 @@ def test_cuda_code_uses_tensor_cores_fits_shared_memory_and_never_spills(name, t
         r"\.section\s+\.(text|nv\.shared)\.(\w+),(.*?)(?=\.section\s|\Z)", text, re.DOTALL
     ):
         sections[kind][kernel] = body
-    assert sum("HMMA" in code for code in sections["text"].values()) == (8 if name in WITH_MOE else 6)
+    assert sum("HMMA" in code for code in sections["text"].values()) == (9 if name in WITH_MOE else 6)
     assert [kernel for kernel, code in sections["text"].items() if re.search(r"\b(STL|LDL)\b", code)] == []
     shared = [sum(map(int, re.findall(r"\.zero\s+(\d+)", body))) for body in sections["nv.shared"].values()]
     assert 32 << 10 < max(shared) <= 48 << 10
