@@ -102,7 +102,10 @@ def _tool(given: object, field: str) -> Tool:
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise OptionError(f"{field} must be a function with a name.", field=field)
-    if not isinstance(function.get("parameters"), Mapping | None) or "input_schema" in function:
+    # A schema under another name or beside `function` would be skipped, and the tool called with no arguments.
+    others = [*function.values(), *(given.values() if isinstance(given, Mapping) else ())]
+    is_misplaced = not function.get("parameters") and any(isinstance(x, Mapping) and "properties" in x for x in others)
+    if not isinstance(function.get("parameters"), Mapping | None) or "input_schema" in function or is_misplaced:
         raise OptionError(f"{field} must give its JSON schema as an object named parameters.", field=field)
     description = _text(function, "description", field)
     return Tool(function["name"], description, function.get("parameters"), strict=bool(function.get("strict")))

@@ -163,6 +163,8 @@ BAD_CHATS = [
     ({"continue_final_message": True}, "continue_final_message"),
     ({"add_generation_prompt": False}, "add_generation_prompt"),
     ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+    ({"tools": [{"type": "function", "function": {"name": "f", "inputSchema": {"properties": {}}}}]}, "tools[0]"),
+    ({"tools": [{"type": "function", "function": {"name": "f"}, "parameters": {"properties": {}}}]}, "tools[0]"),
     ({"tools": [TOOL], "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
     ({"response_format": {"type": "json_schema"}}, "response_format"),
     (schema_format({"type": "integr"}), "response_format"),
