@@ -50,10 +50,21 @@ def instructions(tools: Sequence[Tool], calls: CallFormat) -> str:
     )
 
 
+def after_example(tools: Sequence[Tool], format: ReplyFormat) -> Message:
+    """Return the message that ends the example. Without it, a model takes the example's question for the user's.
+
+    After it, a model that was not trained on a list of tools stops calling, or makes up names, unless told again.
+    """
+    text = "That was an example. The conversation starts now."
+    if not format.history.tools:
+        names = ", ".join(tool.name for tool in tools)
+        text += f" If a tool ({names}) fits the request, you MUST call it, starting with {_marker(format)}."
+    return Message("system", text)
+
+
 def reminder(format: ReplyFormat) -> str:
     """Return the text that is added to a system message which may have replaced the template's own on how to call."""
-    marker = format.triggers[format.calls.openings[0]]
-    return f"To call a tool, start with {trusted(marker)}. If no tool fits, answer without one."
+    return f"To call a tool, start with {_marker(format)}. If no tool fits, answer without one."
 
 
 def results(returned: Sequence[tuple[str, str]]) -> str:
@@ -61,3 +72,7 @@ def results(returned: Sequence[tuple[str, str]]) -> str:
     lines = [f"The tool {name} returned: {text}" if name else f"The tool returned: {text}" for name, text in returned]
     advice = "Do not repeat that call. Unless you need another, tell me in plain words what it returned."
     return "\n".join([*lines, advice])
+
+
+def _marker(format: ReplyFormat) -> str:
+    return trusted(format.triggers[format.calls.openings[0]])

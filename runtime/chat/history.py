@@ -37,7 +37,7 @@ def write_history(conversation: Conversation, format: ReplyFormat) -> tuple[list
     if tools and not history.calls and not format.reasoning.known:
         if history.tools and messages[0].role == "system":
             messages[0] = replace(messages[0], text=f"{messages[0].text}\n\n{fallback.reminder(format)}")
-        messages = _with_plain_exchange(messages)
+        messages = _with_plain_exchange(messages, fallback.after_example(tools, format))
     described = [describe_tool(tool) for tool in tools] if history.tools else []
     written = [_write(message, format) for message in _place_system(messages, history)]
     return written, {**conversation.variables, "tools": described or None}
@@ -88,11 +88,13 @@ def _results_as_text(messages: Sequence[Message]) -> Iterator[Message]:
             yield from run
 
 
-def _with_plain_exchange(messages: list[Message]) -> list[Message]:
+def _with_plain_exchange(messages: list[Message], ending: Message) -> list[Message]:
     """Put the example before the first turn, unless that is the assistant's, since roles may have to alternate."""
     system = list(itertools.takewhile(lambda message: message.role == "system", messages))
     turns = messages[len(system) :]
-    return [*system, *fallback.PLAIN_EXCHANGE, *turns] if turns and turns[0].role == "user" else messages
+    if not turns or turns[0].role != "user":
+        return messages
+    return [*system, *fallback.PLAIN_EXCHANGE, ending, *turns]
 
 
 def _place_system(messages: Sequence[Message], history: History) -> list[Message]:

@@ -83,6 +83,15 @@ def test_a_plain_answer_is_shown_only_with_tools_and_where_the_template_shows_no
     assert example not in model.prompt(Conversation((QUESTION,), TOOLS, ToolChoice("none")))
 
 
+@pytest.mark.parametrize("name", ["granite", "no tools"])
+def test_the_example_is_said_to_be_one_before_the_user_speaks(name):
+    prompt = model_of(name).prompt(Conversation((QUESTION,), TOOLS))
+    between = prompt.partition(fallback.PLAIN_EXCHANGE[1].text)[2].partition(QUESTION.text)[0]
+    assert "That was an example." in between
+    for reminder in ("starting with <tool_call>", "(search, search_all, set-unit, now)"):
+        assert (reminder in between) == (name == "no tools")
+
+
 def test_the_example_does_not_put_two_turns_of_the_assistant_together():
     prompt = model_of("granite").prompt(Conversation((Message("assistant", "Hello."), QUESTION), TOOLS))
     assert fallback.PLAIN_EXCHANGE[1].text not in prompt
