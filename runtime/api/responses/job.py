@@ -1,6 +1,8 @@
 """Prepare a response, write it whole or as events, and store it."""
 
+import dataclasses
 import itertools
+import secrets
 import time
 from collections.abc import Iterable, Sequence
 
@@ -47,6 +49,8 @@ class ResponseJob:
         self.stream = body.stream
         each = 1 + body.logprobs if body.stream and body.logprobs is not None else 0
         self.echoed_logprobs = each * reply.generation.num_tokens_left  # the last events repeat them
+        # The id fetches a stored response, so it must not be the request's, which is logged.
+        context = dataclasses.replace(context, id=secrets.token_hex(12))
         self._context = context
         self._store = context.store if body.store else None
         self._added = added

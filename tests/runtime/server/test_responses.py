@@ -9,7 +9,7 @@ import pytest
 import scripted
 from openai.types.responses import Response, ResponseStreamEvent
 from scripted import call, say
-from serving import FATAL_TOKEN, RIGGED, Server
+from serving import FATAL_TOKEN, RIGGED, Server, wait_until
 from wire import events, strictly
 
 PATH = "/v1/responses"
@@ -242,3 +242,10 @@ def test_a_failure_ends_the_stream_with_an_error(agent_plan):
         found = stream(server, input="Hi")
     assert [x.type for x in found] == ["response.created", "response.in_progress", "error", "response.failed"]
     assert found[2].error["message"] == found[2].message == found[3].response.error.message
+
+
+def test_the_log_does_not_hold_the_id_that_fetches_a_response(agent_server):
+    answer = agent_server.send(PATH, {"input": say("Hi")}).getresponse()
+    stored = json.load(answer)["id"].removeprefix("resp_")
+    wait_until(lambda: answer.headers["x-request-id"] in agent_server.log)
+    assert stored not in agent_server.log

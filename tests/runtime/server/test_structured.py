@@ -5,7 +5,9 @@ import re
 
 import jsonschema
 import pytest
+import tiny
 from schemas import varied_schema
+from serving import Server
 
 from precast.cli.main import main
 from precast.runtime import Engine, OptionError, SamplingParams
@@ -67,13 +69,23 @@ def test_the_api_and_the_command_take_the_same_formats(tiny_plan, tmp_path, caps
     assert capsys.readouterr().out == f"{done.text}\nxxxx\nonly\n"
 
 
+@pytest.fixture(scope="module")
+def roomy_server(agent_plan, tmp_path_factory):
+    """With no tools in its template. The instructions for them would fill most of the tiny plan's context."""
+    template = tmp_path_factory.mktemp("template") / "plain.jinja"
+    template.write_text(json.loads(tiny.tokenizer_files()["tokenizer_config.json"])["chat_template"])
+    with Server(agent_plan, "--chat-template", template) as running:
+        yield running
+
+
 @pytest.mark.parametrize("seed", range(6))
-def test_a_required_call_is_valid_and_the_same_streamed(server, seed):
+def test_a_required_call_is_valid_and_the_same_streamed(roomy_server, seed):
+    server = roomy_server
     options = {
         "tools": TOOLS,
         "tool_choice": "required",
         "seed": seed,
-        "max_tokens": 500,
+        "max_tokens": 2000,
         "parallel_tool_calls": seed > 1,
     }
     (choice,) = server.chat(**options).choices
