@@ -99,7 +99,8 @@ def test_a_required_call_is_valid_and_the_same_streamed(roomy_server, seed):
     assert [(call.function.name, call.function.arguments) for call in streamed] == calls
 
 
-def test_a_named_tool_is_called_once_and_its_result_reaches_the_prompt(server):
+def test_a_named_tool_is_called_once_and_its_result_reaches_the_prompt(roomy_server):
+    server = roomy_server
     message = (
         server.chat(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "time"}}, max_tokens=99)
         .choices[0]
@@ -117,8 +118,8 @@ def test_a_named_tool_is_called_once_and_its_result_reaches_the_prompt(server):
 
 
 @pytest.mark.parametrize("choice", ["auto", "none"])
-def test_a_model_that_calls_nothing_just_talks(server, choice):
-    (reply,) = server.chat(tools=TOOLS, tool_choice=choice).choices
+def test_a_model_that_calls_nothing_just_talks(roomy_server, choice):
+    (reply,) = roomy_server.chat(tools=TOOLS, tool_choice=choice).choices
     assert reply.message.content and not reply.message.tool_calls and reply.finish_reason == "length"
 
 
