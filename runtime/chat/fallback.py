@@ -15,7 +15,7 @@ from precast.runtime.text.markers import trusted
 
 _CALL = f'{{"name": "{NAME}", "arguments": '
 _LIST, _BLOCK = f"<tool_call>[{_CALL}", f"<tool_call>\n{_CALL}"
-BLOCKS = CallFormat((_BLOCK,), (_BLOCK,), (f"}}\n</tool_call>\n{_BLOCK}",), ("}\n</tool_call>",))
+BLOCKS = CallFormat((_BLOCK, _CALL), (_BLOCK,), (f"}}\n</tool_call>\n{_BLOCK}",), ("}\n</tool_call>",))
 CALLS = CallFormat(
     starts=(_LIST, _BLOCK, _CALL, f"[{_CALL}"),
     openings=(_LIST, _BLOCK),

@@ -65,7 +65,10 @@ def _with_tools(plain: ReplyFormat, probe: Probe, frame: Frame, listing: str, en
     if reason := probe.refusal([USER, call]):
         raise NotUnderstood(f"it fails when given a call ({reason})")
     answered = probe.render([{"role": "system", "content": SYSTEM}, USER, call, result()], prompt=True)
-    results = RESULT in probe.render([USER, call, result()], prompt=True)
+    with_result = probe.render([USER, call, result()], prompt=True)
+    # A model that is shown a result just as it is shown a user's words takes it for a request, and calls again.
+    as_user = probe.render([USER, call, {"role": "user", "content": RESULT}], prompt=True)
+    results = RESULT in with_result and with_result != as_user
     history = replace(plain.history, tools=probe.tools, results=results, system_with_results=SYSTEM in answered)
     if not probe.shows_calls():
         for hint, calls in table.UNSHOWN_CALLS.items():

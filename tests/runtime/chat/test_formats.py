@@ -171,3 +171,9 @@ def test_text_that_only_looks_like_a_marker_is_kept(size):
         assert parsed(text) == Message("assistant", text)
     assert parsed('"<tool_call>"', answer=AnswerFormat("format", {"type": "string"})).text == '"<tool_call>"'
     assert parsed("cut off </thi", "opened thought").reasoning == "cut off </thi"
+
+
+def test_a_block_that_the_template_only_describes_may_lack_its_first_marker():
+    model = model_of(TEMPLATES["granite"].replace("<|start_of_role|>tools {# <|tool_call|> #}", "Use <tool_call>."))
+    text = '{"name": "search", "arguments": {"query": "cats"}}</tool_call>'
+    assert model.chat.format.origin == "table" and model.say(text, model.chat.prepare(ASKED)) == CATS

@@ -129,3 +129,10 @@ def test_a_tool_that_the_template_fails_on_gets_the_fallback():
 def test_a_conversation_that_the_template_refuses_is_an_error():
     with pytest.raises(OptionError, match="Roles must alternate"):
         model_of("no tools").prompt(Conversation((Message("assistant", "Hello."),)))
+
+
+def test_a_result_that_the_template_would_show_as_the_users_words_is_said_to_be_a_result():
+    as_user = TEMPLATES["hermes"].replace("{{ m.role }}", "{{ 'user' if m.role == 'tool' else m.role }}")
+    conversation = Conversation((QUESTION, *round_trip('{"query": "a"}')), TOOLS)
+    assert "The tool search returned: Sunny 0" in model_of(as_user).prompt(conversation)
+    assert "returned" not in model_of("hermes").prompt(conversation)
