@@ -1,7 +1,6 @@
 """The flags that make up `SamplingParams`."""
 
 import functools
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -64,14 +63,10 @@ def _read_schema(given: str) -> Any:
     import msgspec
 
     from precast.runtime import OptionError
-    from precast.runtime.text.encoding import decode_text, require_text
+    from precast.runtime.text.encoding import read_text_file
 
     field = "json_schema"
-    try:
-        is_inline = given.lstrip().startswith("{")
-        text = given if is_inline else require_text(decode_text(Path(given).read_bytes()), given, field)
-    except OSError as error:
-        raise OptionError(f"Cannot read {given}: {error.strerror}. Check the path.", field=field) from None
+    text = given if given.lstrip().startswith("{") else read_text_file(given, field)
     try:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:

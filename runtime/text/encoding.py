@@ -1,6 +1,8 @@
 """Turn the bytes of a user's file into text."""
 
 import codecs
+import os
+from pathlib import Path
 
 import webencodings
 
@@ -26,3 +28,12 @@ def require_text(text: str, name: str, field: str) -> str:
         line = text.count("\n", 0, text.index(UNDECODABLE)) + 1
         raise OptionError(f"{name} is not UTF-8 (line {line:,}). Save it as UTF-8.", field=field)
     return text
+
+
+def read_text_file(path: str | os.PathLike[str], field: str) -> str:
+    """Return the whole text of a user's file. Errors blame the option `field`."""
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise OptionError(f"Cannot read {path}: {error.strerror}. Check the path.", field=field) from None
+    return require_text(decode_text(content), str(path), field)
