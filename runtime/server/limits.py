@@ -1,5 +1,7 @@
 """What a client may cost the server. docs/limits.md lists each of these."""
 
+from precast.runtime.api.limits import MAX_PROMPT_TOKENS
+
 # Connections
 HEADER_SECONDS = 10.0
 BODY_SECONDS = 30.0  # from a request's first byte to its last
@@ -15,5 +17,5 @@ MAX_STREAM_BACKLOG = 1 << 16  # tokens and log-probabilities that a stream's cli
 # All open requests together
 LARGE_BODY_BYTES = 64 << 10
 MAX_LARGE_BODIES_BYTES = 64 << 20
-MAX_QUEUED_PROMPT_TOKENS = 1 << 22
+MAX_QUEUED_PROMPT_TOKENS = MAX_PROMPT_TOKENS  # so that an idle server has room for any request that is allowed
 MAX_HELD_OUTPUT = 1 << 20  # tokens and log-probabilities that wait to be sent
