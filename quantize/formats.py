@@ -15,6 +15,9 @@ from onnx_ir import DataType
 GROUP = 32
 """The number of consecutive inputs that share a scale. The kernels quantize activations in the same groups."""
 
+STEP_GROUP = 16
+"""The number of consecutive inputs that share a step, in a rotated format."""
+
 
 class QuantizeError(ValueError):
     """The weights cannot be held in the format asked for."""
@@ -26,11 +29,16 @@ class Packing(Enum):
     PLAIN = auto()  # one array element for each code
     BYTES = auto()  # four codes in a 32-bit word
     NIBBLES = auto()  # eight codes in a 32-bit word
+    PLANES = auto()  # bit planes of rotated codes, as `targets/layout/rotated.py` draws them
 
 
 @dataclass(frozen=True)
 class Format:
-    """What a weight's numbers mean: its value is `(code - zero point) * scale`, where the format has those."""
+    """What a weight's numbers mean: its value is `(code - zero point) * scale`, where the format has those.
+
+    A rotated format holds a matrix for inputs that are smoothed and then rotated (`rotation.py`). Each `code * step`
+    is an exact int8, and a row has one scale, so its product with a token is one integer sum.
+    """
 
     name: str
     bits: int  # of one code
@@ -40,6 +48,16 @@ class Format:
     scale_type: DataType | None = None  # None if the codes are the values
     has_zeros: bool = False
     codebook: tuple[int, ...] = ()  # the only codes, if they are stored by index. No quantizer writes such a format
+    steps: tuple[int, ...] = ()  # the whole numbers that a run of `STEP_GROUP` rotated codes may be multiplied by
+
+    @property
+    def is_rotated(self) -> bool:
+        return self.packing is Packing.PLANES
+
+    @property
+    def step_bits(self) -> int:
+        """The size of a step's index, which is 0, 2 or 4 bits."""
+        return 4 if len(self.steps) > 4 else 2 if self.steps else 0
 
     @property
     def is_quantized(self) -> bool:
@@ -52,12 +70,16 @@ class Format:
 
     @property
     def code_dtype(self) -> np.dtype[Any]:
-        """The NumPy type of unpacked codes. An unsigned code takes a whole byte, however few its bits."""
-        return np.dtype(np.uint8) if self.is_integer and not self.code_type.is_signed() else self.code_type.numpy()
+        """The NumPy type of unpacked codes. An integer code takes a whole byte, however few its bits."""
+        if self.is_integer:
+            return np.dtype(np.int8 if self.code_type.is_signed() else np.uint8)
+        return self.code_type.numpy()
 
     @property
     def bits_per_weight(self) -> float:
-        """The size of a weight, with its share of its group's scale and zero point."""
+        """The size of a weight, with its share of its group's scale and zero point, or of its step."""
+        if self.is_rotated:
+            return self.bits + self.step_bits / STEP_GROUP
         scale_bits = self.scale_type.bitwidth if self.scale_type else 0
         return self.bits + (scale_bits + self.bits * self.has_zeros) / GROUP
 
@@ -77,6 +99,23 @@ MXFP4 = Format(
     codebook=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),
 )
 """Its codes are twice the 4-bit floats (E2M1), so that a CPU multiplies integers and ONNX Runtime can read them."""
+
+
+def _rotated(name: str, bits: int, steps: tuple[int, ...] = ()) -> Format:
+    lowest = -(2 ** (bits - 1)) if steps else -127
+    highest = 2 ** (bits - 1) - 1
+    assert len(steps) <= 16 and all(-128 <= step * code <= 127 for step in steps for code in (lowest, highest))
+    code_type = DataType.INT4 if bits <= 4 else DataType.INT8
+    return Format(name, bits, code_type, Packing.PLANES, (lowest, highest), DataType.FLOAT, steps=steps)
+
+
+# The codes reach one level further down than up, so a step's sign chooses which side of a run gets that level.
+ROTATED_INT3 = _rotated("int3", 3, (16, -16, 14, -14, 12, -12, 11, -11, 10, -10, 9, -8, 7, -6, 5, -3))
+ROTATED_INT4 = _rotated("int4", 4, (16, -15, 14, -13, 12, -12, 11, -11, 10, -10, 9, -9, 8, -7, 5, -3))
+ROTATED_INT5 = _rotated("int5", 5, (8, 7, -7, 6, -6, 5, -5, 4, -4, 3, -3, 2, -2, 1, -1))
+ROTATED_INT6 = _rotated("int6", 6, (4, 3, 2, 1))
+ROTATED_INT8 = _rotated("int8", 8)
+ROTATED_FORMATS = (ROTATED_INT3, ROTATED_INT4, ROTATED_INT5, ROTATED_INT6, ROTATED_INT8)
 
 FORMATS = {format.name: format for format in (FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, MXFP4)}
 """The formats that a plan can hold. Of two with one code type, the first is what an unlabelled graph means."""

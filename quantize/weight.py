@@ -7,52 +7,71 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.quantize.formats import GROUP, Format
+from precast.quantize.formats import GROUP, STEP_GROUP, Format, count_groups
+from precast.quantize.rotation import BLOCK, count_blocks, rotate
 
 Reader = Callable[[], NDArray[Any]]
+
+_ROLES = ("codes", "scales", "zeros", "steps", "smoothing")
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
     """A matrix with one row for each output. Its value is `(codes - zeros[:, groups]) * scales[:, groups]`.
 
+    In a rotated format it is `rotate(codes * steps * scales) * smoothing`, less the columns that fill each segment to
+    whole blocks. The kernels leave the codes as they are, and multiply them by `rotate(input * smoothing)`.
+
     Each part is a function that reads it anew, so that a model is never in memory whole. `load` reads them once.
     """
 
     format: Format
     shape: tuple[int, ...]  # [outputs, inputs]
-    codes: Reader  # [outputs, inputs], of `format.code_dtype`
-    scales: Reader | None = None  # [outputs, groups]
-    zeros: Reader | None = None  # [outputs, groups], uint8
+    codes: Reader  # of `format.code_dtype`; `part_shapes` has the shapes
+    scales: Reader | None = None
+    zeros: Reader | None = None  # uint8
     g_idx: NDArray[Any] | None = None  # each input's group, for a foreign weight; None is runs of `GROUP`
+    steps: Reader | None = None  # int8
+    smoothing: Reader | None = None  # float16. With several rows, each serves an equal run of the outputs
+    segments: int = 1  # equal runs of a rotated weight's inputs, one for each expert, with scales of their own
 
     def __post_init__(self) -> None:
-        if (self.scales is not None, self.zeros is not None) != (self.format.is_quantized, self.format.has_zeros):
+        if tuple(self.parts) != _roles(self.format):
             raise ValueError(f"These are not the parts of a weight in {self.format.name}.")
 
     @classmethod
-    def of(cls, format: Format, *arrays: NDArray[Any]) -> "Weight":
-        """Wrap the codes, and then any scales and zero points, that are already in memory."""
-        codes, scales, zeros = (*map(_constant, arrays), None, None)[:3]
-        assert codes is not None
-        return cls(format, arrays[0].shape, codes, scales, zeros)
+    def of(cls, format: Format, *arrays: NDArray[Any], inputs: int | None = None) -> "Weight":
+        """Wrap parts that are already in memory, in the order of `parts`. Rotated codes may be wider than `inputs`."""
+        parts: dict[str, Any] = dict(zip(_roles(format), map(_constant, arrays), strict=True))
+        shape = arrays[0].shape if inputs is None else (len(arrays[0]), inputs)
+        return cls(format, shape, **parts, segments=arrays[1].shape[1] if format.is_rotated else 1)
 
     @classmethod
-    def deferred(cls, format: Format, shape: tuple[int, ...], make: Callable[[], "Weight"]) -> "Weight":
+    def deferred(
+        cls, format: Format, shape: tuple[int, ...], make: Callable[[], "Weight"], segments: int = 1
+    ) -> "Weight":
         """Return a weight that calls `make` whenever one of its parts is read."""
 
         def part(role: str) -> Reader:
             return lambda: make().parts[role]()
 
-        scales = part("scales") if format.is_quantized else None
-        zeros = part("zeros") if format.has_zeros else None
-        return cls(format, shape, part("codes"), scales, zeros)
+        parts: dict[str, Any] = {role: part(role) for role in _roles(format)}
+        return cls(format, shape, **parts, segments=segments)
 
     @property
     def parts(self) -> dict[str, Reader]:
-        """The readers of the parts that the format has, in the order that `DequantizeLinear` takes them."""
-        parts = {"codes": self.codes, "scales": self.scales, "zeros": self.zeros}
-        return {role: read for role, read in parts.items() if read is not None}
+        """The readers of the parts that the format has, in the order that the layout stores them."""
+        return {role: read for role in _ROLES if (read := getattr(self, role)) is not None}
+
+    @property
+    def part_shapes(self) -> dict[str, tuple[int, int]]:
+        """The shape of each of `parts`, for a weight with no `g_idx` and one row of smoothing scales."""
+        outputs, inputs = self.shape
+        columns = {"codes": inputs, "scales": count_groups(inputs), "zeros": count_groups(inputs)}
+        if self.format.is_rotated:
+            filled = self.segments * count_blocks(inputs // self.segments) * BLOCK
+            columns = {"codes": filled, "scales": self.segments, "steps": filled // STEP_GROUP, "smoothing": filled}
+        return {role: (1 if role == "smoothing" else outputs, columns[role]) for role in self.parts}
 
     @property
     def groups(self) -> NDArray[Any]:
@@ -65,15 +84,16 @@ class Weight:
 
     def load(self) -> "Weight":
         """Return the same weight with its parts in memory."""
-        return replace(Weight.of(self.format, *self.arrays()), g_idx=self.g_idx)
+        parts: dict[str, Any] = {role: _constant(read()) for role, read in self.parts.items()}
+        return replace(self, **parts)
 
     def map(self, change: Callable[[NDArray[Any]], NDArray[Any]], shape: tuple[int, ...]) -> "Weight":
-        """Return a weight of `shape`, each part of which is `change` of this one's. Nothing is read yet."""
+        """Return a weight of `shape`, whose parts with a row for each output are `change` of this one's."""
 
         def changed(read: Reader) -> Reader:
             return lambda: change(read())
 
-        parts: dict[str, Any] = {role: changed(read) for role, read in self.parts.items()}
+        parts: dict[str, Any] = {role: changed(read) for role, read in self.parts.items() if role != "smoothing"}
         return replace(self, shape=shape, **parts)
 
     def take_outputs(self, rows: slice | NDArray[Any]) -> "Weight":
@@ -83,6 +103,8 @@ class Weight:
 
     def dequantize(self) -> NDArray[np.float32]:
         """Return the matrix that the parts stand for."""
+        if self.smoothing is not None:
+            return self._unrotate(self.smoothing())
         values = self.codes().astype(np.float32)
         if self.zeros is not None:
             values -= self._for_each_input(self.zeros())
@@ -90,9 +112,26 @@ class Weight:
             values *= self._for_each_input(self.scales())
         return values
 
+    def integers(self) -> NDArray[np.int8]:
+        """Return a rotated weight's codes times their steps."""
+        return self.codes() if self.steps is None else self.codes() * self.steps().repeat(STEP_GROUP, axis=1)
+
+    def _unrotate(self, smoothing: NDArray[Any]) -> NDArray[np.float32]:
+        outputs, inputs = self.shape
+        values = rotate(self.integers().astype(np.float32)).reshape(outputs, self.segments, -1)
+        values *= self.parts["scales"]()[:, :, None]
+        values.reshape(len(smoothing), -1, smoothing.shape[1])[...] *= smoothing.astype(np.float32)[:, None]
+        matrix: NDArray[np.float32] = values[:, :, : inputs // self.segments].reshape(outputs, inputs)
+        return matrix
+
     def _for_each_input(self, by_group: NDArray[Any]) -> NDArray[Any]:
         by_group = by_group.astype(np.float32)
         return by_group.repeat(GROUP, axis=1)[:, : self.shape[1]] if self.g_idx is None else by_group[:, self.g_idx]
+
+
+def _roles(format: Format) -> tuple[str, ...]:
+    present = True, format.is_quantized, format.has_zeros, bool(format.steps), format.is_rotated
+    return tuple(role for role, has in zip(_ROLES, present, strict=True) if has)
 
 
 def _constant(array: NDArray[Any]) -> Reader:

@@ -42,11 +42,15 @@ class Array(Operand):
 
 @dataclass(frozen=True)
 class MatrixOperand(Operand):
-    """The format and shape of a weight, which the kernel is handed in the target's layout."""
+    """The format and shape of a weight, which the kernel is handed in the target's layout.
+
+    The rotated matrices that one operation multiplies by one input have the same smoothing scales.
+    """
 
     format: Format
     outputs: int
     inputs: int
+    experts: int = 1  # equal runs of the outputs that each have their own input, and so their own smoothing scales
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from precast.compiler.lower.constants import Origin
 from precast.quantize.weight import Weight
-from precast.targets.layout.panels import PANEL
+from precast.targets.layout.arrays import PANEL
 from precast.targets.layout.tiling import round_up
 from precast.targets.ops import MatrixOperand
 

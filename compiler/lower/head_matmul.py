@@ -14,7 +14,7 @@ from precast.compiler.graph.fold import constant_shape, is_constant
 from precast.compiler.lower.context import Node
 from precast.compiler.lower.matching import Matcher, MismatchError, Rule, numbers, require, skip
 from precast.targets import ops
-from precast.targets.layout.panels import PANEL
+from precast.targets.layout.arrays import PANEL
 
 
 def find_rules(graph: ir.Graph) -> dict[ir.Node, Rule]:

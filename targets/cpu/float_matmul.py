@@ -15,7 +15,7 @@ from precast.targets.codegen.tir import Buffer, Expr, Variable, let, load, loop,
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.split import Part
 from precast.targets.cpu.vector import fma
-from precast.targets.layout.panels import PANEL
+from precast.targets.layout.arrays import PANEL
 from precast.targets.ops import MatrixOperand
 
 

@@ -13,7 +13,7 @@ from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.linear import PreparedInput
 from precast.targets.cpu.split import BLOCK_TOKENS, Part
 from precast.targets.cpu.vector import parallel
-from precast.targets.layout.panels import PANEL, count_panels
+from precast.targets.layout.arrays import PANEL, count_panels
 from precast.targets.layout.tiling import ceil_div
 
 

@@ -37,7 +37,8 @@ from precast.targets.cpu.isa import CODEBOOK_OFFSET, UNSIGNED_OFFSET, Dot, Instr
 from precast.targets.cpu.quantized_activations import HALF_STARTS, MINUS_SUM, QUADS, SCALE, START, QuantizedActivations
 from precast.targets.cpu.split import MAX_STRIPS, STRIP, Part
 from precast.targets.cpu.vector import CACHE_LINE, fma, pinned, prefetch
-from precast.targets.layout.panels import PANEL, WORDS_PER_GROUP, packing_of
+from precast.targets.layout.arrays import PANEL
+from precast.targets.layout.panels import WORDS_PER_GROUP, packing_of
 from precast.targets.ops import MatrixOperand
 
 SPARE_ROWS = QUADS + 2  # after the products, for `_spill`

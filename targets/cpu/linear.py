@@ -18,7 +18,7 @@ from precast.targets.cpu.quantized_activations import QuantizedActivations
 from precast.targets.cpu.rowwise import inverse_rms, write_epilogue
 from precast.targets.cpu.split import BLOCK_TOKENS, MAX_STRIPS, STRIP, Part, parts
 from precast.targets.cpu.vector import allocate_lines, load_padded, parallel
-from precast.targets.layout.panels import PANEL
+from precast.targets.layout.arrays import PANEL
 
 
 def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int) -> None:

@@ -44,7 +44,7 @@ from precast.targets.cpu.linear import PreparedInput
 from precast.targets.cpu.rowwise import epilogue_value, write_epilogue
 from precast.targets.cpu.split import BLOCK_TOKENS, MAX_STRIPS, STRIP, Part
 from precast.targets.cpu.vector import exp, fma, parallel
-from precast.targets.layout.panels import PANEL, count_panels
+from precast.targets.layout.arrays import PANEL, count_panels
 from precast.targets.layout.tiling import ceil_div, round_up
 
 TOKEN, EXPERT = range(2)  # the fields of a slot

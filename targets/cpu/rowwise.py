@@ -31,7 +31,7 @@ from precast.targets.codegen.tir import (
 )
 from precast.targets.cpu import vector
 from precast.targets.cpu.vector import fma, load_padded, parallel, reduce_lanes, store_clipped
-from precast.targets.layout.panels import PANEL
+from precast.targets.layout.arrays import PANEL
 from precast.targets.layout.tiling import ceil_div
 
 

@@ -15,7 +15,7 @@ from tvm import tirx
 
 from precast.targets.codegen.tir import Expr, index, opaque, when
 from precast.targets.cpu.vector import parallel, pool_threads
-from precast.targets.layout.panels import PANEL, count_panels
+from precast.targets.layout.arrays import PANEL, count_panels
 from precast.targets.layout.tiling import ceil_div
 
 STRIP = PANEL // 2

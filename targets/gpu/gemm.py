@@ -41,7 +41,7 @@ from precast.targets.gpu.dequantize import load_group
 from precast.targets.gpu.device import Thread, Vendor, launch
 from precast.targets.gpu.rowwise import THREADS as ROW_THREADS
 from precast.targets.gpu.rowwise import block_reduce, inverse_rms, write_epilogue
-from precast.targets.layout.panels import PANEL, count_panels
+from precast.targets.layout.arrays import PANEL, count_panels
 from precast.targets.layout.tiling import ceil_div, round_up
 
 TILE_SIZE = 64  # in tokens, outputs and inputs alike

@@ -32,7 +32,8 @@ from precast.targets.codegen.tir import (
 from precast.targets.gpu.dequantize import load_group
 from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch, load_four
 from precast.targets.gpu.rowwise import block_reduce, inverse_rms, write_epilogue
-from precast.targets.layout.panels import PANEL, count_panels, packing_of
+from precast.targets.layout.arrays import PANEL, count_panels
+from precast.targets.layout.panels import packing_of
 from precast.targets.layout.tiling import ceil_div, largest_divisor, round_up
 
 GEMV_MAX_TOKENS = 8  # up to here, rereading weights from the GPU's cache should cost less than a mostly empty tile

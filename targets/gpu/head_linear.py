@@ -15,7 +15,7 @@ from precast.targets.gpu.device import Vendor, launch
 from precast.targets.gpu.gemm import THREADS, TILE_SIZE, GemmTile, ScaledActivations
 from precast.targets.gpu.gemv import GEMV_MAX_TOKENS, GemvBlock
 from precast.targets.gpu.rowwise import THREADS as ROW_THREADS
-from precast.targets.layout.panels import PANEL, count_panels
+from precast.targets.layout.arrays import PANEL, count_panels
 from precast.targets.layout.tiling import ceil_div
 
 

@@ -40,7 +40,7 @@ from precast.targets.gpu.gemm import THREADS, TILE_SIZE, GemmTile, ScaledActivat
 from precast.targets.gpu.gemv import GEMV_MAX_TOKENS, GemvBlock
 from precast.targets.gpu.rowwise import LOWEST, block_reduce, epilogue_value, write_epilogue
 from precast.targets.gpu.rowwise import THREADS as ROW_THREADS
-from precast.targets.layout.panels import PANEL, count_panels
+from precast.targets.layout.arrays import PANEL, count_panels
 from precast.targets.layout.tiling import ceil_div
 
 TOKEN, EXPERT = range(2)  # the fields of a slot

@@ -30,7 +30,7 @@ from precast.targets.codegen.tir import (
 )
 from precast.targets.gpu.dequantize import load_group
 from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch, sigmoid, tanh
-from precast.targets.layout.panels import PANEL
+from precast.targets.layout.arrays import PANEL
 
 THREADS = 256
 SINUSOID_THREADS = 2 * WARP_SIZE

@@ -13,6 +13,7 @@ A quantized format adds its scales, and its zero points if it has them:
              zeros  [panels, groups / 2, 32] uint8  an even group in the low nibble, the next in the high
 
 A format with a codebook has each code's index in its nibbles. Short panels and groups are filled with zeros.
+`rotated.py` has the layout of the rotated formats.
 """
 
 from typing import Any
@@ -25,10 +26,11 @@ from precast.quantize.formats import GROUP, Format, Packing, count_groups
 from precast.quantize.weight import Weight
 from precast.runtime.errors import ModelError
 from precast.runtime.plan.manifest import PAGE_SIZE, TensorType
+from precast.targets.layout import rotated
+from precast.targets.layout.arrays import PANEL, count_panels, from_panels, pad, to_panels, translate
 from precast.targets.layout.tiling import ceil_div, round_up
 from precast.targets.ops import Cache, MatrixOperand
 
-PANEL = 32  # outputs
 WORDS_PER_GROUP = {Packing.BYTES: GROUP // 4, Packing.NIBBLES: GROUP // 8}
 WIDEST_VECTOR = 16  # float32 lanes; a cached head is padded to a multiple of this
 KEYS, VALUES = 0, 1
@@ -41,6 +43,8 @@ DECODED = {
     (Packing.BYTES, DataType.FLOAT8E4M3FN, DataType.FLOAT16, False),
     (Packing.NIBBLES, DataType.UINT4, DataType.FLOAT16, True),
     (Packing.NIBBLES, DataType.INT8, DataType.FLOAT8E8M0, False),
+    (Packing.PLANES, DataType.INT4, DataType.FLOAT, False),
+    (Packing.PLANES, DataType.INT8, DataType.FLOAT, False),
 }
 """Each packing, code type, scale type and presence of zero points that the kernels' loads decode."""
 
@@ -63,11 +67,6 @@ def scale_offset(cache: Cache, slot: Any) -> Any:
     return PAGE_SIZE * round_up(cache.head_dim, WIDEST_VECTOR) + 4 * slot
 
 
-def count_panels(outputs: int) -> int:
-    """Return how many panels hold `outputs` rows of a matrix."""
-    return ceil_div(outputs, PANEL)
-
-
 class PanelLayout:
     """The `Layout` that packs weights into panels."""
 
@@ -77,6 +76,8 @@ class PanelLayout:
     def matrix_tensors(self, matrix: MatrixOperand) -> list[TensorType]:
         format = matrix.format
         packing = packing_of(format)
+        if format.is_rotated:
+            return rotated.tensor_types(matrix)
         panels = count_panels(matrix.outputs)
         groups = count_groups(matrix.inputs)
         if packing is Packing.PLAIN:
@@ -91,27 +92,31 @@ class PanelLayout:
     def pack(self, matrix: MatrixOperand, weight: Weight) -> list[NDArray[Any]]:
         assert weight.format == matrix.format
         packing = packing_of(matrix.format)
+        if matrix.format.is_rotated:
+            return rotated.pack(matrix, weight)
         by_output = weight.arrays()
         if matrix.format.codebook:
             by_output[0] = _to_indices(by_output[0], matrix.format)
         if packing is not Packing.PLAIN:
-            by_output[0] = _pad(by_output[0], 1, GROUP)
+            by_output[0] = pad(by_output[0], 1, GROUP)
         if packing is Packing.NIBBLES:
             by_output[0] = _join_nibbles(by_output[0], run=4)
         if matrix.format.has_zeros:
-            by_output[2] = _join_nibbles(_pad(by_output[2], 1, 2), run=1)
+            by_output[2] = _join_nibbles(pad(by_output[2], 1, 2), run=1)
         return [
-            _to_panels(np.ascontiguousarray(array).view(tensor.dtype)).reshape(tensor.shape)
+            to_panels(np.ascontiguousarray(array).view(tensor.dtype)).reshape(tensor.shape)
             for array, tensor in zip(by_output, self.matrix_tensors(matrix), strict=True)
         ]
 
     def unpack(self, matrix: MatrixOperand, tensors: list[NDArray[Any]]) -> Weight:
         format = matrix.format
-        codes, *by_group = (_from_panels(tensor)[: matrix.outputs] for tensor in tensors)
+        if format.is_rotated:
+            return rotated.unpack(matrix, tensors)
+        codes, *by_group = (from_panels(tensor)[: matrix.outputs] for tensor in tensors)
         if packing_of(format) is Packing.NIBBLES:
             codes = _split_nibbles(codes.view(np.uint8), run=4)
         if format.codebook:
-            codes = _translate(codes, np.resize(np.array(format.codebook, np.int8), 256))
+            codes = translate(codes, np.resize(np.array(format.codebook, np.int8), 256))
         codes = codes.view(format.code_dtype)
         if format.scale_type:
             by_group[0] = by_group[0].view(format.scale_type.numpy())
@@ -134,32 +139,13 @@ def _to_indices(codes: NDArray[np.int8], format: Format) -> NDArray[np.uint8]:
     table = np.full(256, len(format.codebook), np.uint8)
     for code in set(format.codebook):
         table[code] = format.codebook.index(code)
-    indices = _translate(codes, table)
+    indices = translate(codes, table)
     if indices.max() == len(format.codebook):
         raise ModelError(
             f"A weight that is labelled {format.name} has codes besides {sorted(set(format.codebook))}. "
             "Undo the edit, or remove its DequantizeLinear's precast.format metadata."
         )
     return indices
-
-
-def _translate(octets: NDArray[Any], table: NDArray[Any]) -> NDArray[np.uint8]:
-    """Look each byte up in a table of 256, several times faster than NumPy's indexing."""
-    return np.frombuffer(octets.tobytes().translate(table.tobytes()), np.uint8).reshape(octets.shape)
-
-
-def _pad(array: NDArray[Any], axis: int, multiple: int) -> NDArray[Any]:
-    missing = -array.shape[axis] % multiple
-    return np.pad(array, [(0, missing if i == axis else 0) for i in range(2)]) if missing else array
-
-
-def _to_panels(array: NDArray[Any]) -> NDArray[Any]:
-    return np.ascontiguousarray(_pad(array, 0, PANEL).reshape(-1, PANEL, array.shape[1]).transpose(0, 2, 1))
-
-
-def _from_panels(tensor: NDArray[Any]) -> NDArray[Any]:
-    by_output = tensor.reshape(len(tensor), -1, PANEL).transpose(0, 2, 1)
-    return np.ascontiguousarray(by_output).reshape(len(tensor) * PANEL, -1)
 
 
 def _join_nibbles(codes: NDArray[np.uint8], run: int) -> NDArray[np.uint8]:

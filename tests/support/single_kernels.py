@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 from tvm import relax
 
-from precast.quantize.formats import GROUP, count_groups
+from precast.quantize.formats import GROUP, STEP_GROUP, count_groups
+from precast.quantize.rotation import BLOCK, count_blocks
 from precast.quantize.weight import Weight
 from precast.runtime.executor import native
 from precast.runtime.executor.cpu.threads import ThreadPool
@@ -23,6 +24,8 @@ def random_weights(matrix, random):
     format = matrix.format
     if not format.is_quantized:
         return Weight.of(format, random.normal(size=shape).astype(format.code_dtype))
+    if format.is_rotated:
+        return _random_rotated(matrix, random)
     if format.codebook:
         exponents = random.integers(121, 125, groups, np.uint8).view(format.scale_type.numpy())
         return Weight.of(format, random.choice(np.array(format.codebook, np.int8), shape), exponents)
@@ -34,6 +37,18 @@ def random_weights(matrix, random):
         return Weight.of(format, random.integers(-128, 128, shape, np.int8), scales / 64)
     codes, zeros = (random.integers(0, 2**format.bits, size, np.uint8) for size in (shape, groups))
     return Weight.of(format, codes, scales / 4, zeros)
+
+
+def _random_rotated(matrix, random):
+    """Matrices of one width get the same smoothing scales, so that they can share an input."""
+    format = matrix.format
+    filled = count_blocks(matrix.inputs) * BLOCK
+    codes = random.integers(*format.levels, (matrix.outputs, filled), np.int8, endpoint=True)
+    scales = random.uniform(0.5, 1, (matrix.outputs, 1)).astype(np.float32) / 64
+    runs = (matrix.outputs, filled // STEP_GROUP)
+    steps = [random.choice(np.array(format.steps, np.int8), runs)] if format.steps else []
+    smoothing = np.random.default_rng(filled).choice([-1.5, -0.75, 0.5, 1, 2], (matrix.experts, filled))
+    return Weight.of(format, codes, scales, *steps, smoothing.astype(np.float16), inputs=matrix.inputs)
 
 
 def fake_quantize_activations(rows):
