@@ -1,16 +1,20 @@
-"""Drive one engine for `speed.py`. Runs under that engine's own Python, so it imports nothing of the others.
+"""Drive one engine for `speed.py` or `quality.py`. It runs under that engine's own Python.
 
     python drivers.py ENGINE FOLDER THREADS
 
 A line of standard input is the number of prompts, their length, the tokens wanted of each, and then the prompts' ids.
 The answer is the seconds until every prompt had a first token, the seconds after that, and the tokens made in those.
 Every engine is greedy, ignores the end token, and has no prefix cache.
+
+A line that starts with 0 has one prompt, and asks a peer for the logits of its last tokens, as the bytes of float32.
 """
 
 import json
 import sys
 import time
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 Mark = Callable[[int], None]
 """Called once every prompt has a first token, with the number of tokens made so far."""
@@ -99,22 +103,61 @@ def onnxruntime(folder: str, threads: int) -> Generate:
     return generate
 
 
-def answer(generate: Generate, line: str) -> str:
-    number, length, count, *ids = map(int, line.split())
-    prompts, marks = [ids[i * length : (i + 1) * length] for i in range(number)], []
+@cache
+def openvino_model(folder: str) -> Any:
+    import openvino as ov
+
+    return ov.Core().compile_model(f"{folder}/openvino_model.xml", "CPU")
+
+
+def openvino_logits(folder: str, prompt: list[int]) -> Any:
+    """GenAI's pipeline gives no logits, so this runs the model under it."""
+    import numpy as np
+
+    ids = np.array([prompt])
+    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
+    return openvino_model(folder).create_infer_request().infer(feed | {"beam_idx": np.zeros(1, np.int32)})[0][0]
+
+
+def onnxruntime_logits(folder: str, prompt: list[int], count: int) -> Any:
+    """Its model keeps only a step's last row of logits, so the tokens that are scored go in one at a time."""
+    import numpy as np
+    import onnxruntime_genai as genai
+
+    model = genai.Model(folder)
+    params = genai.GeneratorParams(model)
+    params.set_search_options(max_length=len(prompt) + 1)
+    generator = genai.Generator(model, params)
+    generator.append_tokens(np.array([prompt[:-count]], np.int32))
+    rows = []
+    for token in prompt[-count:]:
+        generator.append_tokens(np.array([[token]], np.int32))
+        rows.append(generator.get_logits().ravel().copy())
+    return np.array(rows)
+
+
+def time_prompts(generate: Generate, prompts: list[list[int]], count: int) -> str:
+    marks = []
     start = time.perf_counter()
     made = generate(prompts, count, lambda early: marks.append((time.perf_counter(), early)))
-    end, ((first, early),) = time.perf_counter(), marks
-    if made != number * count:
-        raise SystemExit(f"{made} tokens were made where {number * count} were asked for")
+    end = time.perf_counter()
+    ((first, early),) = marks
+    if made != len(prompts) * count:
+        raise SystemExit(f"{made} tokens were made where {len(prompts) * count} were asked for")
     return f"{first - start} {end - first} {made - early}"
 
 
 def main() -> None:
     engine, folder, threads = sys.argv[1:]
-    generate = {"precast": precast, "openvino": openvino, "onnxruntime": onnxruntime}[engine](folder, int(threads))
+    load = cache({"precast": precast, "openvino": openvino, "onnxruntime": onnxruntime}[engine])
     for line in sys.stdin:
-        print(answer(generate, line), flush=True)
+        number, length, count, *ids = map(int, line.split())
+        if number:
+            prompts = [ids[i * length : (i + 1) * length] for i in range(number)]
+            print(time_prompts(load(folder, int(threads)), prompts, count), flush=True)
+        else:
+            logits = openvino_logits(folder, ids) if engine == "openvino" else onnxruntime_logits(folder, ids, count)
+            sys.stdout.buffer.write(logits[-count:].astype("float32").tobytes())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-// Drive llama.cpp for speed.py, as drivers.py does the other engines. Usage: llama_driver MODEL.gguf THREADS
+// Drive llama.cpp as drivers.py does the other engines. Usage: llama_driver MODEL.gguf THREADS
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -57,6 +57,8 @@ int main(int argc, char **argv) {
   struct llama_context_params last = {0};
 
   while (scanf("%d %d %d", &prompts, &length, &count) == 3) {
+    int wants_logits = prompts == 0;
+    if (wants_logits) prompts = 1;
     struct llama_context_params params = llama_context_default_params();
     params.n_seq_max = prompts, params.n_ctx = prompts * (length + count);
     params.n_batch = params.n_ctx, params.n_threads = params.n_threads_batch = atoi(argv[2]);
@@ -68,7 +70,13 @@ int main(int argc, char **argv) {
     llama_memory_clear(llama_get_memory(context), false);
     llama_batch batch = llama_batch_init(prompts * length, 0, 1);
     for (int i = 0; i < prompts * length && scanf("%d", &token) == 1; i++) {
-      add(&batch, token, i / length, i % length, i % length == length - 1);
+      add(&batch, token, i / length, i % length, i % length >= length - (wants_logits ? count : 1));
+    }
+    if (wants_logits) {
+      require(llama_decode(context, batch) == 0, "llama_decode failed");
+      fwrite(llama_get_logits(context), sizeof(float) * vocabulary, count, stdout);
+      llama_batch_free(batch);
+      continue;
     }
     double start = now();
     step(context, &batch, vocabulary);

@@ -33,5 +33,10 @@ checkpoint=$(python -c 'import sys, huggingface_hub as hub
 print(hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "model*.safetensors"]))' "$model")
 "$work/env-onnxruntime/bin/python" "$llama/convert_hf_to_gguf.py" "$checkpoint" --outtype f16 \
   --outfile "$work/llama-f16.gguf"
-"$llama/build/bin/llama-quantize" "$work/llama-f16.gguf" "$work/llama-int4.gguf" Q4_0
-"$llama/build/bin/llama-quantize" "$work/llama-f16.gguf" "$work/llama-int8.gguf" Q8_0
+# The files that people download are made with an importance matrix.
+"$llama/build/bin/llama-imatrix" -m "$work/llama-f16.gguf" -f "$(dirname "$0")/../compiler/evaluate/builtin.txt" \
+  -c 512 --chunks 8 --no-ppl -o "$work/imatrix.gguf"
+for name in int4-Q4_0 int4-Q4_K_M int4-IQ4_XS int8-Q8_0; do
+  "$llama/build/bin/llama-quantize" --imatrix "$work/imatrix.gguf" "$work/llama-f16.gguf" "$work/llama-$name.gguf" \
+    "${name#*-}"
+done

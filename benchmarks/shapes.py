@@ -177,7 +177,7 @@ def main() -> None:
     source = Path(__file__).with_name("llama_driver.c")
     links = [f"-L{library}", f"-Wl,-rpath,{library}", "-lllama"]
     subprocess.run(["cc", "-O2", source, *includes, "-o", args.work / "llama-driver", *links], check=True)
-    write_gguf(path := args.work / "llama-int4.gguf", *(describe(args.layers) if args.layers else describe()))
+    write_gguf(path := args.work / "llama-int4-Q4_0.gguf", *(describe(args.layers) if args.layers else describe()))
     compile_model(path, args.work / "precast-int4", quant="int4", evaluate=False, progress=True)
 
 

@@ -11,12 +11,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from peers import DRIVERS, find_peers
+
 from precast.cli.display import print_table
 from precast.runtime.bench.tables import number
 from precast.runtime.system import hardware
 
-PEERS = ("openvino", "onnxruntime", "llama")
+OURS = "Precast"
 SETTLE_SECONDS = 0.3  # lets the last engine's threads stop spinning
+
+Command = list[str | Path]
 
 
 @dataclass(frozen=True)
@@ -50,17 +54,13 @@ WORKLOADS = {
 class Driver:
     """A process of `drivers.py`, or of `llama_driver.c`."""
 
-    def __init__(self, engine: str, quant: str, work: Path, threads: int) -> None:
-        python = sys.executable if engine == "precast" else work / f"env-{engine}/bin/python"
-        command = [python, Path(__file__).with_name("drivers.py"), engine, work / f"{engine}-{quant}"]
-        if engine == "llama":
-            command = [work / "llama-driver", work / f"llama-{quant}.gguf"]
+    def __init__(self, command: Command) -> None:
         # `make setup` compiles no bytecode, where a plain `pip install` does: let the first run write it.
         environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "PYTHONDONTWRITEBYTECODE": ""}
         self._process = subprocess.Popen(
-            [*command, str(threads)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
         )
-        self._engine = engine
+        self._command = command
         self._random = random.Random(0)
 
     def time(self, prompts: int, length: int, new_tokens: int) -> Timing:
@@ -68,16 +68,16 @@ class Driver:
         tokens = [self._random.randrange(100, 30000) for _ in range(prompts * length)]
         print(prompts, length, new_tokens, *tokens, file=self._process.stdin, flush=True)
         if not (answer := self._process.stdout.readline().split()):
-            raise SystemExit(f"{self._engine} stopped: see its message above.")
+            raise SystemExit(f"{' '.join(map(str, self._command))} stopped: see its message above.")
         return Timing(float(answer[0]), float(answer[1]), int(answer[2]))
 
     def close(self) -> None:
         self._process.communicate()
 
 
-def start_to_first_token(engine: str, quant: str, work: Path, threads: int) -> float:
+def start_to_first_token(command: Command) -> float:
     start = time.perf_counter()
-    driver = Driver(engine, quant, work, threads)
+    driver = Driver(command)
     driver.time(1, 16, 1)
     elapsed = time.perf_counter() - start
     driver.close()
@@ -86,14 +86,18 @@ def start_to_first_token(engine: str, quant: str, work: Path, threads: int) -> f
 
 def measure(quant: str, args: argparse.Namespace) -> dict[str, dict[str, float]]:
     """Return each engine's best round of each measure."""
-    engines = ["precast", *args.peers]
+    commands: dict[str, Command] = {
+        OURS: [sys.executable, DRIVERS, "precast", args.work / f"precast-{quant}", str(args.threads)],
+        **{peer.name: peer.command(args.threads) for peer in find_peers(args.work, quant)},
+    }
+    engines = list(commands)
     results: dict[str, dict[str, float]] = {engine: {} for engine in engines}
 
     def record(name: str, key: str, value: float, better: Callable[[float, float], float] = max) -> None:
         print(f"{quant} {key}: {name} {value:.2f}", file=sys.stderr)
         results[name][key] = better(value, results[name].get(key, value))
 
-    drivers = {engine: Driver(engine, quant, args.work, args.threads) for engine in engines}
+    drivers = {engine: Driver(command) for engine, command in commands.items()}
     for driver in drivers.values():
         driver.time(1, 128, 8)
     for name in args.workloads:
@@ -106,13 +110,14 @@ def measure(quant: str, args: argparse.Namespace) -> dict[str, dict[str, float]]
     for driver in drivers.values():
         driver.close()
     for engine in engines * args.rounds:
-        record(engine, "start", start_to_first_token(engine, quant, args.work, args.threads), min)
+        record(engine, "start", start_to_first_token(commands[engine]), min)
     return results
 
 
-def table(quant: str, results: dict[str, dict[str, float]], peers: list[str]) -> list[list[str]]:
-    ours = results["precast"]
-    rows = [[quant, *ours]] + [[engine, *map(number, results[engine].values())] for engine in ("precast", *peers)]
+def table(quant: str, results: dict[str, dict[str, float]]) -> list[list[str]]:
+    ours = results[OURS]
+    peers = [engine for engine in results if engine != OURS]
+    rows = [[quant, *ours]] + [[engine, *map(number, figures.values())] for engine, figures in results.items()]
     if peers:
         ratios = [ours[key] / max(results[peer][key] for peer in peers) for key in ours if key != "start"]
         rows.append(["to the fastest peer", *(f"{ratio:.2f}x" for ratio in ratios), ""])
@@ -123,20 +128,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="the folder that prepare.sh filled")
     parser.add_argument("--quant", nargs="+", default=["int4", "int8"])
-    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: all that prepare.sh set up")
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--threads", type=int, default=hardware.usable_cpus())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--long-rounds", type=int, default=2, help="for `batch` and `long`")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures, for speed_chart.py")
     args = parser.parse_args()
-    if args.peers is None:
-        args.peers = [peer for peer in PEERS if any(args.work.glob(f"{peer}-*"))]
     print(f"{hardware.cpu_name()}, {args.threads} threads; tokens a second, and seconds to start")
     figures = {}
     for quant in args.quant:
         figures[quant] = measure(quant, args)
-        print_table(table(quant, figures[quant], args.peers))
+        print_table(table(quant, figures[quant]))
         if args.json:
             args.json.write_text(json.dumps(figures, indent=1) + "\n")
 
