@@ -23,6 +23,7 @@ import numpy as np
 
 PACKAGES = ("cli", "compiler", "quantize", "runtime", "targets")
 WORKLOADS = {"prefill": (1, 512, 1), "decode": (1, 1, 64), "16 at once": (16, 1, 32)}  # prompts, length, new tokens
+LONG_PREFILL = (1, 4096, 1)
 SETTLE_SECONDS = 0.05  # lets the other version's threads stop spinning
 
 COMMAND_LINE = "from precast.cli.main import main; raise SystemExit(main())"
@@ -57,9 +58,9 @@ with Engine(sys.argv[1], prefix_cache=False) as engine:
 class Version:
     """One version of Precast, with a folder of its own for its plan and its cache."""
 
-    def __init__(self, given: str, folder: Path) -> None:
+    def __init__(self, given: str, folder: Path, plan: Path | None) -> None:
         self.name = given
-        self.plan = folder / "plan"
+        self.plan = plan or folder / "plan"
         self._folder = folder
         self._environment = {
             **os.environ,
@@ -134,16 +135,18 @@ def _link_packages(tree: Path, package: Path) -> None:
         (package / name).symlink_to(tree / name)
 
 
-def take_turns(old: Callable[[], float], new: Callable[[], float], rounds: int) -> list[tuple[float, float]]:
-    """Return each round's two timings, after a round to warm up. Which goes first alternates."""
+def take_turns(
+    old: Callable[[], float], new: Callable[[], float], rounds: int, *, warm_up: bool = True
+) -> list[tuple[float, float]]:
+    """Return each round's two timings, after any round to warm up. Which goes first alternates."""
     pairs = []
-    for number in range(rounds + 1):
+    for number in range(rounds + warm_up):
         seconds = {}
         for measure in (old, new) if number % 2 else (new, old):
             time.sleep(SETTLE_SECONDS)
             seconds[measure] = measure()
         pairs.append((seconds[old], seconds[new]))
-    return pairs[1:]
+    return pairs[warm_up:]
 
 
 def spread(values: list[float], form: str) -> str:
@@ -152,10 +155,13 @@ def spread(values: list[float], form: str) -> str:
     return f"{form.format(median)} (middle half {form.format(low)} to {form.format(high)})"
 
 
-def compare_speed(old: Version, new: Version, rounds: int) -> None:
+def compare_speed(old: Version, new: Version, rounds: int, long_rounds: int) -> None:
+    workloads = WORKLOADS | ({"prefill at 4,096": LONG_PREFILL} if long_rounds else {})
     with old.engine() as time_old, new.engine() as time_new:
-        for name, workload in WORKLOADS.items():
-            pairs = take_turns(partial(time_old, workload), partial(time_new, workload), rounds)
+        for name, workload in workloads.items():
+            timers = partial(time_old, workload), partial(time_new, workload)
+            is_long = workload == LONG_PREFILL
+            pairs = take_turns(*timers, long_rounds if is_long else rounds, warm_up=not is_long)
             tokens = workload[0] * max(workload[1:])
             before, after = (tokens / statistics.median(own) for own in zip(*pairs, strict=True))
             ratios = spread([first / second for first, second in pairs], "{:.3f}x")
@@ -195,17 +201,21 @@ def main() -> int:
     parser.add_argument("model")
     parser.add_argument("--quant", default="int4")
     parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--long-rounds", type=int, default=0, help="of a 4,096-token prompt")
+    parser.add_argument("--plans", nargs=2, type=Path, default=(None, None), help="two that are built already")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     with tempfile.TemporaryDirectory() as folder:
-        old = Version(args.old, Path(folder) / "old")
-        new = Version(args.new, Path(folder) / "new")
+        old = Version(args.old, Path(folder) / "old", args.plans[0])
+        new = Version(args.new, Path(folder) / "new", args.plans[1])
         for label, version in (("old", old), ("new", new)):
             print(f"{label}: {version.location()}", flush=True)
-            version.run(COMMAND_LINE, "compile", args.model, "--quant", args.quant, "--no-eval", "-o", version.plan)
+            if not any(args.plans):
+                options = ("--quant", args.quant, "--no-eval", "-o", version.plan)
+                version.run(COMMAND_LINE, "compile", args.model, *options)
         identical = compare_logits(old, new)
-        compare_speed(old, new, args.rounds)
+        compare_speed(old, new, args.rounds, args.long_rounds)
         compare_start(old, new, args.rounds)
     return 0 if identical else 1
 
