@@ -42,7 +42,7 @@ from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.rowwise import read_head
 from precast.targets.cpu.split import TASKS_PER_THREAD
 from precast.targets.cpu.vector import allocate_lines, exp, fma, nearest_integer, parallel, pool_threads
-from precast.targets.layout.panels import KEYS, VALUES, WIDEST_VECTOR, cached_offset, scale_offset
+from precast.targets.layout.kv_pages import KEYS, VALUES, WIDEST_VECTOR, cached_offset, scale_offset
 from precast.targets.layout.tiling import ceil_div, largest_divisor, round_up
 
 MAX_TASK_TOKENS = 8

@@ -37,7 +37,7 @@ from precast.targets.codegen.tir import (
 )
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.vector import CACHE_LINE, allocate_lines, exp, fma, prefetch, reduce_lanes, tanh
-from precast.targets.layout.panels import KEYS, VALUES, WIDEST_VECTOR, scale_offset
+from precast.targets.layout.kv_pages import KEYS, VALUES, WIDEST_VECTOR, scale_offset
 from precast.targets.layout.tiling import ceil_div, largest_divisor, round_up
 
 BLOCK_PAGES = 16

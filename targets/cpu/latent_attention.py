@@ -39,7 +39,7 @@ from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.rowwise import read_head
 from precast.targets.cpu.split import TASKS_PER_THREAD
 from precast.targets.cpu.vector import allocate_lines, exp, fma, parallel, pool_threads
-from precast.targets.layout.panels import WIDEST_VECTOR, scale_offset
+from precast.targets.layout.kv_pages import WIDEST_VECTOR, scale_offset
 from precast.targets.layout.tiling import ceil_div, largest_divisor, round_up
 
 TILE_SLOTS = 2 * PAGE_SIZE  # widened to float32 at a time

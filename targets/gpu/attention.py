@@ -37,7 +37,7 @@ from precast.targets.codegen.tir import (
 )
 from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch, tanh
 from precast.targets.gpu.rowwise import head_feature
-from precast.targets.layout.panels import KEYS, VALUES, PanelLayout, cached_offset, scale_offset
+from precast.targets.layout.kv_pages import KEYS, VALUES, cached_offset, page_type, scale_offset
 from precast.targets.layout.tiling import ceil_div, largest_divisor
 
 THREADS = 128
@@ -103,7 +103,7 @@ class _SharedMemory:
     """A block's tiles in shared memory, and their sizes."""
 
     def __init__(self, cache: ops.Cache, heads: int) -> None:
-        page = PanelLayout().page(cache)
+        page = page_type(cache)
         fitting = TILE_BYTES // (page.nbytes // cache.heads)
         if not fitting:
             raise ModelError(f"Heads of {cache.head_dim} features do not fit a GPU's shared memory. Use a CPU target.")

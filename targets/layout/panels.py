@@ -25,15 +25,14 @@ from onnx_ir import DataType
 from precast.quantize.formats import GROUP, Format, Packing, count_groups
 from precast.quantize.weight import Weight
 from precast.runtime.errors import ModelError
-from precast.runtime.plan.manifest import PAGE_SIZE, TensorType
+from precast.runtime.plan.manifest import TensorType
 from precast.targets.layout import rotated
 from precast.targets.layout.arrays import PANEL, count_panels, from_panels, pad, to_panels, translate
-from precast.targets.layout.tiling import ceil_div, round_up
+from precast.targets.layout.kv_pages import page_type
+from precast.targets.layout.tiling import ceil_div
 from precast.targets.ops import Cache, MatrixOperand
 
 WORDS_PER_GROUP = {Packing.BYTES: GROUP // 4, Packing.NIBBLES: GROUP // 8}
-WIDEST_VECTOR = 16  # float32 lanes; a cached head is padded to a multiple of this
-KEYS, VALUES = 0, 1
 
 DECODED = {
     (Packing.PLAIN, DataType.FLOAT, None, False),
@@ -55,16 +54,6 @@ def packing_of(format: Format) -> Packing:
     if format.packing is None or properties not in DECODED:
         raise NotImplementedError(f"No kernel decodes the weight format {format.name}.")
     return format.packing
-
-
-def cached_offset(cache: Cache, kind: int, slot: Any, feature: Any) -> Any:
-    """Return where a feature lies among one head's keys or values in a page."""
-    return feature * PAGE_SIZE + slot if kind == KEYS else slot * round_up(cache.head_dim, WIDEST_VECTOR) + feature
-
-
-def scale_offset(cache: Cache, slot: Any) -> Any:
-    """Return where the bytes of a slot's scale start, in an int8 cache."""
-    return PAGE_SIZE * round_up(cache.head_dim, WIDEST_VECTOR) + 4 * slot
 
 
 class PanelLayout:
@@ -125,13 +114,7 @@ class PanelLayout:
         return Weight.of(format, codes[:, : matrix.inputs], *by_group)
 
     def page(self, cache: Cache) -> TensorType:
-        """Return a page's type: [head, keys or values, ...].
-
-        Keys are [feature, slot] and values [slot, feature]. In an int8 cache, each is followed by the bytes of a
-        float32 scale for each slot. A latent cache has only keys.
-        """
-        size = PAGE_SIZE * (round_up(cache.head_dim, WIDEST_VECTOR) + (4 if cache.dtype == "int8" else 0))
-        return TensorType((cache.heads, 1 if cache.latent else 2, size), cache.dtype)
+        return page_type(cache)
 
 
 def _to_indices(codes: NDArray[np.int8], format: Format) -> NDArray[np.uint8]:
