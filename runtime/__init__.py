@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 from precast.runtime.engine import Engine
 from precast.runtime.errors import EngineError, ModelError, OptionError, PlanError, PrecastError
 from precast.runtime.params import SamplingParams
-from precast.runtime.results import Completion, Piece, TokenLogprob, ToolCall
+from precast.runtime.results import Classification, Completion, Piece, RankedDocument, TokenLogprob, ToolCall
 
 if TYPE_CHECKING:
     from precast.runtime.async_engine import AsyncEngine
 
 __all__ = [
     "AsyncEngine",
+    "Classification",
     "Completion",
     "Engine",
     "EngineError",
@@ -20,6 +21,7 @@ __all__ = [
     "Piece",
     "PlanError",
     "PrecastError",
+    "RankedDocument",
     "SamplingParams",
     "TokenLogprob",
     "ToolCall",

@@ -2,15 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Self, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
 
 from precast.runtime.core.generation import Event, Generation, is_last
 from precast.runtime.engine import BaseEngine, ChatOptions, Params
 from precast.runtime.engine_core import Prompt
 from precast.runtime.params import SamplingParams
+from precast.runtime.pooler import Pair, Pooler, Text, TextBatch
 from precast.runtime.reply import Reply
-from precast.runtime.results import Completion, Piece
+from precast.runtime.results import Classification, Completion, Piece, RankedDocument
 from precast.runtime.text.tokenizer import Message
 
 
@@ -36,11 +40,41 @@ class AsyncEngine(BaseEngine):
             async for _, piece in pieces:
                 yield reply.read(piece)
 
+    async def embed(
+        self,
+        texts: str | Iterable[Text],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """Return an embedding for each text: [texts, dimensions]. `Engine.embed` describes the keywords."""
+        batch = await asyncio.to_thread(Pooler(self._core, bool(truncate)).embed, texts, prompt_name, dimensions)
+        return (await self._pool(batch)).embeddings(dimensions)
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> list[RankedDocument]:
+        """Return the documents' indices and scores, best first: all of them, or the first `top_n`."""
+        batch = await asyncio.to_thread(Pooler(self._core, bool(truncate)).rerank, query, documents, top_n)
+        return (await self._pool(batch)).ranking(top_n)
+
+    async def classify(self, texts: str | Iterable[Text | Pair], *, truncate: bool = False) -> list[Classification]:
+        """Return the best label and all the scores for each text, or each pair of texts."""
+        batch = await asyncio.to_thread(Pooler(self._core, bool(truncate)).classify, texts)
+        return (await self._pool(batch)).classifications()
+
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
+
+    async def _pool(self, batch: TextBatch) -> TextBatch:
+        async with contextlib.aclosing(self._run(list(batch.generations))) as pieces:
+            async for _ in pieces:
+                pass
+        return batch
 
     async def _complete(self, replies: list[Reply]) -> list[Completion]:
         collected: dict[Generation, list[Piece]] = {reply.generation: [] for reply in replies}

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self, TypedDict, Unpack
 
@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from precast.runtime.engine_core import EngineCore, EngineOptions, Prompt
 from precast.runtime.errors import OptionError, PrecastError
 from precast.runtime.params import SamplingParams
+from precast.runtime.plan.tasks import Task
+from precast.runtime.pooler import Pair, Pooler, Text, TextBatch
 from precast.runtime.reply import Reply
-from precast.runtime.results import Completion, Piece
+from precast.runtime.results import Classification, Completion, Piece, RankedDocument
 from precast.runtime.text.tokenizer import Message, is_conversation
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -71,6 +73,17 @@ class BaseEngine:
         )
         self._opened = EngineCore(plan, options)
         self._close = weakref.finalize(self, self._opened.close)
+
+    @property
+    def task(self) -> Task:
+        """What the plan is for: "generate", "embed", "rerank" or "classify"."""
+        return self._opened.plan.manifest.task
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A classifier's labels, in the order of its scores."""
+        pooling = self._opened.plan.manifest.pooling
+        return pooling.labels if pooling else ()
 
     def close(self) -> None:
         """End the engine's threads and give back its memory. Unfinished requests raise `EngineError`."""
@@ -134,6 +147,39 @@ class Engine(BaseEngine):
         generation.watch_logits(rows.__setitem__)
         self._complete([Reply(generation)])
         return rows
+
+    def embed(
+        self,
+        texts: str | Iterable[Text],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """Return an embedding for each text: [texts, dimensions].
+
+        Args:
+            texts: Each is text, or all of its token ids.
+            prompt_name: Which of the model's own prompts, such as "query", goes before each text.
+            dimensions: Keep only this many numbers, for a model that was trained to allow it.
+            truncate: Whether to cut a text that is too long for the model, which is otherwise an error.
+        """
+        batch = Pooler(self._core, bool(truncate)).embed(texts, prompt_name, dimensions)
+        return self._pool(batch).embeddings(dimensions)
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> list[RankedDocument]:
+        """Return the documents' indices and scores, best first: all of them, or the first `top_n`."""
+        return self._pool(Pooler(self._core, bool(truncate)).rerank(query, documents, top_n)).ranking(top_n)
+
+    def classify(self, texts: str | Iterable[Text | Pair], *, truncate: bool = False) -> list[Classification]:
+        """Return the best label and all the scores for each text, or each pair of texts."""
+        return self._pool(Pooler(self._core, bool(truncate)).classify(texts)).classifications()
+
+    def _pool(self, batch: TextBatch) -> TextBatch:
+        self._core.run_all(batch.generations)
+        return batch
 
     def _complete(self, replies: list[Reply]) -> list[Completion]:
         completions = []

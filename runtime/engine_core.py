@@ -5,7 +5,7 @@ import os
 import queue
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, NamedTuple
@@ -66,8 +66,10 @@ class EngineCore:
 
     def __init__(self, path: str | os.PathLike[str], options: EngineOptions) -> None:
         self.plan = Plan(path)
-        self.options = options
         manifest = self.plan.manifest
+        if manifest.task != "generate":  # a server gives all of its models the same options
+            options = replace(options, speculate=None, draft=None, chat_template=None)
+        self.options = options
         limits = {"threads": MAX_THREADS, "max_context": manifest.max_context, "kv_cache_tokens": MAX_CACHE_TOKENS}
         for name, limit in limits.items():
             if (value := getattr(options, name)) is not None:
@@ -116,6 +118,7 @@ class EngineCore:
         self, prompts: Sequence[Prompt], params: SamplingParams, answer: "AnswerFormat | None", batching: Batching
     ) -> Iterator[Generation]:
         """Yield the requests for some raw prompts. They are held to `answer`, or else to the format in `params`."""
+        self.plan.require_task("generate")
         constraint = None
         if answer := _answer_format(params, answer):
             from precast.runtime.chat.grammar import answer_grammar
@@ -142,6 +145,7 @@ class EngineCore:
         """The model's reply format, learned on first use since raw prompts need none."""
         from precast.runtime.chat.model import ChatModel
 
+        self.plan.require_task("generate")
         return ChatModel(self.tokenizer, self.vocab_size)
 
     @functools.cached_property
@@ -200,6 +204,13 @@ class EngineCore:
         finally:
             self.loop.cancel(generations)
 
+    def run_all(self, generations: Sequence[Generation]) -> None:
+        """Run requests that keep their own results, and raise the first error that one meets."""
+        with closing(self.complete(generations)) as outcomes:
+            for outcome in outcomes:
+                if not isinstance(outcome, Piece):
+                    raise outcome
+
     def close(self) -> None:
         """End the threads and give back the memory."""
         self.loop.close()
@@ -241,7 +252,9 @@ class EngineCore:
     def _open_draft(self, path: str | os.PathLike[str], target: str | None, tokenizer: Tokenizer) -> "Loadable":
         from precast.runtime.speculation.draft import require_same_tokens
 
-        require_same_tokens(draft := Plan(path), self.plan, tokenizer)
+        draft = Plan(path)
+        draft.require_task("generate")
+        require_same_tokens(draft, self.plan, tokenizer)
         return draft, draft.choose_target(target)
 
     def _prompt_tokens(self, prompt: Prompt) -> list[int]:

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 from precast.runtime.core.hybrid import make_cache_manager
 from precast.runtime.core.loop import StepLoop
+from precast.runtime.core.packing import PackingScheduler
 from precast.runtime.core.scheduler import Scheduler
 from precast.runtime.executor.cpu.executor import CpuExecutor
 from precast.runtime.executor.interface import Executor
@@ -11,6 +12,8 @@ from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import LayoutInfo, TargetInfo
 
 Loadable = tuple[Plan, TargetInfo]
+
+CPU_PACKED_TOKENS = 512  # in an encoder's step: enough for full speed, and the longest that other requests wait
 
 
 def start_loop(
@@ -27,7 +30,9 @@ def start_loop(
             step_tokens=model[1].limits.max_tokens,
             prefix_cache=prefix_cache,
         )
-        scheduler = Scheduler(cache, model[1].limits)
+        limits = model[1].limits
+        packed = limits.max_tokens if model[1].needs.gpu else CPU_PACKED_TOKENS
+        scheduler = Scheduler(cache, limits) if manifest.state else PackingScheduler(cache, limits, packed)
         speculator = None
         if ngram or draft:
             from precast.runtime.speculation.draft import DraftModel

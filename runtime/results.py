@@ -1,4 +1,4 @@
-"""What generation returns."""
+"""What an engine returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,6 +63,22 @@ class Completion:
         if self.tool_calls:
             message["tool_calls"] = [call.as_openai() for call in self.tool_calls]
         return message
+
+
+@dataclass(frozen=True)
+class RankedDocument:
+    """A document's place in the list that was given, and how well it answers the query. Higher is better."""
+
+    index: int
+    score: float
+
+
+@dataclass(frozen=True)
+class Classification:
+    """A text's best label, and the score of each of the model's labels, in the order of `Engine.labels`."""
+
+    label: str
+    scores: list[float]
 
 
 def concatenate(pieces: Sequence[Piece]) -> Piece:

@@ -14,9 +14,18 @@ from precast.runtime.api.errors import anthropic_error, openai_error
 from precast.runtime.api.job import Context, Job
 from precast.runtime.api.messages.body import CountTokensBody, MessagesBody
 from precast.runtime.api.messages.job import count_tokens, prepare_message
+from precast.runtime.api.pooling import (
+    ClassifyBody,
+    EmbeddingsBody,
+    RerankBody,
+    prepare_classify,
+    prepare_embeddings,
+    prepare_rerank,
+)
 from precast.runtime.api.responses.body import ResponsesBody
 from precast.runtime.api.responses.job import prepare_response
 from precast.runtime.api.tokenize import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from precast.runtime.plan.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -26,9 +35,12 @@ class Endpoint:
     body: type[Struct]
     handler: Callable[[Context, Any], Job | Json]
     describe_error: Callable[[Exception], Json] = openai_error
+    task: Task | None = "generate"  # what the model must be for, unless any will do
 
     def prepare(self, context: Context, fields: Json) -> Job | Json:
         """Check a body and do all the work that comes before generating."""
+        if self.task:
+            context.core.plan.require_task(self.task)
         return self.handler(context, read_body(fields, self.body))
 
 
@@ -38,8 +50,11 @@ ENDPOINTS = {
     "/v1/responses": Endpoint(ResponsesBody, prepare_response),
     "/v1/messages": Endpoint(MessagesBody, prepare_message, anthropic_error),
     "/v1/messages/count_tokens": Endpoint(CountTokensBody, count_tokens, anthropic_error),
-    "/tokenize": Endpoint(TokenizeBody, tokenize),
-    "/detokenize": Endpoint(DetokenizeBody, detokenize),
+    "/v1/embeddings": Endpoint(EmbeddingsBody, prepare_embeddings, task="embed"),
+    "/v1/rerank": Endpoint(RerankBody, prepare_rerank, task="rerank"),
+    "/classify": Endpoint(ClassifyBody, prepare_classify, task="classify"),
+    "/tokenize": Endpoint(TokenizeBody, tokenize, task=None),
+    "/detokenize": Endpoint(DetokenizeBody, detokenize, task=None),
 }
 
 

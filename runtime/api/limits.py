@@ -3,6 +3,7 @@
 MAX_DEPTH = 128  # of one field's JSON. Python's own limit depends on the caller, so it fails in unforeseen places
 MAX_N = 64
 MAX_SEQUENCES = 256  # prompts times n
+MAX_TEXTS = 2048  # to embed, rerank or classify
 MAX_PROMPT_TOKENS = 1 << 22  # over all of its sequences
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024

@@ -22,6 +22,8 @@ class Request:
     num_draft_computed_tokens: int = 0  # by a draft model, under the same page numbers
     page_keys: list[bytes] = field(default_factory=list)  # of its first full pages, as far as they have been needed
     num_shared_tokens: int = 0  # that an earlier prompt also began with, if it could not be resumed there
+    token_types: Sequence[int] = ()  # for an encoder: which text of a pair each token is in
+    num_tokens_ahead: int = 0  # for an encoder: in the texts that came before it in the same call
     num_prompt_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:

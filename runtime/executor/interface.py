@@ -60,7 +60,7 @@ class StepInputs:
         table_starts: list[int] = []
         page_tables = array("i")
         logits_indices: list[int] = []
-        for start, new_tokens, page_table, num_logits, _, _, _, _ in step:
+        for start, new_tokens, page_table, num_logits, *_ in step:
             tokens += new_tokens
             positions += range(start, start + len(new_tokens))
             table_starts += [len(page_tables)] * len(new_tokens)
@@ -77,6 +77,8 @@ class StepInputs:
             lists[name] = _append_window_tables(step, i, page_tables) if step[0].window_tables else table_starts
         if "state_reads" in self.arrays:
             lists["state_reads"], lists["state_writes"] = _state_slots(step, len(tokens))
+        if "lengths" in self.arrays:
+            lists["lengths"], lists["token_types"] = _whole_texts(step)
         lengths = {}
         for name, view in self._views.items():
             lengths[name] = length = len(lists[name])
@@ -104,6 +106,16 @@ def _append_window_tables(step: Step, window: int, page_tables: "array[int]") ->
         starts += [start] * len(segment.tokens)
         page_tables.extend(pages)
     return starts
+
+
+def _whole_texts(step: Step) -> tuple[list[int], list[int]]:
+    """Return the length of each token's text and each token's type, for a plan whose segments are whole texts."""
+    lengths: list[int] = []
+    types: list[int] = []
+    for segment in step:
+        lengths += [len(segment.tokens)] * len(segment.tokens)
+        types += segment.token_types or [0] * len(segment.tokens)
+    return lengths, types
 
 
 def _state_slots(step: Step, num_tokens: int) -> tuple[list[int], list[int]]:

@@ -20,6 +20,7 @@ class Segment(NamedTuple):
     state_writes: Mapping[int, int] | None = (
         None  # slots for that state, by how many of the sequence's tokens it follows
     )
+    token_types: Sequence[int] = ()  # for an encoder. With none, all are 0
 
     @property
     def stop(self) -> int:

@@ -10,6 +10,7 @@ from typing import TypeVar
 from precast.runtime.errors import OptionError, PlanError
 from precast.runtime.plan.manifest import FileInfo, Manifest, TargetInfo
 from precast.runtime.plan.report import Report
+from precast.runtime.plan.tasks import Task, require_task
 from precast.runtime.system.memory import map_file
 from precast.runtime.system.pinning import map_pinned
 
@@ -64,6 +65,10 @@ class Plan:
     def name(self) -> str:
         """The model's name, for display."""
         return self.report.name or self.path.resolve().name
+
+    def require_task(self, task: Task) -> None:
+        """Raise, saying what the plan is for, unless it can do this."""
+        require_task(self.name, self.manifest.task, task)
 
     def choose_target(self, name: str | None = None) -> TargetInfo:
         """Return the target of that name, or the fastest that this machine can run."""

@@ -1,7 +1,7 @@
 """`plan.json`: what a plan holds and what it needs. docs/plan-format.md describes each field."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -11,6 +11,7 @@ from msgspec import Struct
 from precast.runtime.errors import PlanError
 from precast.runtime.plan.migrate import migrate
 from precast.runtime.plan.step_limits import StepLimits
+from precast.runtime.plan.tasks import Pooling, Task
 from precast.runtime.system.hardware import Needs
 
 FORMAT = 2
@@ -126,7 +127,7 @@ class Manifest(Struct, frozen=True):
     toolchain: dict[str, str]
     source: dict[str, FileInfo]
     options: dict[str, Any]
-    task: Literal["generate"]
+    task: Task
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
     state: tuple[AttentionState | RecurrentState, ...]  # what a sequence keeps between steps, the caches first
@@ -137,6 +138,12 @@ class Manifest(Struct, frozen=True):
     layouts: dict[str, LayoutInfo]
     files: dict[str, FileInfo]
     num_layers: int | None = None  # or else each has one entry in `state`
+    pooling: Pooling | None = None  # for every task but `generate`
+
+    @property
+    def output_size(self) -> int:
+        """The numbers in one row of `step`'s output: the vocabulary's logits, an embedding, or the labels' logits."""
+        return int(self.outputs[0].shape[1])
 
     @property
     def caches(self) -> list[AttentionState]:

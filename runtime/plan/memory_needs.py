@@ -58,8 +58,8 @@ def memory_needs(manifest: Manifest, target: TargetInfo, context: int | None = N
 
 def _working_bytes(manifest: Manifest, target: TargetInfo, sequences: int) -> int:
     if target.needs.gpu:
-        return 4 * target.limits.max_logits * manifest.vocab_size + sum(target.scratch)
+        return 4 * target.limits.max_logits * manifest.output_size + sum(target.scratch)
     matrices = [x for x in manifest.layouts[target.layout].weights if x.streamed and x.packed]
     widest = max((x.shape[0] * x.share for x in matrices if x.shape[0] < manifest.vocab_size), default=0)
-    floats = sequences * manifest.vocab_size + LIVE_ACTIVATIONS * target.limits.max_tokens * int(widest)
+    floats = sequences * manifest.output_size + LIVE_ACTIVATIONS * target.limits.max_tokens * int(widest)
     return 4 * floats + PROCESS_BYTES + TOKENIZER_GROWTH * manifest.files[f"{TOKENIZER}/tokenizer.json"].size

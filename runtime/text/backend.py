@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -11,6 +11,13 @@ from precast.runtime.errors import ModelError
 
 LONG_TEXT = 4096
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Encoded(NamedTuple):
+    """The ids of a text or a pair of texts, and the type of each, which tells an encoder the two texts apart."""
+
+    tokens: list[int]
+    types: Sequence[int]
 
 
 class Backend:
@@ -36,6 +43,10 @@ class Backend:
         if len(text) > LONG_TEXT:
             return list(self.library.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
         return list(self.library.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def encode_batch(self, texts: list[str | tuple[str, str]]) -> list[Encoded]:
+        """Turn texts and pairs of texts into ids, with the special tokens."""
+        return [Encoded(list(x.ids), list(x.type_ids)) for x in self.library.encode_batch(texts)]
 
 
 class LiteralBackend:

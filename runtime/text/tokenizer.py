@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from precast.runtime.errors import ModelError, OptionError
 from precast.runtime.params import MODEL_DEFAULTS, SamplingParams
-from precast.runtime.text.backend import Backend, LiteralBackend
+from precast.runtime.text.backend import Backend, Encoded, LiteralBackend
 from precast.runtime.text.markers import MARKERS
 
 if TYPE_CHECKING:
@@ -107,6 +107,12 @@ class Tokenizer:
         """Return a text's ids, never truncated or padded."""
         _require_unicode(text)
         return self._backend.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_batch(self, texts: list[str | tuple[str, str]], field: str = "texts") -> list[Encoded]:
+        """Return the ids of several texts or pairs of texts, never truncated or padded. Errors blame `field`."""
+        for number, text in enumerate(texts):
+            _require_unicode(text if isinstance(text, str) else "".join(text), f"{field}[{number}]", field)
+        return self._backend.encode_batch(texts)
 
     def encode_chat(self, messages: Sequence[Message], cut: str = "", /, **variables: Any) -> list[int]:
         """Encode a conversation, ready for the assistant's turn. `variables`, such as `tools`, go to the template.
@@ -222,12 +228,12 @@ def _before(cut: str, parts: list[str]) -> list[str]:
     raise OptionError(f"{cause}. Start a new turn instead.", field="continue_final_message")
 
 
-def _require_unicode(text: str) -> None:
+def _require_unicode(text: str, name: str = "The prompt", field: str = "prompt") -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        cause = f"The prompt is not valid Unicode at character {error.start}"
-        raise OptionError(f"{cause}. Send it as UTF-8.", field="prompt") from None
+        cause = f"{name} is not valid Unicode at character {error.start}"
+        raise OptionError(f"{cause}. Send it as UTF-8.", field=field) from None
 
 
 def _special_tokens(config: Mapping[str, Any]) -> tuple[dict[str, str], list[str]]:

@@ -59,7 +59,7 @@ class CpuExecutor(Executor):
         self._state = [tvm_ffi.Array(list(map(native.share, arrays))) for arrays in (self.caches, self.weights)]
         self._step = self.library.start_vm()["step"]
         self._inputs = StepInputs(manifest, target.limits)
-        self._logits = reserve((target.limits.max_logits, manifest.vocab_size), "float32")
+        self._logits = reserve((target.limits.max_logits, manifest.output_size), "float32")
         self._rows = list(self._logits)
         arrays = {**self._inputs.arrays, "logits": self._logits}
         self._tensor = functools.lru_cache(64)(lambda name, length: native.share(arrays[name][:length]))

@@ -42,10 +42,10 @@ class GpuExecutor(Executor):
         layout = manifest.layouts[target.layout]
         limits = target.limits
         stored = np.frombuffer(plan.pin(layout.file), np.uint8)
-        self._vocab_size = manifest.vocab_size
+        self._vocab_size = manifest.output_size
         self._buckets = [size for size in BUCKETS if size <= limits.max_sequences]
         self._inputs = StepInputs(manifest, limits)
-        self._logits = reserve((limits.max_logits, manifest.vocab_size), "float32")
+        self._logits = reserve((limits.max_logits, manifest.output_size), "float32")
         self._best = reserve((limits.max_logits,), "int32")
         self.graphs: dict[int, Callable[[], None]] = {}
         self.device = device = Device(target.needs.gpu)
