@@ -72,7 +72,8 @@ def send(url: str, body: Json, leave_after: float | None = None) -> list[str] | 
 
 def read_metrics(url: str) -> dict[str, float]:
     with urllib.request.urlopen(url.removesuffix("/v1") + "/metrics") as response:
-        found = re.findall(r"^precast:(\S+) (\S+)$", response.read().decode(), re.MULTILINE)
+        text = re.sub(r'\{model_name="[^"]*"\}|model_name="[^"]*",', "", response.read().decode())
+    found = re.findall(r"^precast:(\S+) (\S+)$", text, re.MULTILINE)
     return {name: float(value) for name, value in found}
 
 

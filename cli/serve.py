@@ -1,10 +1,11 @@
-"""Serve a plan behind OpenAI's and Anthropic's APIs."""
+"""Serve one model or several behind OpenAI's and Anthropic's APIs."""
 
 import functools
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from precast.cli import arguments
 from precast.cli.parsing import option_group
@@ -43,7 +44,13 @@ def access_options(
 @option_group("engine", arguments.engine_options)
 @option_group("access", access_options)
 def command(
-    plan: arguments.Plan,
+    models: Annotated[list[str], Argument(metavar="PLAN...", help="Plans' folders.")],
+    served_model_name: Annotated[
+        list[str] | None, Option(metavar="NAME", help="The name of the first model; repeat it for the next.")
+    ] = None,
+    memory_mib: Annotated[
+        float | None, Option(metavar="N", help="Memory for all loaded models; by default what is free.")
+    ] = None,
     host: Annotated[str, Option(metavar="ADDRESS", help="The default serves this machine only.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", help="0 takes any free port.")] = 8000,
     max_queue: Annotated[int, Option(metavar="N", help="The most unfinished sequences.")] = 1024,
@@ -52,6 +59,29 @@ def command(
     access: "Access",
     engine: "EngineOptions",
 ) -> None:
+    from precast.runtime.server.models import NamedPlan
     from precast.runtime.server.serve import serve
 
-    serve(plan, engine, access, host=host, port=port, max_queue=max_queue, drain_seconds=drain_seconds)
+    names = _names(models, served_model_name or [])
+    serve(
+        lambda: [NamedPlan(model, name) for model, name in zip(models, names, strict=True)],
+        engine,
+        access,
+        host=host,
+        port=port,
+        max_queue=max_queue,
+        drain_seconds=drain_seconds,
+        memory_mib=memory_mib,
+    )
+
+
+def _names(models: list[str], chosen: list[str]) -> list[str | None]:
+    """Return each model's name: the one chosen, or else as it was typed. An only plan keeps its model's own."""
+    from precast.runtime.errors import OptionError
+    from precast.runtime.plan.folder import is_plan
+
+    if len(chosen) > len(models) or not all(map(str.strip, chosen)):
+        raise OptionError("--served-model-name takes one name for each model, in their order, and no empty one.")
+    if len(models) == 1 and not chosen and is_plan(Path(models[0])):
+        return [None]
+    return [*chosen, *(model.rstrip("/") or model for model in models[len(chosen) :])]

@@ -26,6 +26,7 @@ from precast.runtime.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from precast.runtime.chat.conversation import AnswerFormat, Conversation
     from precast.runtime.chat.model import ChatModel
+    from precast.runtime.executor.sharing import SharedCores
     from precast.runtime.loading import Loadable
     from precast.runtime.text.grammar import Constraint, GrammarCompiler
 
@@ -62,10 +63,20 @@ ONE = Batching()
 
 
 class EngineCore:
-    """Loads a plan, checks requests against it, and runs them on its `loop`."""
+    """Loads a plan, checks requests against it, and runs them on its `loop`.
 
-    def __init__(self, path: str | os.PathLike[str], options: EngineOptions) -> None:
-        self.plan = Plan(path)
+    One of several in a process takes turns on their `cores`, and keeps its cache within `cache_bytes`.
+    """
+
+    def __init__(
+        self,
+        plan: Plan | str | os.PathLike[str],
+        options: EngineOptions,
+        *,
+        cores: "SharedCores | None" = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        self.plan = plan if isinstance(plan, Plan) else Plan(plan)
         manifest = self.plan.manifest
         if manifest.task != "generate":  # a server gives all of its models the same options
             options = replace(options, speculate=None, draft=None, chat_template=None)
@@ -101,6 +112,8 @@ class EngineCore:
                 cache_tokens=options.kv_cache_tokens,
                 prefix_cache=options.prefix_cache,
                 ngram=options.speculate == "ngram",
+                cores=cores,
+                cache_bytes=cache_bytes,
             )
             on_failure.callback(self.loop.close)
             self._sample_kernel = load_sample_kernel(self.plan, self.target)

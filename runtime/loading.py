@@ -1,6 +1,6 @@
 """Put a plan, and any draft, on their devices, under a loop that runs them."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 from precast.runtime.core.hybrid import make_cache_manager
 from precast.runtime.core.loop import StepLoop
@@ -8,6 +8,8 @@ from precast.runtime.core.packing import PackingScheduler
 from precast.runtime.core.scheduler import Scheduler
 from precast.runtime.executor.cpu.executor import CpuExecutor
 from precast.runtime.executor.interface import Executor
+from precast.runtime.executor.native import load_target
+from precast.runtime.executor.sharing import SharedCores
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import LayoutInfo, TargetInfo
 
@@ -17,12 +19,20 @@ CPU_PACKED_TOKENS = 512  # in an encoder's step: enough for full speed, and the 
 
 
 def start_loop(
-    model: Loadable, draft: Loadable | None, *, threads: int, cache_tokens: int | None, prefix_cache: bool, ngram: bool
+    model: Loadable,
+    draft: Loadable | None,
+    *,
+    threads: int,
+    cache_tokens: int | None,
+    prefix_cache: bool,
+    ngram: bool,
+    cores: SharedCores | None = None,
+    cache_bytes: int | None = None,
 ) -> StepLoop:
     """The loop owns all that is loaded."""
     manifest = model[0].manifest
     with ExitStack() as on_failure:
-        executor = _load(model, cache_tokens, threads, room_for=draft)
+        executor = _load(model, cache_tokens, threads, cores, room_for=draft, cache_bytes=cache_bytes)
         on_failure.callback(executor.close)
         cache = make_cache_manager(
             executor.cache_size,
@@ -40,7 +50,7 @@ def start_loop(
 
             drafter = None
             if draft:
-                smaller = _load(draft, executor.cache_size.pages * manifest.page_size, threads, beside=executor)
+                smaller = _load(draft, executor.cache_size.pages * manifest.page_size, threads, cores, beside=executor)
                 size = _layout(draft).streamed_bytes / _layout(model).streamed_bytes
                 drafter = DraftModel(
                     smaller,
@@ -53,14 +63,16 @@ def start_loop(
             warm_up = 1 if model[1].needs.gpu else 0  # a GPU's first step also loads its kernels
             speculator = Speculator(scheduler, ngram=ngram, draft=drafter, warm_up_steps=warm_up)
         on_failure.pop_all()
-    return StepLoop(scheduler, executor, speculator)
+    return StepLoop(scheduler, executor, speculator, cores.turn if cores else nullcontext)
 
 
 def _load(
     loadable: Loadable,
     cache_tokens: int | None,
     threads: int,
+    cores: SharedCores | None,
     *,
+    cache_bytes: int | None = None,
     room_for: Loadable | None = None,
     beside: Executor | None = None,
 ) -> Executor:
@@ -69,10 +81,21 @@ def _load(
     if target.needs.gpu:
         from precast.runtime.executor.gpu.executor import GpuExecutor
 
-        return GpuExecutor(plan, target, cache_tokens=cache_tokens, draft=draft, is_draft=beside is not None)
+        return GpuExecutor(
+            plan, target, cache_tokens=cache_tokens, cache_bytes=cache_bytes, draft=draft, is_draft=beside is not None
+        )
     pool = beside.pool if isinstance(beside, CpuExecutor) else None
+    if cores:
+        pool = cores.pool(load_target(plan, target), threads)
     return CpuExecutor(
-        plan, target, cache_tokens=cache_tokens, threads=threads, pool=pool, draft=draft, is_draft=beside is not None
+        plan,
+        target,
+        cache_tokens=cache_tokens,
+        cache_bytes=cache_bytes,
+        threads=threads,
+        pool=pool,
+        draft=draft,
+        is_draft=beside is not None,
     )
 
 

@@ -41,7 +41,7 @@ class ChoicesJob:
             "id": f"{prefix}-{context.id}",
             "object": kind,
             "created": context.created,
-            "model": context.core.plan.name,
+            "model": context.model,
             "service_tier": body.tier,
         }
 

@@ -66,6 +66,12 @@ class Context:
     defaults: SamplingParams = _UNSET
     system: str | None = None
     store: ResponseStore | None = None
+    served_name: str | None = None
+
+    @property
+    def model(self) -> str:
+        """The name that a response gives as its model's."""
+        return self.served_name or self.core.plan.name
 
     def chat(
         self,

@@ -140,6 +140,6 @@ def _job(context: Context, prefix: str, batch: TextBatch, field: str, answer: Ca
         raise OptionError(
             f"The texts may have at most {limits.MAX_PROMPT_TOKENS:,} tokens in all. Split the request.", field=field
         )
-    head = {"id": f"{prefix}-{context.id}", "created": context.created, "model": context.core.plan.name}
+    head = {"id": f"{prefix}-{context.id}", "created": context.created, "model": context.model}
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return TextsJob(batch.generations, lambda: {**head, **answer(), "usage": usage})

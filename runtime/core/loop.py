@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Protocol
 
@@ -42,9 +43,19 @@ class Speculation(Protocol):
 
 
 class StepLoop:
-    """Owns the scheduler and the executor. Other threads only post commands, which run between steps."""
+    """Owns the scheduler and the executor. Other threads only post commands, which run between steps.
 
-    def __init__(self, scheduler: Scheduler, executor: Executor, speculator: Speculation | None = None) -> None:
+    Each step runs inside a `turn`, by which several loops share the cores.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        speculator: Speculation | None = None,
+        turn: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._turn = turn
         self.scheduler = scheduler
         self.executor = executor
         self.speculator = speculator
@@ -92,7 +103,8 @@ class StepLoop:
         try:
             while not self.failure:
                 if self._active and self._commands.empty():
-                    self._timed_step()
+                    with self._turn():
+                        self._timed_step()
                 else:
                     self._commands.get()()
         except Exception as error:

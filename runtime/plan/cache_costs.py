@@ -1,5 +1,6 @@
 """The memory that a plan's pools take, and the pools that fit in a given memory."""
 
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -9,6 +10,9 @@ from precast.runtime.errors import OptionError
 from precast.runtime.plan.cache_size import MARGIN_PAGES, SNAPSHOTS_PER_SEQUENCE, CacheSize
 from precast.runtime.plan.manifest import LayoutInfo, Manifest, TargetInfo, TensorType
 
+CPU_CACHE_TOKENS = 32768
+CPU_CACHE_SHARE = 0.5  # of the memory that the weights leave
+GPU_CACHE_SHARE = 0.85  # the rest is for graphs, the driver and other programs
 MAX_DRAFT_SEQUENCES = 16  # that a draft model's slots are sized for: drafting does not pay in a larger batch
 
 
@@ -52,12 +56,20 @@ class CacheCosts:
         return self.kv_bytes(size) + (1 + size.slots) * self.slot_bytes
 
     def fit(
-        self, tokens: int | None, *, memory: int, draft: LayoutInfo | None, default_tokens: int, default_share: float
+        self,
+        tokens: int | None,
+        *,
+        memory: int,
+        draft: LayoutInfo | None,
+        default_tokens: int,
+        default_share: float,
+        limit: int | None = None,
     ) -> CacheSize:
         """Return pools for `tokens`, or by default for as many of `default_tokens` as fit in a share of `memory`.
 
-        A `draft` will be loaded into the same memory, with as many pages.
+        A `draft` will be loaded into the same memory, with as many pages. The pools take at most `limit` bytes.
         """
+        most = math.inf if limit is None else limit
         costs = self
         if draft:
             memory -= sum(tensor.nbytes for weight in draft.weights for tensor in weight.tensors)
@@ -66,9 +78,9 @@ class CacheCosts:
         if tokens:
             costs._require_room(tokens, memory)
             least = costs.nbytes(pages, 1)
-            budget = least + default_share * max(memory - least, 0)
+            budget = min(least + default_share * max(memory - least, 0), most)
         else:
-            budget = default_share * memory
+            budget = min(default_share * memory, most)
             # Where memory is short, the pools that grow with the sequences get up to half of it.
             sequences = costs._most_sequences(pages, costs.nbytes(pages, 0) + budget / 2)
             pages = _largest(pages, lambda count: costs.nbytes(count, min(sequences, count)), budget)
@@ -90,6 +102,13 @@ class CacheCosts:
                 "or compile with --kv-dtype int8.",
                 field="kv_cache_tokens",
             )
+
+
+def default_cache_tokens(manifest: Manifest, target: TargetInfo) -> int:
+    """Return the tokens that a KV cache gets room for, if none are asked for and memory allows."""
+    if target.needs.gpu:
+        return target.limits.max_sequences * manifest.max_context
+    return max(CPU_CACHE_TOKENS, manifest.max_context)
 
 
 def state_tensors(manifest: Manifest, layout: LayoutInfo, size: CacheSize, spare: int = 0) -> list[TensorType]:

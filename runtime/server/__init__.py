@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP server over one plan."""
+"""An HTTP server for one plan or several, with OpenAI's and Anthropic's APIs."""

@@ -13,17 +13,19 @@ from precast.runtime.server import limits
 
 ACCEPT_BATCH = 16  # connections that are accepted before any is counted
 SPARE_DESCRIPTORS = 128  # for the plan's files, and a few such batches
+MODEL_DESCRIPTORS = 32  # for the files of each further model, twice while it is replaced
 CHECK_SECONDS = 1.0
 
 
 class Connections:
     """All open connections, and what they hold between them."""
 
-    def __init__(self) -> None:
+    def __init__(self, models: int) -> None:
+        spare = SPARE_DESCRIPTORS + MODEL_DESCRIPTORS * (models - 1)
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        descriptors = max(soft, min(hard, limits.MAX_CONNECTIONS + SPARE_DESCRIPTORS))
+        descriptors = max(soft, min(hard, limits.MAX_CONNECTIONS + spare))
         resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, hard))
-        self.limit = min(max(descriptors - SPARE_DESCRIPTORS, descriptors // 4), limits.MAX_CONNECTIONS)
+        self.limit = min(max(descriptors - spare, descriptors // 4), limits.MAX_CONNECTIONS)
         self._open: set[Connection] = set()
         self._buffered: dict[Connection, int] = {}
         self._total = 0

@@ -1,4 +1,4 @@
-"""Admit requests within the server's limits, carry them to the engine's thread, and carry their events back."""
+"""Admit requests within the server's limits, carry them to their models' threads, and carry their events back."""
 
 import asyncio
 import time
@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from precast.runtime.api.errors import HttpError
+from precast.runtime.api.job import Job
 from precast.runtime.core.generation import Event, Generation, is_last
-from precast.runtime.engine_core import EngineCore
+from precast.runtime.core.loop import StepLoop
 from precast.runtime.errors import PrecastError
 from precast.runtime.results import Piece
 from precast.runtime.server import limits
-from precast.runtime.server.metrics import Metrics
+from precast.runtime.server.metrics import ModelMetrics
 
 Result = TypeVar("Result")
 
@@ -28,27 +29,33 @@ class Ticket:
         self.generations: Sequence[Generation] = ()
         self.stream = False
         self.unfinished = 1  # sequences. A request counts as one until it is prepared
+        self.most_places = 1
         self.prompt_tokens = 0
         self.completion_tokens = 0
         self.reserved = 0  # log-probabilities of echoed prompts
         self.held = 0  # tokens and log-probabilities that are made and not yet sent
         self.events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
 
+    @property
+    def places(self) -> int:
+        """How much of `--max-queue` the request takes."""
+        return min(self.unfinished, self.most_places)
+
 
 @dataclass
 class _Sequence:
     ticket: Ticket
     number: int
+    loop: StepLoop
+    metrics: ModelMetrics
     last_token_at: float | None = None
 
 
 class Dispatcher:
-    """Lives on the event loop. Only `_listen` runs on the engine's thread."""
+    """Lives on the event loop. Only `_listen` runs on the engines' threads. The limits count all models together."""
 
-    def __init__(self, core: EngineCore, max_queue: int) -> None:
-        self._core = core
+    def __init__(self, max_queue: int) -> None:
         self._max_queue = max_queue
-        self.metrics = Metrics(core.loop.scheduler)
         self._tickets: set[Ticket] = set()
         self._unfinished: dict[Generation, _Sequence] = {}
         self._inbox: deque[tuple[Generation, Event]] = deque()
@@ -58,18 +65,14 @@ class Dispatcher:
         self._light = ThreadPoolExecutor(2, "precast-light")
         self._heavy = ThreadPoolExecutor(1, "precast-heavy")
 
-    def check_health(self) -> None:
-        """Raise unless the engine is running its steps."""
-        if failure := self._core.loop.failure:
-            raise HttpError(503, str(failure), "engine_error")
-        if seconds := self._core.loop.stalled_seconds:
-            raise HttpError(503, f"The engine has finished no step for {seconds:.0f} seconds. Restart it.", "stalled")
+    def require_open(self) -> None:
+        """Raise if the server is shutting down."""
         if self._refusal:
             raise self._refusal
 
     def admit(self, body_bytes: int, arrived: float) -> Ticket:
         """Give a request a place in the queue, before any work is done for it. The caller must `release` it."""
-        self.check_health()
+        self.require_open()
         ticket = Ticket(body_bytes, arrived)
         self._check_sequences(1)
         if ticket.large_bytes + sum(other.large_bytes for other in self._tickets) > limits.MAX_LARGE_BODIES_BYTES:
@@ -82,20 +85,23 @@ class Dispatcher:
         heavy = ticket.large_bytes or ticket.held + ticket.reserved > limits.MAX_STREAM_BACKLOG
         return await asyncio.wrap_future((self._heavy if heavy else self._light).submit(work))
 
-    def submit(self, ticket: Ticket, generations: Sequence[Generation], *, stream: bool, reserved: int = 0) -> None:
-        """Start a request. `reserved` counts the log-probabilities that it will hold besides its pieces'."""
-        self.check_health()
-        self._check_sequences(len(generations), counted=ticket.unfinished)
+    def submit(self, ticket: Ticket, job: Job, loop: StepLoop, metrics: ModelMetrics, *, generates: bool) -> None:
+        """Start a request on a model's loop. Texts that generate nothing take one place in the queue between them."""
+        self.require_open()
+        generations = job.generations
+        reserved = job.echoed_logprobs
+        places = len(generations) if generates else 1
+        self._check_sequences(places, counted=ticket.places)
         prompt_tokens = sum(generation.num_prompt_tokens for generation in generations)
         if prompt_tokens + sum(other.prompt_tokens for other in self._tickets) > limits.MAX_QUEUED_PROMPT_TOKENS:
             raise _full(f"{limits.MAX_QUEUED_PROMPT_TOKENS:,} prompt tokens")
         if reserved + sum(other.reserved for other in self._tickets) > limits.MAX_HELD_OUTPUT:
             raise _full(f"{limits.MAX_HELD_OUTPUT:,} echoed log-probabilities")
         self._event_loop = asyncio.get_running_loop()
-        self._core.loop.submit(generations, self._listen)
-        self._unfinished.update({generation: _Sequence(ticket, i) for i, generation in enumerate(generations)})
-        ticket.generations, ticket.unfinished = generations, len(generations)
-        ticket.stream, ticket.prompt_tokens, ticket.reserved = stream, prompt_tokens, reserved
+        loop.submit(generations, self._listen)
+        self._unfinished.update({x: _Sequence(ticket, i, loop, metrics) for i, x in enumerate(generations)})
+        ticket.generations, ticket.unfinished, ticket.most_places = generations, len(generations), places
+        ticket.stream, ticket.prompt_tokens, ticket.reserved = job.stream, prompt_tokens, reserved
 
     async def pieces(self, ticket: Ticket) -> AsyncIterator[tuple[int, Piece]]:
         """Yield each piece with the number of its sequence, until all have finished or one fails."""
@@ -112,13 +118,13 @@ class Dispatcher:
     def release(self, ticket: Ticket) -> None:
         """Cancel whatever of a request is unfinished, and give up its place."""
         self._tickets.discard(ticket)
-        if cancelled := [generation for generation in ticket.generations if self._unfinished.pop(generation, None)]:
-            self._core.loop.cancel(cancelled)
-            self.metrics.finished.labels("cancelled").inc(len(cancelled))
+        if cancelled := [sequence for x in ticket.generations if (sequence := self._unfinished.pop(x, None))]:
+            cancelled[0].loop.cancel(ticket.generations)
+            cancelled[0].metrics.count_finished("cancelled", len(cancelled))
 
-    def close(self) -> None:
+    def close(self, refusal: HttpError) -> None:
         """End every unfinished request with an error, and start no more."""
-        self._refusal = HttpError(503, "The server is shutting down. Try again.", "shutting_down")
+        self._refusal = refusal
         for ticket in list(self._tickets):
             self.release(ticket)
             ticket.events.put_nowait((0, self._refusal))
@@ -128,7 +134,7 @@ class Dispatcher:
             raise HttpError(
                 400, f"This server takes at most {self._max_queue} sequences at once. Lower n, or split it."
             )
-        if sum(ticket.unfinished for ticket in self._tickets) - counted + sequences > self._max_queue:
+        if sum(ticket.places for ticket in self._tickets) - counted + sequences > self._max_queue:
             raise _full(f"{self._max_queue} sequences")
 
     def _listen(self, generation: Generation, event: Event) -> None:
@@ -163,9 +169,9 @@ class Dispatcher:
         ticket.events.put_nowait((0, error))
 
     def _count(self, generation: Generation, sequence: _Sequence, event: Event, now: float) -> None:
-        metrics = self.metrics
+        metrics = sequence.metrics
         if not isinstance(event, Piece):
-            metrics.finished.labels("error").inc()
+            metrics.count_finished("error")
             return
         if sequence.last_token_at is None:
             metrics.time_to_first_token.observe(now - sequence.ticket.arrived)
@@ -176,7 +182,7 @@ class Dispatcher:
         sequence.last_token_at = now
         metrics.generation_tokens.inc(len(event.token_ids))
         if event.finish_reason:
-            metrics.finished.labels(event.finish_reason).inc()
+            metrics.count_finished(event.finish_reason)
             metrics.e2e_request_latency.observe(now - sequence.ticket.arrived)
 
 

@@ -1,6 +1,8 @@
 """Prometheus metrics, under the names that vLLM's dashboards and routers know."""
 
-from collections.abc import Iterable
+import threading
+from collections import Counter as Totals
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -8,49 +10,121 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from precast.runtime.core.scheduler import Scheduler
 
 PREFIX = "precast:"
+LABEL = "model_name"
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+
+# Counted as requests run
+COUNTERS = {
+    "prompt_tokens": "Prompt tokens processed, cached or not.",
+    "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+    "generation_tokens": "Tokens generated.",
+    "model_loads": "Times that the model was loaded.",
+}
+HISTOGRAMS = {
+    "time_to_first_token": "From arrival to the first token.",
+    "inter_token_latency": "Between one token and the next.",
+    "e2e_request_latency": "From arrival to the last token.",
+}
+# Read from the schedulers as they stand
+GAUGES = {
+    "num_requests_running": "Sequences that hold pages.",
+    "num_requests_waiting": "Sequences in the queue.",
+    "kv_cache_usage_perc": "Fullest pool in use, 0 to 1.",
+    "model_loaded": "1 while the model is in memory.",
+}
+TOTALS = {
+    "num_preemptions": "Sequences sent back to wait.",
+    "steps": "Steps of the engine.",
+    "spec_decode_num_draft_tokens": "Draft tokens verified.",
+    "spec_decode_num_accepted_tokens": "Draft tokens accepted.",
+}
+
+
+class ModelMetrics:
+    """One model's figures, which go on from where they were when it is loaded again."""
+
+    def __init__(self, name: str, counters: dict[str, Counter], histograms: dict[str, Histogram]) -> None:
+        self._name = name
+        self._finished = counters["requests_finished"]
+        self._loads = counters["model_loads"].labels(name)
+        self.prompt_tokens = counters["prompt_tokens"].labels(name)
+        self.prefix_cache_hits = counters["prefix_cache_hits"].labels(name)
+        self.generation_tokens = counters["generation_tokens"].labels(name)
+        self.time_to_first_token = histograms["time_to_first_token"].labels(name)
+        self.inter_token_latency = histograms["inter_token_latency"].labels(name)
+        self.e2e_request_latency = histograms["e2e_request_latency"].labels(name)
+        self._schedulers: list[Scheduler] = []  # two, while a replaced plan finishes its requests
+        self._earlier: Totals[str] = Totals()
+        self._lock = threading.Lock()
+
+    def count_finished(self, reason: str, sequences: int = 1) -> None:
+        """Count sequences that have ended."""
+        self._finished.labels(self._name, reason).inc(sequences)
+
+    def follow(self, scheduler: Scheduler) -> None:
+        """Start reading the scheduler of a plan that has been loaded."""
+        with self._lock:
+            self._schedulers.append(scheduler)
+        self._loads.inc()
+
+    def unfollow(self, scheduler: Scheduler) -> None:
+        """Keep the totals of a scheduler whose plan has been unloaded."""
+        with self._lock:
+            self._schedulers.remove(scheduler)
+            self._earlier.update(_totals(scheduler))
+
+    def read(self) -> dict[str, float]:
+        """Return the value of each of `GAUGES` and `TOTALS`."""
+        with self._lock:
+            schedulers = self._schedulers
+            return {
+                "num_requests_running": sum(len(x.running) for x in schedulers),
+                "num_requests_waiting": sum(len(x.waiting) for x in schedulers),
+                "kv_cache_usage_perc": max((x.cache.usage for x in schedulers), default=0),
+                "model_loaded": float(bool(schedulers)),
+                **{name: self._earlier[name] + sum(_totals(x)[name] for x in schedulers) for name in TOTALS},
+            }
 
 
 class Metrics:
     """Counts are of sequences: a request with `n` choices is `n` of them."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, models: Sequence[str]) -> None:
         self._registry = registry = CollectorRegistry()
+        counters = {name: Counter(PREFIX + name, text, [LABEL], registry=registry) for name, text in COUNTERS.items()}
+        counters["requests_finished"] = Counter(
+            f"{PREFIX}requests_finished", "Sequences that have ended.", [LABEL, "reason"], registry=registry
+        )
+        histograms = {
+            name: Histogram(f"{PREFIX}{name}_seconds", text, [LABEL], buckets=SECONDS, registry=registry)
+            for name, text in HISTOGRAMS.items()
+        }
+        self._models = {name: ModelMetrics(name, counters, histograms) for name in models}
         registry.register(self)
         ProcessCollector(registry=registry)
 
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(PREFIX + name, text, labels, registry=registry)
+    def of(self, model: str) -> ModelMetrics:
+        """Return one model's figures."""
+        return self._models[model]
 
-        def histogram(name: str, text: str) -> Histogram:
-            return Histogram(f"{PREFIX}{name}_seconds", text, buckets=SECONDS, registry=registry)
-
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens processed, cached or not.")
-        self.prefix_cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self.generation_tokens = counter("generation_tokens", "Tokens generated.")
-        self.finished = counter("requests_finished", "Sequences that have ended.", "reason")
-        self.time_to_first_token = histogram("time_to_first_token", "From arrival to the first token.")
-        self.inter_token_latency = histogram("inter_token_latency", "Between one token and the next.")
-        self.e2e_request_latency = histogram("e2e_request_latency", "From arrival to the last token.")
-
-    def collect(self) -> Iterable[Metric]:
-        """Return the scheduler's state, read as it stands."""
-        scheduler = self._scheduler
-        return [
-            GaugeMetricFamily(f"{PREFIX}num_requests_running", "Sequences that hold pages.", len(scheduler.running)),
-            GaugeMetricFamily(f"{PREFIX}num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting)),
-            GaugeMetricFamily(f"{PREFIX}kv_cache_usage_perc", "Fullest pool in use, 0 to 1.", scheduler.cache.usage),
-            CounterMetricFamily(f"{PREFIX}num_preemptions", "Sequences sent back to wait.", scheduler.num_preemptions),
-            CounterMetricFamily(f"{PREFIX}steps", "Steps of the engine.", scheduler.num_steps),
-            CounterMetricFamily(
-                f"{PREFIX}spec_decode_num_draft_tokens", "Draft tokens verified.", scheduler.num_draft_tokens
-            ),
-            CounterMetricFamily(
-                f"{PREFIX}spec_decode_num_accepted_tokens", "Draft tokens accepted.", scheduler.num_accepted_tokens
-            ),
-        ]
+    def collect(self) -> Iterator[Metric]:
+        """Yield the schedulers' state."""
+        values = {model: own.read() for model, own in self._models.items()}
+        for name, text in (GAUGES | TOTALS).items():
+            family = (GaugeMetricFamily if name in GAUGES else CounterMetricFamily)(PREFIX + name, text, labels=[LABEL])
+            for model, own in values.items():
+                family.add_metric([model], own[name])
+            yield family
 
     def render(self) -> bytes:
         """Return all metrics in Prometheus's text format."""
         return generate_latest(self._registry)
+
+
+def _totals(scheduler: Scheduler) -> dict[str, int]:
+    return {
+        "num_preemptions": scheduler.num_preemptions,
+        "steps": scheduler.num_steps,
+        "spec_decode_num_draft_tokens": scheduler.num_draft_tokens,
+        "spec_decode_num_accepted_tokens": scheduler.num_accepted_tokens,
+    }

@@ -1,6 +1,5 @@
-"""The routes. Work that grows with a request, such as tokenizing it, runs on a thread and not on the event loop."""
+"""The routes."""
 
-from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from functools import cache, partial
 
@@ -12,23 +11,19 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from precast.runtime.api.body import Json, decode_object
+from precast.runtime.api.body import Json
 from precast.runtime.api.endpoints import ENDPOINTS, Endpoint, nearest_route
 from precast.runtime.api.errors import HttpError
-from precast.runtime.api.job import Context, Job, StreamEvent
-from precast.runtime.api.store import ResponseStore
-from precast.runtime.engine_core import EngineCore
-from precast.runtime.errors import OptionError, PrecastError
-from precast.runtime.results import Piece
+from precast.runtime.errors import OptionError
 from precast.runtime.server.access import Access
-from precast.runtime.server.dispatch import Dispatcher, Ticket
-from precast.runtime.server.gate import Exchange, guard, is_anthropic_client, log
+from precast.runtime.server.gate import guard, is_anthropic_client
 from precast.runtime.server.openapi import describe_routes
+from precast.runtime.server.service import Card, Service
 
 
-def create_app(core: EngineCore, dispatcher: Dispatcher, access: Access) -> ASGIApp:
+def create_app(service: Service, access: Access) -> ASGIApp:
     """Return the ASGI application."""
-    handlers = _Handlers(core, dispatcher)
+    handlers = _Handlers(service)
 
     async def openapi(request: Request) -> Response:
         """Describe the routes."""
@@ -77,39 +72,17 @@ def _json(value: Json) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
 
 
-def _encode(events: list[StreamEvent]) -> bytes:
-    return b"".join(
-        (f"event: {name}\n".encode() if name else b"")
-        + b"data: %b\n\n" % (data.encode() if isinstance(data, str) else msgspec.json.encode(data))
-        for data, name in events
-    )
-
-
 class _Handlers:
-    def __init__(self, core: EngineCore, dispatcher: Dispatcher) -> None:
-        self._core = core
-        self._dispatcher = dispatcher
-        self._store = ResponseStore()
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._store = service.store
         self._started = datetime.now(UTC).replace(microsecond=0)
 
     async def post(self, endpoint: Endpoint, request: Request) -> Response:
-        exchange: Exchange = request.scope["exchange"]
-        dispatcher = self._dispatcher
-        ticket = dispatcher.admit(len(exchange.body), exchange.arrived)
-        exchange.cleanup.callback(dispatcher.release, ticket)
-        context = Context(self._core, exchange.api_key, exchange.id, store=self._store)
-        job = await dispatcher.compute(ticket, lambda: endpoint.prepare(context, decode_object(exchange.body)))
-        if isinstance(job, dict):
-            return await dispatcher.compute(ticket, partial(_json, job))
-        dispatcher.submit(ticket, job.generations, stream=job.stream, reserved=job.echoed_logprobs)
-        exchange.cleanup.callback(_log_usage, ticket, exchange)
-        if job.stream:
-            events = self._stream(job, ticket, exchange)
-            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        pieces: list[list[Piece]] = [[] for _ in job.generations]
-        async for number, piece in dispatcher.pieces(ticket):
-            pieces[number].append(piece)
-        return await dispatcher.compute(ticket, lambda: _json(job.whole(pieces)))
+        answer = await self._service.answer(endpoint, request.scope["exchange"])
+        if isinstance(answer, bytes):
+            return Response(answer, media_type="application/json")
+        return StreamingResponse(answer, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
     async def get_response(self, request: Request) -> Response:
         """Return a stored response."""
@@ -127,50 +100,27 @@ class _Handlers:
 
     async def models(self, request: Request) -> Response:
         """List the models."""
-        card = self._card(request)
+        cards = [self._describe(card, request) for card in self._service.cards()]
         if is_anthropic_client(request.scope):
-            return _json({"data": [card], "has_more": False, "first_id": card["id"], "last_id": card["id"]})
-        return _json({"object": "list", "data": [card]})
+            return _json({"data": cards, "has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]})
+        return _json({"object": "list", "data": cards})
 
     async def model(self, request: Request) -> Response:
         """Describe the model that answers to a name."""
-        return _json(self._card(request))
+        return _json(self._describe(self._service.card(request.path_params["name"]), request))
 
     async def health(self, request: Request) -> Response:
-        """Answer 200 while the engine is running its steps, and otherwise 503."""
-        self._dispatcher.check_health()
+        """Answer 200 while every loaded model is running its steps, and otherwise 503."""
+        self._service.check_health()
         return _json({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
         """Return the metrics, for Prometheus."""
-        return Response(self._dispatcher.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(self._service.render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
-    def _card(self, request: Request) -> Json:
-        name, context = self._core.plan.name, self._core.max_context
+    def _describe(self, card: Card, request: Request) -> Json:
         if is_anthropic_client(request.scope):
-            about = {"display_name": name, "created_at": self._started, "lifecycle": "active"}
-            return {"id": name, "type": "model", **about, "max_input_tokens": context - 1}
-        created = int(self._started.timestamp())
-        return {"id": name, "object": "model", "created": created, "owned_by": "precast", "max_model_len": context}
-
-    async def _stream(self, job: Job, ticket: Ticket, exchange: Exchange) -> AsyncIterator[bytes]:
-        failure = None
-        try:
-            async for number, piece in self._dispatcher.pieces(ticket):
-                if events := job.on_piece(number, piece):
-                    yield _encode(events)
-        except Exception as error:  # the status is sent, so only an event can say that the reply is incomplete
-            if not isinstance(error, PrecastError):
-                log.exception("request %s failed", exchange.id)
-            exchange.facts["error"] = type(error).__name__
-            failure = error
-        yield _encode(job.on_end(failure))
-
-
-def _log_usage(ticket: Ticket, exchange: Exchange) -> None:
-    exchange.facts |= {
-        "prompt_tokens": ticket.prompt_tokens,
-        "completion_tokens": ticket.completion_tokens,
-        "cached_tokens": sum(generation.num_cached_tokens for generation in ticket.generations),
-        "tier": ticket.generations[0].request.tier,
-    }
+            about = {"display_name": card.name, "created_at": self._started, "lifecycle": "active"}
+            return {"id": card.name, "type": "model", **about, "max_input_tokens": card.max_context - 1}
+        about = {"created": int(self._started.timestamp()), "owned_by": "precast", "task": card.task}
+        return {"id": card.name, "object": "model", **about, "max_model_len": card.max_context}

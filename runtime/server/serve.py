@@ -1,4 +1,4 @@
-"""Listen, load the plan, and serve until a signal, then let open requests finish."""
+"""Listen, load the first model, and serve until a signal, then let open requests finish."""
 
 import asyncio
 import contextlib
@@ -7,20 +7,22 @@ import os
 import signal
 import socket
 import threading
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Integral, Real
 
 import uvicorn
 
-from precast.runtime.engine_core import EngineCore, EngineOptions
-from precast.runtime.errors import OptionError, PrecastError
+from precast.runtime.engine_core import EngineOptions
+from precast.runtime.errors import OptionError
 from precast.runtime.params import check_number
 from precast.runtime.server import limits
 from precast.runtime.server.access import Access
 from precast.runtime.server.connection import ACCEPT_BATCH, Connection, Connections
-from precast.runtime.server.dispatch import Dispatcher
 from precast.runtime.server.gate import log
+from precast.runtime.server.models import Models, NamedPlan
 from precast.runtime.server.routes import create_app
+from precast.runtime.server.service import Service
 
 BACKLOG = 2048
 FAREWELL_SECONDS = 1  # after draining, for the errors to reach their clients
@@ -28,7 +30,7 @@ EXIT_SECONDS = 5  # after draining, for the process to end
 
 
 def serve(
-    plan: str | os.PathLike[str],
+    find_plans: Callable[[], Sequence[NamedPlan]],
     options: EngineOptions,
     access: Access,
     *,
@@ -36,45 +38,47 @@ def serve(
     port: int,
     max_queue: int,
     drain_seconds: int,
+    memory_mib: float | None = None,
 ) -> None:
-    """Serve a plan until a signal. It must be called on the main thread, which gets the signals."""
+    """Serve plans until a signal. It must be called on the main thread, which gets the signals.
+
+    `find_plans` may take minutes to compile them, so it is called once the address is known to be free and allowed.
+    """
     check_number("port", port, Integral, 0, 65535)
     check_number("max_queue", max_queue, Integral, 1)
     check_number("drain_seconds", drain_seconds, Real, 0)
+    if memory_mib is not None:
+        check_number("memory_mib", memory_mib, Real, 0)
     logging.basicConfig(format="%(asctime)s %(message)s")
-    log.setLevel(logging.INFO)
     with _bind(host, port) as listener:
-        address, port = listener.getsockname()[:2]
-        access.check_address(address)
-        with contextlib.closing(EngineCore(plan, options)) as core:
-            server = _Server(core, access, max_queue, drain_seconds)
-            for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises its signal again once it has drained
-                signal.signal(number, server.handle_exit)
-            listener.listen(BACKLOG)
-            log.info(
-                "Serving %s at http://%s:%d/v1 (%s, %d threads, %d tokens of KV cache)",
-                *(core.plan.name, f"[{address}]" if ":" in address else address, port),
-                *(core.target.name, core.threads, core.cache_tokens),
-            )
-            threading.Thread(target=_warm_up, args=(core,), name="precast-warm-up", daemon=True).start()
-            server.run([listener])
+        access.check_address(listener.getsockname()[0])
+        with contextlib.closing(Models(find_plans(), options, memory_mib)) as models:
+            server = _Server(Service(models, max_queue), Connections(len(models.names)), access, drain_seconds)
+            asyncio.run(_run(server, models, listener))
 
 
-def _warm_up(core: EngineCore) -> None:
-    """Learn the reply format and index the vocabulary, so that the first request with tools waits for neither."""
-    with contextlib.suppress(PrecastError):  # a request that needs them is told what is wrong
-        core.chat.grammars  # noqa: B018
+async def _run(server: uvicorn.Server, models: Models, listener: socket.socket) -> None:
+    engine = await models.start()
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises its signal again once it has drained
+        signal.signal(number, server.handle_exit)
+    listener.listen(BACKLOG)
+    address, port = listener.getsockname()[:2]
+    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    log.setLevel(logging.INFO)
+    log.info("Serving %s at %s/v1%s", ", ".join(models.names), url, f" ({engine})" if engine else "")
+    await server.serve([listener])
+    log.setLevel(logging.WARNING)
 
 
 class _Server(uvicorn.Server):
     """uvicorn's server, with bounded connections and a shutdown that ends on time."""
 
-    def __init__(self, core: EngineCore, access: Access, max_queue: int, drain_seconds: int) -> None:
-        self._dispatcher = Dispatcher(core, max_queue)
-        self._connections = Connections()
+    def __init__(self, service: Service, connections: Connections, access: Access, drain_seconds: int) -> None:
+        self._service = service
+        self._connections = connections
         self._drain_seconds = drain_seconds
         config = uvicorn.Config(
-            create_app(core, self._dispatcher, access),
+            create_app(service, access),
             interface="asgi3",
             http=partial(Connection, self._connections),  # type: ignore[arg-type]
             loop="asyncio",
@@ -97,7 +101,7 @@ class _Server(uvicorn.Server):
         deadline.daemon = True
         deadline.start()
         await asyncio.wait([asyncio.ensure_future(super().shutdown(sockets))], timeout=self._drain_seconds)
-        self._dispatcher.close()
+        self._service.close()
         for _ in range(2):
             if self.server_state.tasks:
                 await asyncio.wait(self.server_state.tasks, timeout=FAREWELL_SECONDS)

@@ -65,11 +65,11 @@ class Server:
 
     def chat(self, content="Hi", **options):
         options = {"messages": [{"role": "user", "content": content}], "max_tokens": 12, "seed": 1, **options}
-        return self.client.chat.completions.create(model="any", **options)
+        return self.client.chat.completions.create(**{"model": "any", **options})
 
     def complete(self, prompt="Hi", **options):
         options = {"max_tokens": 12, "seed": 1, "extra_body": {"ignore_eos": True}, **options}
-        return self.client.completions.create(model="any", prompt=prompt, **options)
+        return self.client.completions.create(prompt=prompt, **{"model": "any", **options})
 
     def send(self, path, body=None):
         """An open connection whose response has not been read."""
@@ -89,6 +89,7 @@ class Server:
             "/v1/completions", {"prompt": [HOLD_TOKEN] * length, "max_tokens": 1000, "ignore_eos": True, **options}
         )
 
-    def metric(self, name):
+    def metric(self, name, model=None):
         families = text_string_to_metric_families(self.send("/metrics").getresponse().read().decode())
-        return sum(sample.value for family in families for sample in family.samples if sample.name == f"precast:{name}")
+        samples = [sample for family in families for sample in family.samples if sample.name == f"precast:{name}"]
+        return sum(sample.value for sample in samples if model in (None, sample.labels["model_name"]))

@@ -42,7 +42,7 @@ class MessageJob:
             "id": f"msg_{context.id}",
             "type": "message",
             "role": "assistant",
-            "model": context.core.plan.name,
+            "model": context.model,
         }
 
     def whole(self, pieces: Sequence[Sequence[Piece]]) -> Json:

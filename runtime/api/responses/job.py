@@ -121,7 +121,7 @@ def _describe_request(context: Context, body: ResponsesBody, tools: Sequence[Too
         "id": f"resp_{context.id}",
         "object": "response",
         "created_at": context.created,
-        "model": context.core.plan.name,
+        "model": context.model,
         "service_tier": body.tier,
         "output": [],
         "error": None,

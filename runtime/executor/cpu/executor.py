@@ -12,14 +12,11 @@ from precast.runtime.executor import native
 from precast.runtime.executor.cpu.threads import ThreadPool
 from precast.runtime.executor.interface import Executor, Row, StepInputs
 from precast.runtime.executor.step import Step
-from precast.runtime.plan.cache_costs import CacheCosts, state_tensors
+from precast.runtime.plan.cache_costs import CPU_CACHE_SHARE, CacheCosts, default_cache_tokens, state_tensors
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import LayoutInfo, TargetInfo
 from precast.runtime.system import hardware
 from precast.runtime.system.memory import reserve
-
-DEFAULT_CACHE_TOKENS = 32768
-CACHE_SHARE = 0.5  # of the memory that the weights leave
 
 
 class CpuExecutor(Executor):
@@ -39,6 +36,7 @@ class CpuExecutor(Executor):
         pool: ThreadPool | None = None,
         draft: LayoutInfo | None = None,
         is_draft: bool = False,
+        cache_bytes: int | None = None,
     ) -> None:
         manifest = plan.manifest
         layout = manifest.layouts[target.layout]
@@ -50,8 +48,9 @@ class CpuExecutor(Executor):
             cache_tokens,
             memory=memory - len(stored),
             draft=draft,
-            default_tokens=max(DEFAULT_CACHE_TOKENS, manifest.max_context),
-            default_share=CACHE_SHARE,
+            default_tokens=default_cache_tokens(manifest, target),
+            default_share=CPU_CACHE_SHARE,
+            limit=cache_bytes,
         )
         tensors = [tensor for weight in layout.weights for tensor in weight.tensors]
         self.weights = [np.ndarray(tensor.shape, tensor.dtype, stored, tensor.offset) for tensor in tensors]

@@ -13,7 +13,7 @@ from precast.runtime.executor.gpu import hip
 from precast.runtime.executor.gpu.device import Device
 from precast.runtime.executor.interface import Executor, Row, StepInputs
 from precast.runtime.executor.step import Segment, Step
-from precast.runtime.plan.cache_costs import CacheCosts, state_tensors
+from precast.runtime.plan.cache_costs import GPU_CACHE_SHARE, CacheCosts, default_cache_tokens, state_tensors
 from precast.runtime.plan.cache_size import CacheSize
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import LayoutInfo, TargetInfo, TensorType
@@ -22,7 +22,6 @@ from precast.runtime.system.memory import reserve
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256)  # the batch sizes that have graphs
 NAN_ROW = np.full(1, np.nan, np.float32)
-CACHE_SHARE = 0.85  # of the memory left after the weights; the rest is for graphs, the driver and other programs
 
 
 class GpuExecutor(Executor):
@@ -36,6 +35,7 @@ class GpuExecutor(Executor):
         cache_tokens: int | None,
         draft: LayoutInfo | None = None,
         is_draft: bool = False,
+        cache_bytes: int | None = None,
     ) -> None:
         assert target.needs.gpu
         manifest = plan.manifest
@@ -61,8 +61,9 @@ class GpuExecutor(Executor):
                 cache_tokens,
                 memory=device.free_memory(),
                 draft=draft,
-                default_tokens=limits.max_sequences * manifest.max_context,
-                default_share=CACHE_SHARE,
+                default_tokens=default_cache_tokens(manifest, target),
+                default_share=GPU_CACHE_SHARE,
+                limit=cache_bytes,
             )
             types = state_tensors(manifest, layout, self.cache_size, spare=1)
             caches = [device.empty(kind) for kind in types[: len(layout.pages)]]
