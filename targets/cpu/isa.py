@@ -30,6 +30,9 @@ class Dot(Protocol):
     def look_up(self, codebook: tuple[int, ...], indices: Expr) -> Expr:
         """Replace each byte of `indices` with its code plus `codebook_offset`."""
 
+    def translate(self, table: Sequence[int], indices: Expr) -> Expr:
+        """Replace each byte of `indices` with that entry of a table of up to 16 bytes."""
+
     def start(self, lanes: int) -> Expr:
         """Return an empty sum."""
 
@@ -38,6 +41,9 @@ class Dot(Protocol):
 
     def finish(self, total: Expr) -> Expr:
         """Return the sum as int32 lanes."""
+
+    def multiply(self, total: Expr, factors: Expr) -> Expr:
+        """Return the sum as int32 lanes, after multiplying each of its own lanes by that lane of `factors`."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,14 @@ class PortableDot:
             word |= (code & ints(255)) << ints(shift)
         return word
 
+    def translate(self, table: Sequence[int], indices: Expr) -> Expr:
+        indices = let(bitcast("int8", indices))
+        lanes = lanes_of(indices)
+        entries = splat(0, lanes, "int8")
+        for i, entry in enumerate(table):
+            entries = tirx.Select(indices == splat(i, lanes, "int8"), splat(_signed(entry), lanes, "int8"), entries)
+        return bitcast("int32", entries)
+
     def start(self, lanes: int) -> Expr:
         return splat(0, lanes, "int32")
 
@@ -75,15 +89,20 @@ class PortableDot:
     def finish(self, total: Expr) -> Expr:
         return total
 
+    def multiply(self, total: Expr, factors: Expr) -> Expr:
+        return total * factors
+
 
 class X86Dot(PortableDot):
     """What the dot products of x86 share: `vpshufb` looks bytes up in a table of 16."""
 
     def look_up(self, codebook: tuple[int, ...], indices: Expr) -> Expr:
+        return self.translate([code + self.codebook_offset for code in codebook], indices)
+
+    def translate(self, table: Sequence[int], indices: Expr) -> Expr:
         size = 4 * lanes_of(indices)
-        table = _byte_table([code + self.codebook_offset for code in codebook] * (size // 16))
         intrinsic = {32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[size]
-        return bitcast("int32", _x86(f"int8x{size}", intrinsic, table, bitcast("int8", indices)))
+        return bitcast("int32", _x86(f"int8x{size}", intrinsic, _byte_table(table, size), bitcast("int8", indices)))
 
 
 @dataclass(frozen=True)
@@ -131,12 +150,18 @@ class X86NibbleDot(X86Dot):
     def finish(self, total: Expr) -> Expr:
         return _add_pairs(total)
 
+    def multiply(self, total: Expr, factors: Expr) -> Expr:
+        return _add_pairs(bitcast("int16", total), bitcast("int16", factors))
+
 
 class ArmDot(PortableDot):
     """A dot product in one `sdot` instruction."""
 
     def look_up(self, codebook: tuple[int, ...], indices: Expr) -> Expr:
-        operands = _byte_table(codebook), bitcast("int8", indices)
+        return self.translate(codebook, indices)
+
+    def translate(self, table: Sequence[int], indices: Expr) -> Expr:
+        operands = _byte_table(table, 16), bitcast("int8", indices)
         return bitcast("int32", tirx.call_llvm_pure_intrin("int8x16", "llvm.aarch64.neon.tbl1", *operands))
 
     def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
@@ -144,8 +169,14 @@ class ArmDot(PortableDot):
         return tirx.call_llvm_pure_intrin("int32x4", "llvm.aarch64.neon.sdot", total, *operands)
 
 
-def _byte_table(values: Sequence[int]) -> Expr:
-    return tirx.Shuffle([tirx.const((value + 128) % 256 - 128, "int8") for value in values], list(range(len(values))))
+def _signed(byte: int) -> int:
+    return (byte + 128) % 256 - 128
+
+
+def _byte_table(values: Sequence[int], size: int) -> Expr:
+    """Return a vector of `size` bytes in which each 16 start with `values`."""
+    entries = [tirx.const(_signed(values[i % len(values)]), "int8") for i in range(16)]
+    return tirx.Shuffle(entries * (size // 16), list(range(size)))
 
 
 def _x86(dtype: str, intrinsic: str, *arguments: Expr) -> Expr:
@@ -157,10 +188,10 @@ def _multiply_pairs(unsigned: Expr, signed: Expr) -> Expr:
     return _x86(f"int16x{lanes}", {16: "avx2.pmadd.ub.sw", 32: "avx512.pmaddubs.w.512"}[lanes], unsigned, signed)
 
 
-def _add_pairs(halves: Expr) -> Expr:
+def _add_pairs(halves: Expr, factors: Expr = None) -> Expr:
     lanes = lanes_of(halves) // 2
     intrinsic = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
-    return _x86(f"int32x{lanes}", intrinsic, halves, splat(1, 2 * lanes, "int16"))
+    return _x86(f"int32x{lanes}", intrinsic, halves, splat(1, 2 * lanes, "int16") if factors is None else factors)
 
 
 @dataclass(frozen=True)
@@ -193,8 +224,13 @@ AVX512_VNNI = InstructionSet(
     llvm_features=("+avx512vnni", "-prefer-256-bit"),
     lanes=16,
     accumulators=24,
-    dots={Packing.BYTES: VnniDot(), Packing.NIBBLES: VnniDot()},
-    tiles={Packing.BYTES: Tile(4, 2), Packing.NIBBLES: Tile(4, 2), Packing.PLAIN: Tile(8, 2)},
+    dots={Packing.BYTES: VnniDot(), Packing.NIBBLES: VnniDot(), Packing.PLANES: VnniDot()},
+    tiles={
+        Packing.BYTES: Tile(4, 2),
+        Packing.NIBBLES: Tile(4, 2),
+        Packing.PLANES: Tile(4, 2),
+        Packing.PLAIN: Tile(8, 2),
+    },
     lines_ahead=48,
 )
 AVX512 = InstructionSet(
@@ -204,8 +240,13 @@ AVX512 = InstructionSet(
     llvm_features=("-prefer-256-bit",),
     lanes=16,
     accumulators=24,
-    dots={Packing.BYTES: X86ByteDot(), Packing.NIBBLES: X86NibbleDot()},
-    tiles={Packing.BYTES: Tile(8, 1), Packing.NIBBLES: Tile(4, 2), Packing.PLAIN: Tile(8, 2)},
+    dots={Packing.BYTES: X86ByteDot(), Packing.NIBBLES: X86NibbleDot(), Packing.PLANES: X86NibbleDot()},
+    tiles={
+        Packing.BYTES: Tile(8, 1),
+        Packing.NIBBLES: Tile(4, 2),
+        Packing.PLANES: Tile(4, 2),
+        Packing.PLAIN: Tile(8, 2),
+    },
     lines_ahead=48,
 )
 AVX2 = InstructionSet(
@@ -215,8 +256,13 @@ AVX2 = InstructionSet(
     llvm_features=(),
     lanes=8,
     accumulators=12,
-    dots={Packing.BYTES: X86ByteDot(), Packing.NIBBLES: X86NibbleDot()},
-    tiles={Packing.BYTES: Tile(4, 2), Packing.NIBBLES: Tile(4, 2), Packing.PLAIN: Tile(4, 2)},
+    dots={Packing.BYTES: X86ByteDot(), Packing.NIBBLES: X86NibbleDot(), Packing.PLANES: X86NibbleDot()},
+    tiles={
+        Packing.BYTES: Tile(4, 2),
+        Packing.NIBBLES: Tile(4, 2),
+        Packing.PLANES: Tile(2, 4),
+        Packing.PLAIN: Tile(4, 2),
+    },
 )
 ARM64 = InstructionSet(
     name="cpu-arm64",
@@ -225,8 +271,13 @@ ARM64 = InstructionSet(
     llvm_features=("+neon", "+dotprod"),
     lanes=4,
     accumulators=24,
-    dots={Packing.BYTES: ArmDot(), Packing.NIBBLES: ArmDot()},
-    tiles={Packing.BYTES: Tile(4, 4), Packing.NIBBLES: Tile(4, 4), Packing.PLAIN: Tile(4, 4)},
+    dots={Packing.BYTES: ArmDot(), Packing.NIBBLES: ArmDot(), Packing.PLANES: ArmDot()},
+    tiles={
+        Packing.BYTES: Tile(4, 4),
+        Packing.NIBBLES: Tile(4, 4),
+        Packing.PLANES: Tile(4, 4),
+        Packing.PLAIN: Tile(4, 4),
+    },
 )
 PORTABLE = InstructionSet(
     name="cpu-portable",
@@ -235,7 +286,12 @@ PORTABLE = InstructionSet(
     llvm_features=(),
     lanes=4,
     accumulators=8,
-    dots={Packing.BYTES: PortableDot(), Packing.NIBBLES: PortableDot()},
-    tiles={Packing.BYTES: Tile(2, 2), Packing.NIBBLES: Tile(2, 2), Packing.PLAIN: Tile(4, 2)},
+    dots={Packing.BYTES: PortableDot(), Packing.NIBBLES: PortableDot(), Packing.PLANES: PortableDot()},
+    tiles={
+        Packing.BYTES: Tile(2, 2),
+        Packing.NIBBLES: Tile(2, 2),
+        Packing.PLANES: Tile(2, 2),
+        Packing.PLAIN: Tile(4, 2),
+    },
 )
 INSTRUCTION_SETS = (AVX512_VNNI, AVX512, AVX2, ARM64, PORTABLE)  # fastest first

@@ -4,7 +4,8 @@
     weights    panels of 32 outputs (`layout/panels.py`), so that a vector's lanes are outputs
     products   [token, feature] on a task's stack, so that they are still in cache for the epilogue
 
-`split.py` cuts the work into tasks, and `integer_matmul.py` and `float_matmul.py` have the inner loops.
+`split.py` cuts the work into tasks, and `rotated_matmul.py`, `integer_matmul.py` and `float_matmul.py` have the inner
+loops.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,13 +13,15 @@ from collections.abc import Callable, Sequence
 from precast.quantize.formats import GROUP, count_groups
 from precast.targets import ops
 from precast.targets.codegen.tir import Arguments, Buffer, Expr, allocate, let, load, loop, splat, store, when
-from precast.targets.cpu import float_matmul, integer_matmul
+from precast.targets.cpu import float_matmul, integer_matmul, rotated_matmul
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.quantized_activations import QuantizedActivations
+from precast.targets.cpu.rotated_activations import Reader, RotatedActivations
 from precast.targets.cpu.rowwise import inverse_rms, write_epilogue
 from precast.targets.cpu.split import BLOCK_TOKENS, MAX_STRIPS, STRIP, Part, parts
 from precast.targets.cpu.vector import allocate_lines, load_padded, parallel
 from precast.targets.layout.arrays import PANEL
+from precast.targets.layout.tiling import round_up
 
 
 def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int) -> None:
@@ -26,7 +29,7 @@ def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int
     with when(args.tokens > 0):
         prepared = PreparedInput(ops.matrices(op), args[op.input], args.tokens, max_tokens, args, isa, norm=op.norm)
         widths = [output.width for output in op.outputs]
-        for number, part in parts(widths, args.tokens, whole_panels=prepared.whole_panels):
+        for number, part in parts(widths, args.tokens, strip_tokens=prepared.strip_tokens):
             _write_part(op.outputs[number], op.epilogues[number], part, prepared, args, isa.lanes)
 
 
@@ -34,7 +37,7 @@ class PreparedInput:
     """`count` rows of a matmul's input: quantized for integer weights, and padded float32 for the others.
 
     Each of the first `count // copies` of `rows` is normalized if there is a `norm`, and becomes the `copies` rows
-    that `places` gives for it.
+    that `places` gives for it. `expert` says whose smoothing scales it takes.
     """
 
     def __init__(
@@ -49,41 +52,56 @@ class PreparedInput:
         norm: ops.Norm | None = None,
         copies: int = 1,
         places: Callable[[Expr], list[Expr]] = lambda row: [row],
+        expert: Callable[[Expr], Expr] = lambda row: 0,
     ) -> None:
         self._width = matrices[0].inputs
-        self._sources = count // copies
         self._isa = isa
-        any_integer = any(matrix.format.is_integer for matrix in matrices)
+        rotated = [matrix for matrix in matrices if matrix.format.is_rotated]
+        grouped = [matrix for matrix in matrices if matrix.format.is_integer and not matrix.format.is_rotated]
         any_float = not all(matrix.format.is_integer for matrix in matrices)
-        self.whole_panels = any_float  # a float matmul cannot take a lone strip
-        half_starts = any(matrix.format.codebook for matrix in matrices)
+        # The most tokens for which every matrix's loop can take a lone strip
+        self.strip_tokens = 0 if any_float else rotated_matmul.STRIP_TOKENS if rotated else max_count
+        half_starts = any(matrix.format.codebook for matrix in grouped)
         self._quantized = (
-            QuantizedActivations(count, max_count, self._width, half_starts=half_starts) if any_integer else None
+            QuantizedActivations(count, max_count, self._width, half_starts=half_starts) if grouped else None
         )
+        formats = [matrix.format for matrix in rotated]
+        self._rotated = RotatedActivations(formats, count, max_count, self._width, isa) if rotated else None
         padded = count_groups(self._width) * GROUP
         self._floats = allocate((max_count, padded), "float32", "global") if any_float else None
-        self._fill(rows, norm, args, places)
-
-    def _fill(self, rows: Buffer, norm: ops.Norm | None, args: Arguments, places: Callable[[Expr], list[Expr]]) -> None:
-        """Write the parallel loop that normalizes and quantizes the rows."""
-        width = self._width
-        lanes = self._isa.lanes
-        groups = count_groups(self._width)
-        with parallel(self._sources) as token:
+        with parallel(count // copies) as token:
             own = [let(place) for place in places(token)]
-            factor = splat(inverse_rms(rows, token, 0, norm, lanes), lanes) if norm else None
-            with loop(groups) as group:
-                vectors = []
-                for start in (group * GROUP + offset for offset in range(0, GROUP, lanes)):
-                    vector = load_padded(rows, token, start, lanes=lanes, end=width, reach=groups * GROUP)
-                    if norm:
-                        scale = load_padded(args[norm.scale], start, lanes=lanes, end=width, reach=groups * GROUP)
-                        vector = vector * factor * scale
-                    vectors.append(let(vector))
-                    for row in own if self._floats is not None else ():
-                        store(self._floats, row, start, value=vectors[-1])
-                if self._quantized:
-                    self._quantized.write(own, group, vectors)
+            read = self._reader(rows, token, norm, args)
+            if grouped or any_float:
+                self._write_groups(own, read)
+            if self._rotated:
+                self._rotated.write(own, read, args.packed(rotated[0])[-1], expert(token))
+
+    def _reader(self, rows: Buffer, token: Expr, norm: ops.Norm | None, args: Arguments) -> Reader:
+        """Return a function that loads a token's normalized features, with zeros after them."""
+        factor = inverse_rms(rows, token, 0, norm, self._isa.lanes) if norm else None
+
+        def read(start: Expr, lanes: int) -> Expr:
+            reach = round_up(self._width, GROUP)
+            vector = load_padded(rows, token, start, lanes=lanes, end=self._width, reach=reach)
+            if norm:
+                scale = load_padded(args[norm.scale], start, lanes=lanes, end=self._width, reach=reach)
+                vector = vector * splat(factor, lanes) * scale
+            return let(vector)
+
+        return read
+
+    def _write_groups(self, own: list[Expr], read: Reader) -> None:
+        """Store one row as floats, or quantized by groups, or both."""
+        lanes = self._isa.lanes
+        with loop(count_groups(self._width)) as group:
+            vectors = []
+            for start in (group * GROUP + offset for offset in range(0, GROUP, lanes)):
+                vectors.append(read(start, lanes))
+                for row in own if self._floats is not None else ():
+                    store(self._floats, row, start, value=vectors[-1])
+            if self._quantized:
+                self._quantized.write(own, group, vectors)
 
     def multiply(
         self,
@@ -94,7 +112,9 @@ class PreparedInput:
     ) -> Buffer:
         """Return the products of one part as [token, feature], both counted within the part."""
         products = allocate_lines((BLOCK_TOKENS + integer_matmul.SPARE_ROWS, MAX_STRIPS * STRIP))
-        if self._quantized and matrix.format.is_integer:
+        if self._rotated and matrix.format.is_rotated:
+            rotated_matmul.multiply(matrix, tensors, part, self._rotated, products, self._isa)
+        elif self._quantized and matrix.format.is_integer:
             integer_matmul.multiply(matrix, tensors, part, self._quantized, products, self._isa, gemv_tokens)
         else:
             float_matmul.multiply(matrix, tensors, part, self._floats, products, self._isa)

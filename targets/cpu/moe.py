@@ -177,6 +177,7 @@ class _Slots:
             self._isa,
             copies=top_k if by_token else 1,
             places=lambda row: [load(self.by_token, row, k) for k in range(top_k)] if by_token else [row],
+            expert=lambda row: 0 if by_token else self.field(row, EXPERT),
         )
         half = ceil_div(panels, 2)
         with parallel(self._block_count * half) as task:

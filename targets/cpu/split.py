@@ -5,7 +5,8 @@ A strip is half a panel: the 16 outputs whose codes fill a cache line.
     GEMV           It is bound by memory, which serves a thread a fifth faster in two long streams than in one. So each
                    thread gets a run of panels, and a task is one panel from each half of that run.
     GEMM           A task is a panel and a block of tokens, whose running sums stay in the first-level cache.
-    many threads   A task is one strip, once there are too few panels to go round.
+    many threads   Once there are too few panels to go round, a task is one strip. Where the matmul takes only whole
+                   panels, it is a smaller block of tokens instead.
 """
 
 from collections.abc import Iterator, Sequence
@@ -45,18 +46,23 @@ class Part:
         return (self.first_strip + strip) % 2 * STRIP
 
 
-def parts(widths: Sequence[int], tokens: Expr, *, whole_panels: bool) -> Iterator[tuple[int, Part]]:
+def parts(widths: Sequence[int], tokens: Expr, *, strip_tokens: int) -> Iterator[tuple[int, Part]]:
     """Write a parallel loop over the tasks of several outputs, and yield each output's index with the task's part.
 
     The caller's loop body is written once for each output, and runs only for the one that the task belongs to.
+    A part is a lone strip only in a step of up to `strip_tokens` tokens.
     """
     threads = pool_threads()
     panels = [count_panels(width) for width in widths]
-    blocks = opaque(ceil_div(tokens, BLOCK_TOKENS))
-    block_tokens = opaque(ceil_div(tokens, blocks * TILE_TOKENS_MULTIPLE) * TILE_TOKENS_MULTIPLE)
-    enough_panels = opaque(blocks * sum(panels) >= threads * TASKS_PER_THREAD)
+    fewest_blocks = opaque(ceil_div(tokens, BLOCK_TOKENS))
+    enough_blocks = opaque(ceil_div(threads * TASKS_PER_THREAD, sum(panels)))
+    enough_panels = opaque(fewest_blocks >= enough_blocks)
+    by_strip = opaque(tirx.all(tirx.Not(enough_panels), tokens <= strip_tokens))
+    wanted_blocks = opaque(tirx.Select(by_strip, fewest_blocks, tirx.max(fewest_blocks, enough_blocks)))
+    block_tokens = opaque(ceil_div(tokens, wanted_blocks * TILE_TOKENS_MULTIPLE) * TILE_TOKENS_MULTIPLE)
+    blocks = opaque(ceil_div(tokens, block_tokens))
     paired = opaque(tirx.all(enough_panels, tokens <= GEMV_MAX_TOKENS))
-    unit = index(2) if whole_panels else opaque(tirx.Select(enough_panels, index(2), index(1)))  # in strips
+    unit = opaque(tirx.Select(by_strip, index(1), index(2)))  # in strips
     runs = opaque(tirx.Select(paired, threads, index(1)))
     streams = opaque(tirx.Select(paired, index(2), index(1)))
     units = [opaque(2 * count // unit) for count in panels]

@@ -22,6 +22,7 @@ from precast.targets.cpu.head_linear import head_linear
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.latent_attention import attend_latent
 from precast.targets.cpu.linear import linear
+from precast.targets.cpu.rotated_embedding import embed_rotated
 from precast.targets.cpu.sample import SAMPLE_ENTRY, sample_kernel
 from precast.targets.cpu.scan import scan
 from precast.targets.interface import Dump, Layout
@@ -74,6 +75,8 @@ class CpuTarget:
                     convolve(op, args, self.isa.lanes)
                 case ops.Scan():
                     scan(op, args, self.isa, max_tokens)
+                case ops.Embed() if op.table.format.is_rotated:
+                    embed_rotated(op, args)
                 case ops.Embed():
                     rowwise.embed(op, args)
                 case ops.Map():

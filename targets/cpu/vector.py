@@ -4,7 +4,7 @@ Every function here rounds the same way wherever it is inlined, which bit-identi
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tvm import tirx
@@ -44,13 +44,13 @@ def pool_threads() -> Expr:
     return let(index(tirx.call_extern("int32", "precast_pool_threads")))
 
 
-def allocate_lines(shape: Sequence[int]) -> Buffer:
-    """Allocate floats on the stack, aligned to a cache line.
+def allocate_lines(shape: Sequence[int], dtype: str = "float32") -> Buffer:
+    """Allocate 32-bit numbers on the stack, aligned to a cache line.
 
     TVM aligns to only 16 bytes unless the elements are wider, so they are allocated as line-sized vectors.
     """
-    lines = allocate((ceil_div(4 * math.prod(shape), CACHE_LINE),), f"float32x{CACHE_LINE // 4}")
-    return T.decl_buffer([index(extent) for extent in shape], "float32", data=lines.data, scope="local")
+    lines = allocate((ceil_div(4 * math.prod(shape), CACHE_LINE),), f"{dtype}x{CACHE_LINE // 4}")
+    return T.decl_buffer([index(extent) for extent in shape], dtype, data=lines.data, scope="local")
 
 
 def prefetch(buffer: Buffer, *position: Expr) -> None:
@@ -103,12 +103,21 @@ def tanh(x: Expr) -> Expr:
     return fma(sigmoid(x * splat(2.0, lanes)), splat(2.0, lanes), splat(-1.0, lanes))
 
 
-def reduce_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
-    """Reduce a vector to a scalar by halving it."""
-    while (lanes := lanes_of(vector)) > 1:
+def shuffle(vectors: Sequence[Expr], lanes: Iterable[int]) -> Expr:
+    """Return these lanes of the vectors, counted through them end to end."""
+    return tirx.Shuffle(list(vectors), list(lanes))
+
+
+def take_lanes(vector: Expr, first: int, count: int) -> Expr:
+    """Return `count` consecutive lanes."""
+    return shuffle([vector], range(first, first + count))
+
+
+def reduce_lanes(combine: Callable[[Expr, Expr], Expr], vector: Expr, lanes: int = 1) -> Expr:
+    """Reduce a vector to a scalar, or to a narrower vector, by halving it."""
+    while (half := lanes_of(vector) // 2) >= lanes:
         whole = let(vector)
-        low, high = (tirx.Shuffle([whole], list(range(start, start + lanes // 2))) for start in (0, lanes // 2))
-        vector = combine(low, high)
+        vector = combine(take_lanes(whole, 0, half), take_lanes(whole, half, half))
     return let(vector)
 
 

@@ -5,14 +5,16 @@ import dataclasses
 import numpy as np
 from tvm import relax
 
-from precast.quantize.formats import GROUP, STEP_GROUP, count_groups
-from precast.quantize.rotation import BLOCK, count_blocks
+from precast.quantize.formats import GROUP, STEP_GROUP, Packing, count_groups
+from precast.quantize.rotation import BLOCK, count_blocks, rotate
 from precast.quantize.weight import Weight
 from precast.runtime.executor import native
 from precast.runtime.executor.cpu.threads import ThreadPool
 from precast.runtime.plan.manifest import PAGE_SIZE
 from precast.runtime.system.memory import reserve
+from precast.targets.codegen.tir import lanes_of, let
 from precast.targets.cpu import isa
+from precast.targets.cpu.vector import shuffle, take_lanes
 from precast.targets.layout.tiling import ceil_div
 
 MAX_TOKENS = 256
@@ -58,6 +60,19 @@ def fake_quantize_activations(rows):
     return (codes * peaks / 127).reshape(len(rows), -1)[:, : rows.shape[1]]
 
 
+def rotated_product(rows, weight, outputs=slice(None), expert=0):
+    """Return `rows @ weight.T` as a CPU computes it for a rotated weight, with one int8 scale for each token."""
+    smoothing = weight.smoothing()[expert].astype(np.float64)
+    rotated = rotate(np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK))) * smoothing)
+    scales = (np.abs(rotated).max(axis=1, keepdims=True) + 1e-30) / 127
+    return (
+        np.rint(rotated / scales)
+        @ weight.integers()[outputs].T.astype(np.float64)
+        * scales
+        * weight.scales()[outputs].T
+    )
+
+
 def as_cached(heads, dtype):
     if dtype == "float16":
         return heads.astype(np.float16).astype(np.float64)
@@ -88,11 +103,31 @@ def aligned(array):
     return copy
 
 
+class HalvedDot(isa.X86NibbleDot):
+    """Runs each AVX-512 instruction as two of AVX2, which saturate and wrap as it does."""
+
+    def translate(self, table, indices):
+        return self._by_halves(lambda half: isa.X86NibbleDot().translate(table, half), indices)
+
+    def add(self, total, weights, inputs):
+        return self._by_halves(isa.X86NibbleDot().add, total, weights, inputs)
+
+    def multiply(self, total, factors):
+        return self._by_halves(isa.X86NibbleDot().multiply, total, factors)
+
+    def _by_halves(self, function, *vectors):
+        vectors = [let(x) for x in vectors]
+        halves = [function(*(take_lanes(x, i * lanes_of(x) // 2, lanes_of(x) // 2) for x in vectors)) for i in range(2)]
+        return shuffle(halves, range(2 * lanes_of(halves[0])))
+
+
 def runnable(instructions):
     if instructions.needs.unmet() is None:
         return instructions
     host = next(other for other in isa.INSTRUCTION_SETS if other.needs.unmet() is None)
     dots = {format: isa.PortableDot(dot.unsigned) for format, dot in instructions.dots.items()}
+    if instructions is isa.AVX512 and host is isa.AVX2:
+        dots[Packing.PLANES] = HalvedDot()
     return dataclasses.replace(
         host, lanes=instructions.lanes, accumulators=instructions.accumulators, tiles=instructions.tiles, dots=dots
     )

@@ -1,0 +1,201 @@
+"""The ways to multiply one group of 32 rotated weights (`layout/rotated.py`) by int8 activations.
+
+Each gives the same exact integer, so the choice changes only the speed. A *run* is the 16 inputs that share a step.
+
+    Method       Multiplies                                      Used for
+    ByRun        each run's codes, and then its sum by its step  a few tokens; 6 bits on x86 without VNNI
+    BothRuns     one run in each int16 half of a lane            up to 5 bits on x86 without VNNI
+    Expanded     `code * step` as bytes, with no work after it   8 bits, and many tokens, given a byte dot product
+    Widened      codes and activations as int16                  8 bits on x86 without VNNI
+
+The stored codes are unsigned, so a run's sum starts from minus the offset's share. That keeps every partial sum within
+the bound of the signed codes: 16 * 16 * 127 in `BothRuns`, and 8 * 32 * 127 in each half of `ByRun`. Both fit an int16.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from precast.quantize.formats import GROUP, STEP_GROUP, Format, Packing
+from precast.targets.codegen.tir import Buffer, Expr, bitcast, cast, lanes_of, let, load, splat
+from precast.targets.cpu.isa import UNSIGNED_OFFSET, Dot, InstructionSet, X86NibbleDot
+from precast.targets.cpu.vector import shuffle
+from precast.targets.layout.rotated import code_offset, planes
+
+QUADS = GROUP // 4
+RUN_QUADS = STEP_GROUP // 4
+
+
+@dataclass(frozen=True)
+class Block:
+    """One block of 64 inputs of one vector of a matrix's outputs. Each `half` of it is a group."""
+
+    format: Format
+    tensors: list[Buffer]
+    panel: Expr
+    number: Expr
+    column: Expr
+    lanes: int
+
+    def ints(self, value: Expr) -> Expr:
+        """Return a constant in every lane, given by its 32 bits."""
+        return splat((value + 2**31) % 2**32 - 2**31, self.lanes, "int32")
+
+    def word(self, half: Expr, number: int) -> Expr:
+        """Load one of a group's words."""
+        return load(self.tensors[0], self.panel, self.number, half, number, self.column, lanes=self.lanes)
+
+    def quad(self, half: Expr, quad: int) -> Expr:
+        """Return the stored codes of four consecutive inputs, a byte each."""
+        if self.format.bits == 8:
+            return self.word(half, quad)
+        fields = []
+        for low, width in planes(self.format.bits):
+            word, field = divmod(quad, 8 // width)
+            fields.append(self._field(self.word(half, low + word), field, low, width))
+        return fields[0] | fields[1] if fields[1:] else fields[0]
+
+    def pairs(self, half: Expr, pair: int) -> Expr:
+        """Return the stored codes of two consecutive inputs of the first run, and of the same two of the second."""
+        fields = []
+        for low, width in planes(self.format.bits):
+            word, field = divmod(pair // 2, 8 // width)
+            first = self.word(half, low + word)
+            second = first >> self.ints(RUN_QUADS) if width == 1 else self.word(half, low + word + width // 2)
+            if pair % 2:
+                both = first >> self.ints(16) & self.ints(0xFFFF) | second & self.ints(0xFFFF0000)
+            else:
+                both = first & self.ints(0xFFFF) | second << self.ints(16)
+            fields.append(self._field(both, field, low, width))
+        return fields[0] | fields[1] if fields[1:] else fields[0]
+
+    def steps(self, dot: Dot) -> Expr:
+        """Look up the block's four steps. The first group's are in bytes 0 and 2, and the second's in 1 and 3."""
+        bits = self.format.step_bits
+        if not bits:
+            return None
+        indices = let(cast("int32", load(self.tensors[2], self.panel, self.number, self.column, lanes=self.lanes)))
+        if bits == 2:
+            indices = let(indices | indices << self.ints(4))
+        spread = (indices | indices << self.ints(16 - bits)) & self.ints(((1 << bits) - 1) * 0x01010101)
+        return let(dot.translate(self.format.steps, spread))
+
+    def _field(self, word: Expr, field: int, low: int, width: int) -> Expr:
+        """Move one field of each byte to the bits that its plane has in a code."""
+        shift = field * width - low
+        moved = word >> self.ints(shift) if shift >= 0 else word << self.ints(-shift)
+        return moved & self.ints(((1 << width) - 1 << low) * 0x01010101)
+
+
+def run_steps(steps: Expr, half: Expr, dtype: str) -> list[Expr]:
+    """Return the steps of a group's two runs, from `Block.steps`. Each fills its int32 lane with copies of `dtype`."""
+    lanes = lanes_of(steps)
+    odd_bytes = let(_to_odd_bytes(steps, half))
+    if dtype == "int32":
+        return [(odd_bytes << splat(shift, lanes, dtype)) >> splat(24, lanes, dtype) for shift in (16, 0)]
+    if dtype == "int16":
+        halves = let(bitcast(dtype, odd_bytes) >> splat(8, 2 * lanes, dtype))
+        return [shuffle([halves], [i - i % 2 + run for i in range(2 * lanes)]) for run in range(2)]
+    return [shuffle([bitcast(dtype, odd_bytes)], [i - i % 4 + byte for i in range(4 * lanes)]) for byte in (1, 3)]
+
+
+def _to_odd_bytes(steps: Expr, half: Expr) -> Expr:
+    return steps << splat(8 - 8 * cast("int32", half), lanes_of(steps), "int32")
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a group is multiplied, and so how its weights are unpacked and its activations stored."""
+
+    dot: Dot
+    order: ClassVar[tuple[int, ...]] = tuple(range(GROUP))  # of the inputs in the words
+    input_type: ClassVar[str] = "int8"
+    words: ClassVar[int] = QUADS  # of weights, and of activations
+    sums: ClassVar[int] = 0  # that the words are shared among, each with a start and a step; 0 adds to the row's own
+
+    @property
+    def offset(self) -> int:
+        """What each unpacked weight is more than its value, beyond what the starts cancel."""
+        return 0
+
+    def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
+        """Return a group's `words` of weights and then the step of each of its `sums`, all as int32 lanes."""
+        raise NotImplementedError
+
+    def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
+        """Return `total` plus the products in each lane."""
+        return self.dot.add(total, weights, inputs)
+
+    def sum_type(self) -> str:
+        """Return the type of the lanes that the dot product adds in."""
+        return "int16" if isinstance(self.dot, X86NibbleDot) else "int32"
+
+
+class ByRun(Method):
+    """The method with the least unpacking."""
+
+    sums = 2
+
+    def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
+        own = [bitcast("int32", step) for step in run_steps(steps, half, self.sum_type())]
+        return [block.quad(half, quad) for quad in range(QUADS)] + own
+
+
+class BothRuns(Method):
+    """The method in which one `vpmaddwd` widens the sums of both runs, and multiplies each by its step."""
+
+    order = tuple(run + pair + i for pair in range(0, STEP_GROUP, 2) for run in (0, STEP_GROUP) for i in range(2))
+    sums = 1
+
+    def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
+        both = bitcast("int16", _to_odd_bytes(steps, half)) >> splat(8, 2 * block.lanes, "int16")
+        return [block.pairs(half, pair) for pair in range(QUADS)] + [bitcast("int32", both)]
+
+
+class Expanded(Method):
+    """The method that leaves nothing but dot products in the loop over tokens."""
+
+    @property
+    def offset(self) -> int:
+        return UNSIGNED_OFFSET if self.dot.unsigned else 0
+
+    def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
+        quads = [block.quad(half, quad) for quad in range(QUADS)]
+        if steps is None:
+            return [quad ^ block.ints(self.offset * 0x01010101) for quad in quads]
+        # x86 cannot multiply bytes, but each result is an unsigned byte, so an int16 carries nothing between its two.
+        bits, each_byte = (16, 0x0101) if self.dot.unsigned else (8, 1)
+        dtype = f"uint{bits}"
+        lanes = block.lanes * 32 // bits
+        words = []
+        for run, signed in enumerate(run_steps(steps, half, f"int{bits}")):
+            step = let(bitcast(dtype, signed))
+            share = step * splat(code_offset(block.format) * each_byte, lanes, dtype)
+            bias = let(splat(self.offset * each_byte, lanes, dtype) - share)
+            own = quads[run * RUN_QUADS : (run + 1) * RUN_QUADS]
+            words += [bitcast("int32", bitcast(dtype, quad) * step + bias) for quad in own]
+        return words
+
+
+class Widened(Method):
+    """The method for bytes that would saturate `vpmaddubsw`. It beats moving each weight's sign to its input."""
+
+    order = tuple(quad + i for quad in range(0, GROUP, 4) for i in (0, 2, 1, 3))
+    input_type = "int16"
+    words = 2 * QUADS
+
+    def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
+        eight = splat(8, 2 * block.lanes, "int16")
+        quads = [bitcast("int16", block.quad(half, quad)) for quad in range(QUADS)]
+        return [bitcast("int32", high >> eight) for quad in quads for high in (quad << eight, quad)]
+
+    def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
+        return total + self.dot.multiply(weights, inputs)
+
+
+def choose_methods(format: Format, isa: InstructionSet) -> tuple[Method, Method]:
+    """Return the methods for a GEMV and for a GEMM. The second can read the first's activations."""
+    dot = isa.dots[Packing.PLANES]
+    if isinstance(dot, X86NibbleDot):
+        method = {8: Widened, 6: ByRun}.get(format.bits, BothRuns)(dot)
+        return method, method
+    return (ByRun if format.steps else Expanded)(dot), Expanded(dot)
