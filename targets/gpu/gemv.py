@@ -123,7 +123,7 @@ class GemvBlock:
         thread = self.thread
         turns = self.chunk_groups // self.warps
         # More tokens than one need the registers.
-        most_in_flight = GROUPS_IN_FLIGHT[packing_of(panel.matrix.format)] if self.tokens == 1 else 1
+        most_in_flight = GROUPS_IN_FLIGHT.get(packing_of(panel.matrix.format), 1) if self.tokens == 1 else 1
         in_flight = largest_divisor(turns, at_most=most_in_flight)
         left = tirx.min(index(turns // in_flight), ceil_div(self.groups - first_group, self.warps * in_flight))
         with loop(left) as turn:

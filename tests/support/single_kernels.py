@@ -137,7 +137,7 @@ def build_library(target, named_ops, path):
     builder = relax.BlockBuilder()
     for name, op in named_ops.items():
         builder.add_func(target.kernel(op, MAX_TOKENS).with_attr("global_symbol", name), name)
-    with builder.function("main", [unused := relax.Var("x", relax.TensorType((1,), "float32"))]):
+    with builder.function("step", [unused := relax.Var("x", relax.TensorType((1,), "float32"))]):
         builder.emit_func_output(unused)
     target.build(builder.get(), path)
     return path
