@@ -5,7 +5,7 @@ know a format by its name.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -28,7 +28,7 @@ class Packing(Enum):
 
     PLAIN = auto()  # one array element for each code
     BYTES = auto()  # four codes in a 32-bit word
-    NIBBLES = auto()  # eight codes in a 32-bit word
+    NIBBLES = auto()  # narrower codes, in bit planes of four, two or one bits
     PLANES = auto()  # bit planes of rotated codes, as `targets/layout/rotated.py` draws them
 
 
@@ -38,6 +38,9 @@ class Format:
 
     A rotated format holds a matrix for inputs that are smoothed and then rotated (`rotation.py`). Each `code * step`
     is an exact int8, and a row has one scale, so its product with a token is one integer sum.
+
+    A format with a `step_type` has two levels of scales: its value is `code * step * scale`, with a small step for
+    each `run` of inputs and a float scale for each `span`. One with mins then takes away `min_step * min`.
     """
 
     name: str
@@ -49,6 +52,10 @@ class Format:
     has_zeros: bool = False
     codebook: tuple[int, ...] = ()  # the only codes, if they are stored by index. No quantizer writes such a format
     steps: tuple[int, ...] = ()  # the whole numbers that a run of `STEP_GROUP` rotated codes may be multiplied by
+    has_mins: bool = False  # they have the type and the shape of the scales, and their steps those of the steps
+    step_type: DataType | None = None  # of a two-level format's steps
+    run: int = GROUP  # the inputs that share such a step: a group, or half of one
+    span: int | None = GROUP  # the inputs that share a scale, in whole groups. None is a row, or an expert's part of it
 
     @property
     def is_rotated(self) -> bool:
@@ -70,18 +77,22 @@ class Format:
 
     @property
     def code_dtype(self) -> np.dtype[Any]:
-        """The NumPy type of unpacked codes. An integer code takes a whole byte, however few its bits."""
-        if self.is_integer:
-            return np.dtype(np.int8 if self.code_type.is_signed() else np.uint8)
-        return self.code_type.numpy()
+        """The NumPy type of unpacked codes."""
+        return unpacked_dtype(self.code_type)
 
     @property
     def bits_per_weight(self) -> float:
         """The size of a weight, with its share of its group's scale and zero point, or of its step."""
         if self.is_rotated:
             return self.bits + self.step_bits / STEP_GROUP
-        scale_bits = self.scale_type.bitwidth if self.scale_type else 0
-        return self.bits + (scale_bits + self.bits * self.has_zeros) / GROUP
+        scale_bits = self.scale_type.bitwidth / self.span if self.scale_type and self.span else 0
+        step_bits = self.step_type.bitwidth / self.run if self.step_type else 0
+        return self.bits + (scale_bits + step_bits) * (1 + self.has_mins) + self.bits * self.has_zeros / GROUP
+
+
+def unpacked_dtype(dtype: DataType) -> np.dtype[Any]:
+    """Return the NumPy type that holds a weight's part. An integer takes a whole byte, however few its bits."""
+    return np.dtype(np.int8 if dtype.is_signed() else np.uint8) if dtype.is_integer() else dtype.numpy()
 
 
 FLOAT32 = Format("float32", 32, DataType.FLOAT, Packing.PLAIN)
@@ -99,6 +110,32 @@ MXFP4 = Format(
     codebook=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),
 )
 """Its codes are twice the 4-bit floats (E2M1), so that a CPU multiplies integers and ONNX Runtime can read them."""
+
+
+def _foreign(name: str, bits: int, *, has_mins: bool = False, **properties: Any) -> Format:
+    """Return a format with float16 scales. Its codes are unsigned if it has mins, and else signed."""
+    lowest = 0 if has_mins else -(2 ** (bits - 1))
+    levels = (0, 0) if "codebook" in properties else (lowest, lowest + 2**bits - 1)
+    code_type = DataType.UINT4 if has_mins and bits <= 4 else DataType.INT8
+    return Format(name, bits, code_type, Packing.NIBBLES, levels, DataType.FLOAT16, has_mins=has_mins, **properties)
+
+
+_IQ4_CODEBOOK = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+NVFP4 = replace(MXFP4, name="nvfp4", scale_type=DataType.FLOAT, step_type=DataType.FLOAT8E4M3FN, run=16, span=None)
+FOREIGN_FORMATS = (
+    _foreign("q4_1", 4, has_mins=True),
+    _foreign("q5_0", 5),
+    _foreign("q5_1", 5, has_mins=True),
+    _foreign("q2_k", 2, has_mins=True, step_type=DataType.UINT4, run=16, span=256),
+    _foreign("q3_k", 3, step_type=DataType.INT8, run=16, span=256),
+    _foreign("q4_k", 4, has_mins=True, step_type=DataType.INT8, span=256),
+    _foreign("q5_k", 5, has_mins=True, step_type=DataType.INT8, span=256),
+    _foreign("q6_k", 6, step_type=DataType.INT8, run=16, span=256),
+    _foreign("iq4_nl", 4, codebook=_IQ4_CODEBOOK),
+    _foreign("iq4_xs", 4, codebook=_IQ4_CODEBOOK, step_type=DataType.INT8, span=256),
+    NVFP4,
+)
+"""Each holds the values of the GGUF type that it is named after. No quantizer here writes them."""
 
 
 def _rotated(name: str, bits: int, steps: tuple[int, ...] = ()) -> Format:

@@ -1,5 +1,6 @@
 """The one type for a weight's numbers, in any format and from any source."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.quantize.formats import GROUP, STEP_GROUP, Format, count_groups
+from precast.quantize.formats import GROUP, STEP_GROUP, Format
 from precast.quantize.rotation import BLOCK, count_blocks, rotate
 
 Reader = Callable[[], NDArray[Any]]
 
-_ROLES = ("codes", "scales", "zeros", "steps", "smoothing")
+_ROLES = ("codes", "scales", "zeros", "steps", "mins", "min_steps", "smoothing")
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,8 @@ class Weight:
 
     In a rotated format it is `rotate(codes * steps * scales) * smoothing`, less the columns that fill each segment to
     whole blocks. The kernels leave the codes as they are, and multiply them by `rotate(input * smoothing)`.
+
+    In a two-level format it is `codes * steps * scales - min_steps * mins`, with each part repeated along its inputs.
 
     Each part is a function that reads it anew, so that a model is never in memory whole. `load` reads them once.
     """
@@ -31,9 +34,11 @@ class Weight:
     scales: Reader | None = None
     zeros: Reader | None = None  # uint8
     g_idx: NDArray[Any] | None = None  # each input's group, for a foreign weight; None is runs of `GROUP`
-    steps: Reader | None = None  # int8
+    steps: Reader | None = None  # int8, or of a two-level format's `step_type`
+    mins: Reader | None = None
+    min_steps: Reader | None = None
     smoothing: Reader | None = None  # float16. With several rows, each serves an equal run of the outputs
-    segments: int = 1  # equal runs of a rotated weight's inputs, one for each expert, with scales of their own
+    segments: int = 1  # equal runs of the inputs, one for each expert, where a row has no more scales than that
 
     def __post_init__(self) -> None:
         if tuple(self.parts) != _roles(self.format):
@@ -44,7 +49,7 @@ class Weight:
         """Wrap parts that are already in memory, in the order of `parts`. Rotated codes may be wider than `inputs`."""
         parts: dict[str, Any] = dict(zip(_roles(format), map(_constant, arrays), strict=True))
         shape = arrays[0].shape if inputs is None else (len(arrays[0]), inputs)
-        return cls(format, shape, **parts, segments=arrays[1].shape[1] if format.is_rotated else 1)
+        return cls(format, shape, **parts, segments=arrays[1].shape[1] if format.is_rotated or not format.span else 1)
 
     @classmethod
     def deferred(
@@ -67,7 +72,9 @@ class Weight:
     def part_shapes(self) -> dict[str, tuple[int, int]]:
         """The shape of each of `parts`, for a weight with no `g_idx` and one row of smoothing scales."""
         outputs, inputs = self.shape
-        columns = {"codes": inputs, "scales": count_groups(inputs), "zeros": count_groups(inputs)}
+        spans = math.ceil(inputs / self.format.span) if self.format.span else self.segments
+        runs = math.ceil(inputs / self.format.run)
+        columns = {"codes": inputs, "scales": spans, "mins": spans, "zeros": runs, "steps": runs, "min_steps": runs}
         if self.format.is_rotated:
             filled = self.segments * count_blocks(inputs // self.segments) * BLOCK
             columns = {"codes": filled, "scales": self.segments, "steps": filled // STEP_GROUP, "smoothing": filled}
@@ -109,7 +116,9 @@ class Weight:
         if self.zeros is not None:
             values -= self._for_each_input(self.zeros())
         if self.scales is not None:
-            values *= self._for_each_input(self.scales())
+            values *= self._for_each_input(self._for_each_run(self.scales, self.steps))
+        if self.mins is not None:
+            values -= self._for_each_input(self._for_each_run(self.mins, self.min_steps))
         return values
 
     def integers(self) -> NDArray[np.int8]:
@@ -124,13 +133,27 @@ class Weight:
         matrix: NDArray[np.float32] = values[:, :, : inputs // self.segments].reshape(outputs, inputs)
         return matrix
 
-    def _for_each_input(self, by_group: NDArray[Any]) -> NDArray[Any]:
-        by_group = by_group.astype(np.float32)
-        return by_group.repeat(GROUP, axis=1)[:, : self.shape[1]] if self.g_idx is None else by_group[:, self.g_idx]
+    def _for_each_run(self, scales: Reader, steps: Reader | None) -> NDArray[Any]:
+        if steps is None:
+            return scales()
+        by_span = scales().astype(np.float32)
+        by_run = steps().astype(np.float32)
+        runs = by_run.shape[1]
+        runs_each = self.format.span // self.format.run if self.format.span else runs // by_span.shape[1]
+        by_run *= by_span.repeat(runs_each, axis=1)[:, :runs]
+        return by_run
+
+    def _for_each_input(self, by_run: NDArray[Any]) -> NDArray[Any]:
+        by_run = by_run.astype(np.float32)
+        if self.g_idx is not None:
+            return by_run[:, self.g_idx]
+        return by_run.repeat(self.format.run, axis=1)[:, : self.shape[1]]
 
 
 def _roles(format: Format) -> tuple[str, ...]:
-    present = True, format.is_quantized, format.has_zeros, bool(format.steps), format.is_rotated
+    has_steps = bool(format.steps or format.step_type)
+    mins = format.has_mins, format.has_mins and has_steps
+    present = True, format.is_quantized, format.has_zeros, has_steps, *mins, format.is_rotated
     return tuple(role for role, has in zip(_ROLES, present, strict=True) if has)
 
 

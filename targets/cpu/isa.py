@@ -9,11 +9,9 @@ from tvm import tirx
 from precast.quantize.formats import Packing
 from precast.runtime.system.hardware import Needs
 from precast.targets.catalog import NEEDS
-from precast.targets.codegen.loads import codebook_value
-from precast.targets.codegen.tir import Expr, bitcast, cast, lanes_of, let, splat
+from precast.targets.codegen.tir import Expr, allocate, bitcast, cast, lanes_of, let, load, loop, splat, store
 
 UNSIGNED_OFFSET = 128
-CODEBOOK_OFFSET = 12  # the least that leaves no code of a codebook negative
 
 
 class Dot(Protocol):
@@ -24,11 +22,11 @@ class Dot(Protocol):
         """Whether `add` reads weights as unsigned, so that signed ones need `UNSIGNED_OFFSET` added."""
 
     @property
-    def codebook_offset(self) -> int:
-        """What must be added to a codebook's codes for `add` to read them."""
+    def halves(self) -> bool:
+        """Whether a sum is two int16 halves, of each word's first two products and of its others.
 
-    def look_up(self, codebook: tuple[int, ...], indices: Expr) -> Expr:
-        """Replace each byte of `indices` with its code plus `codebook_offset`."""
+        The weights are then unsigned. The halves may wrap on the way, but must end within their range.
+        """
 
     def translate(self, table: Sequence[int], indices: Expr) -> Expr:
         """Replace each byte of `indices` with that entry of a table of up to 16 bytes."""
@@ -53,27 +51,18 @@ class PortableDot:
     unsigned: bool = False
 
     @property
-    def codebook_offset(self) -> int:
-        return UNSIGNED_OFFSET if self.unsigned else 0
-
-    def look_up(self, codebook: tuple[int, ...], indices: Expr) -> Expr:
-        def ints(value: int) -> Expr:
-            return splat(value, lanes_of(indices), "int32")
-
-        indices = let(indices)
-        word = ints(0)
-        for shift in (0, 8, 16, 24):
-            code = codebook_value(codebook, indices >> ints(shift)) + ints(self.codebook_offset)
-            word |= (code & ints(255)) << ints(shift)
-        return word
+    def halves(self) -> bool:
+        return False
 
     def translate(self, table: Sequence[int], indices: Expr) -> Expr:
-        indices = let(bitcast("int8", indices))
-        lanes = lanes_of(indices)
-        entries = splat(0, lanes, "int8")
-        for i, entry in enumerate(table):
-            entries = tirx.Select(indices == splat(i, lanes, "int8"), splat(_signed(entry), lanes, "int8"), entries)
-        return bitcast("int32", entries)
+        # A loop, since TVM and LLVM take minutes over a kernel's worth of selects.
+        size = 4 * lanes_of(indices)
+        octets = allocate((16 + size,), "int8")  # the table, and then the indices
+        store(octets, 0, value=_byte_table(table, 16))
+        store(octets, 16, value=bitcast("int8", indices))
+        with loop(size) as i:
+            store(octets, 16 + i, value=load(octets, load(octets, 16 + i)))
+        return let(bitcast("int32", load(octets, 16, lanes=size)))
 
     def start(self, lanes: int) -> Expr:
         return splat(0, lanes, "int32")
@@ -95,9 +84,6 @@ class PortableDot:
 
 class X86Dot(PortableDot):
     """What the dot products of x86 share: `vpshufb` looks bytes up in a table of 16."""
-
-    def look_up(self, codebook: tuple[int, ...], indices: Expr) -> Expr:
-        return self.translate([code + self.codebook_offset for code in codebook], indices)
 
     def translate(self, table: Sequence[int], indices: Expr) -> Expr:
         size = 4 * lanes_of(indices)
@@ -135,11 +121,11 @@ class X86ByteDot(X86Dot):
 
 
 class X86NibbleDot(X86Dot):
-    """A dot product of 4-bit codes. Half a group's products fit an int16 (16 * 15 * 127), so it widens only once."""
+    """A dot product of narrow codes. Half a run's products fit an int16 (16 * 15 * 127), so it widens only once."""
 
     @property
-    def codebook_offset(self) -> int:
-        return CODEBOOK_OFFSET  # the sums start from minus its share, and so end within 16 * 12 * 127
+    def halves(self) -> bool:
+        return True
 
     def start(self, lanes: int) -> Expr:
         return splat(0, 2 * lanes, "int16")
@@ -156,9 +142,6 @@ class X86NibbleDot(X86Dot):
 
 class ArmDot(PortableDot):
     """A dot product in one `sdot` instruction."""
-
-    def look_up(self, codebook: tuple[int, ...], indices: Expr) -> Expr:
-        return self.translate(codebook, indices)
 
     def translate(self, table: Sequence[int], indices: Expr) -> Expr:
         operands = _byte_table(table, 16), bitcast("int8", indices)

@@ -61,10 +61,8 @@ class PreparedInput:
         any_float = not all(matrix.format.is_integer for matrix in matrices)
         # The most tokens for which every matrix's loop can take a lone strip
         self.strip_tokens = 0 if any_float else rotated_matmul.STRIP_TOKENS if rotated else max_count
-        half_starts = any(matrix.format.codebook for matrix in grouped)
-        self._quantized = (
-            QuantizedActivations(count, max_count, self._width, half_starts=half_starts) if grouped else None
-        )
+        sums = integer_matmul.sums_needed(grouped, isa)
+        self._quantized = QuantizedActivations(count, max_count, self._width, sums) if grouped else None
         formats = [matrix.format for matrix in rotated]
         self._rotated = RotatedActivations(formats, count, max_count, self._width, isa) if rotated else None
         padded = count_groups(self._width) * GROUP

@@ -1,11 +1,12 @@
 """A matmul's input, quantized to int8 with a scale for each group of 32 inputs.
 
-    words   [group, token, record] int32: the group's codes, four to a word, and then SCALE, MINUS_SUM and START
+    words   [group, token, record] int32: the group's codes, four to a word, then their scale, and then each `Sum`
 
 Groups come first because they are the matmul's outer loop: all that it needs for one group of weights lies together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from tvm import tirx
 
@@ -23,27 +24,38 @@ from precast.targets.codegen.tir import (
     splat,
     store,
 )
-from precast.targets.cpu.isa import CODEBOOK_OFFSET, UNSIGNED_OFFSET
 from precast.targets.cpu.vector import nearest_integer, reduce_lanes
 
 QUADS = GROUP // 4  # words of codes
 SCALE = QUADS  # a float32
-MINUS_SUM = QUADS + 1  # minus the sum of the codes, as a float32, which multiplies the weights' zero points
-START = QUADS + 2  # the integer that a sum starts from, to cancel an `UNSIGNED_OFFSET` in the weights
-HALF_STARTS = QUADS + 3  # only for a codebook: two int16 sums' starts, which cancel a `CODEBOOK_OFFSET`
+
+
+@dataclass(frozen=True, order=True)
+class Sum:
+    """A word of a record: minus the sum of a run of its codes, times `factor`.
+
+    A float32 multiplies the weights' zero points or mins. An integer is what a dot product starts from, to cancel an
+    offset in the weights. As int16 it is a pair, for a dot product that is kept in halves.
+    """
+
+    first: int
+    count: int
+    dtype: str
+    factor: int = 1
 
 
 class QuantizedActivations:
-    """The buffer of quantized activations for `count` rows."""
+    """The buffer of quantized activations for `count` rows, with the sums that their matmuls need."""
 
-    def __init__(self, count: Expr, max_count: int, inputs: int, *, half_starts: bool) -> None:
+    def __init__(self, count: Expr, max_count: int, inputs: int, sums: Iterable[Sum]) -> None:
         self._count = count
-        self._record = HALF_STARTS + half_starts  # words in all
+        self._sums = {sum: word for word, sum in enumerate(sorted(set(sums)), SCALE + 1)}
+        self._record = SCALE + 1 + len(self._sums)  # words in all
         self._words = allocate((count_groups(inputs) * max_count * self._record,), "int32", "global")
 
-    def read(self, token: Expr, group: Expr, word: int) -> Expr:
+    def read(self, token: Expr, group: Expr, word: int | Sum) -> Expr:
         """Return one word of a record: four codes, or the bits of one of the fields after them."""
-        return load(self._words, self._offset(token, group) + word)
+        return load(self._words, self._offset(token, group) + (word if isinstance(word, int) else self._sums[word]))
 
     def _offset(self, token: Expr, group: Expr) -> Expr:
         return (group * self._count + token) * self._record
@@ -57,7 +69,6 @@ class QuantizedActivations:
             largest = tirx.max(largest, magnitude)
         absmax = let(bitcast("float32", reduce_lanes(tirx.max, largest)) + splat(ABSMAX_EPSILON, 1))
         inverse_scale = let(splat(127.0, 1) / absmax)
-        total = splat(0, lanes, "int32")
         offsets = [let(self._offset(token, group)) for token in tokens]
 
         def put(word: int, value: Expr) -> None:
@@ -65,18 +76,20 @@ class QuantizedActivations:
             for offset in offsets:
                 store(self._words, offset + word, value=value)
 
-        for i, vector in enumerate(vectors):
-            codes = let(nearest_integer(vector * splat(inverse_scale, lanes)))
-            put(i * lanes // 4, bitcast("int32", cast("int8", codes)))
-            total += codes
+        codes = [let(nearest_integer(vector * splat(inverse_scale, lanes))) for vector in vectors]
+        for i, vector in enumerate(codes):
+            put(i * lanes // 4, bitcast("int32", cast("int8", vector)))
         put(SCALE, bitcast("int32", absmax * splat(1 / 127, 1)))
-        minus_sum = let(-reduce_lanes(tirx.Add, total))
-        put(MINUS_SUM, bitcast("int32", cast("float32", minus_sum)))
-        put(START, minus_sum * UNSIGNED_OFFSET)
-        if self._record > HALF_STARTS:
-            # The low half of an int32 lane sums the first two products of each word, and the high half the others.
-            total = let(total)
-            first_two = tirx.Shuffle([total], [lane for lane in range(lanes) if lane % 4 < 2])
-            low = let(-reduce_lanes(tirx.Add, first_two))
-            halves = (low * CODEBOOK_OFFSET & 0xFFFF) | (minus_sum - low) * CODEBOOK_OFFSET << 16
-            put(HALF_STARTS, halves)
+        for wanted, word in self._sums.items():
+            put(word, _sum_bits(wanted, codes[wanted.first // lanes : (wanted.first + wanted.count) // lanes]))
+
+
+def _sum_bits(wanted: Sum, codes: Sequence[Expr]) -> Expr:
+    """Return a sum's word, given the vectors of its run."""
+    total = let(sum(codes[1:], codes[0]))
+    whole = let(reduce_lanes(tirx.Add, total) * -wanted.factor)
+    if wanted.dtype != "int16":
+        return bitcast("int32", cast(wanted.dtype, whole))
+    first_two = tirx.Shuffle([total], [lane for lane in range(lanes_of(total)) if lane % 4 < 2])
+    low = let(reduce_lanes(tirx.Add, first_two) * -wanted.factor)
+    return (low & 0xFFFF) | (whole - low) << 16

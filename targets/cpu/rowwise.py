@@ -12,7 +12,7 @@ from tvm import tirx
 from precast.quantize.formats import GROUP, count_groups
 from precast.targets import ops
 from precast.targets.codegen.epilogue import evaluate
-from precast.targets.codegen.loads import Panel, codebook_value, e4m3_value
+from precast.targets.codegen.loads import Panel
 from precast.targets.codegen.rope import rotary_row, sinusoid_value
 from precast.targets.codegen.tir import (
     Arguments,
@@ -179,13 +179,6 @@ def embed(op: ops.Embed, args: Arguments) -> None:
                 store(output, token, feature, value=panel.floats(feature, column))
             return
         with loop(count_groups(table.inputs)) as group:
-            scale = let(panel.scales(group, column))
-            zero = let(panel.zeros(group, column)) if table.format.has_zeros else splat(0.0, 1)
             for quad in range(GROUP // 4):
                 with loop(4) as byte, when((feature := group * GROUP + quad * 4 + byte) < table.inputs):
-                    word = panel.codes(group, quad, column)
-                    place = cast("int32", byte)
-                    code = cast("int8", word >> place * 8) if table.format.is_integer else e4m3_value(word, place)
-                    if table.format.codebook:
-                        code = codebook_value(table.format.codebook, let(word >> place * 8))
-                    store(output, token, feature, value=(cast("float32", code) - zero) * scale)
+                    store(output, token, feature, value=panel.weights(group, quad, cast("int32", byte), column))

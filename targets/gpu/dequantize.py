@@ -9,16 +9,17 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from precast.quantize.formats import GROUP, Packing
-from precast.targets.codegen.loads import Panel, codebook_value, e4m3_value
+from precast.quantize.formats import GROUP, Format, Packing
+from precast.targets.codegen.loads import Panel, codebook_value, e4m3_value, gather_quad
 from precast.targets.codegen.tir import Expr, bitcast, index, let, splat
 from precast.targets.gpu.rotated import unrotated_group
-from precast.targets.layout.panels import WORDS_PER_GROUP, packing_of
+from precast.targets.layout.panels import packing_of
+from precast.targets.layout.rotated import code_offset, planes
 
 
 @dataclass(frozen=True)
 class Group:
-    """One output's group of weights, where weight i is `code(i) * scale`."""
+    """One output's group of weights, where weight i is `code(i) * scale`. With no common scale, that is 1."""
 
     code: Callable[[int], Expr]
     scale: Expr
@@ -34,22 +35,37 @@ def load_group(panel: Panel, group: Expr, column: Expr) -> Group:
     if packing is Packing.PLAIN:
         inputs = (tirx.min(group * GROUP + i, index(panel.matrix.inputs - 1)) for i in range(GROUP))
         return Group([let(panel.floats(input, column)) for input in inputs].__getitem__, splat(1.0, 1))
-    words = [let(panel.word(group, i, column)) for i in range(WORDS_PER_GROUP[packing])]
-    scale = let(panel.scales(group, column))
-    if not format.is_integer:
-        return Group(lambda i: e4m3_value(words[i // 4], i % 4), scale)
-    if packing is Packing.BYTES:
-        sign_bits = splat(0x80808080 - 2**32, 1, "int32")
-        return Group(lambda i: _field(words[i // 4] ^ sign_bits, 8 * (i % 4), 8, splat(128.0, 1)), scale)
-    if format.codebook:
-        # Adding a small integer to the bits of 1.5 * 2**23 adds it to the value.
-        def code(i: int) -> Expr:
-            integer = codebook_value(format.codebook, let(words[i // 8] >> 8 * (i % 4) + i % 8 // 4 * 4))
-            return bitcast("float32", integer + 0x4B400000) - splat(1.5 * 2**23, 1)
+    words = [let(panel.word(group, i, column)) for i in range(format.bits)]
+    runs = range(GROUP // format.run)
+    scales = [let(panel.scales(group, column, run)) for run in runs]
+    zero = let(panel.zeros(group, column)) if format.has_zeros else splat(float(code_offset(format)), 1)
+    if len(runs) == 1 and not format.has_mins:
+        return Group(lambda i: _code(format, words, i, zero), scales[0])
+    mins = [let(panel.mins(group, column, run)) for run in runs if format.has_mins]
 
-        return Group(code, scale)
-    zero = let(panel.zeros(group, column))
-    return Group(lambda i: _field(words[i // 8], 8 * (i % 4) + i % 8 // 4 * 4, 4, zero), scale)
+    def weight(i: int) -> Expr:
+        scaled = _code(format, words, i, zero) * scales[i // format.run]
+        return scaled - mins[i // format.run] if mins else scaled
+
+    return Group(weight, splat(1.0, 1))
+
+
+def _code(format: Format, words: list[Expr], i: int, zero: Expr) -> Expr:
+    """Return the code of a group's input `i` as an exact float32, given what a stored zero is."""
+    quad, byte = divmod(i, 4)
+    if not format.is_integer:
+        return e4m3_value(words[quad], byte)
+    if format.bits == 8:
+        return _field(words[quad] ^ splat(0x80808080 - 2**32, 1, "int32"), 8 * byte, 8, splat(128.0, 1))
+    if len(planes(format.bits)) > 1:
+        return _field(gather_quad(words.__getitem__, format.bits, quad), 8 * byte, format.bits, zero)
+    number, place = divmod(quad, 8 // format.bits)
+    position = 8 * byte + place * format.bits
+    if not format.codebook:
+        return _field(words[number], position, format.bits, zero)
+    # Adding a small integer to the bits of 1.5 * 2**23 adds it to the value.
+    integer = codebook_value(format.codebook, let(words[number] >> position))
+    return bitcast("float32", integer + 0x4B400000) - splat(1.5 * 2**23, 1)
 
 
 def _field(word: Expr, position: int, bits: int, zero: Expr) -> Expr:

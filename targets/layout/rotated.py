@@ -80,7 +80,7 @@ def pack(matrix: MatrixOperand, weight: Weight) -> list[NDArray[Any]]:
     format = matrix.format
     codes, scales, *steps, smoothing = weight.arrays()
     if codes.min() < format.levels[0] or codes.max() > format.levels[1]:
-        raise _mislabelled(format, f"codes outside {format.levels[0]} to {format.levels[1]}")
+        raise mislabelled(format, f"codes outside {format.levels[0]} to {format.levels[1]}")
     by_output = [join_planes(codes.view(np.uint8) + np.uint8(code_offset(format)), format.bits), scales]
     by_output += [_join_steps(x, format) for x in steps]
     arrays = [*map(to_panels, by_output), np.ascontiguousarray(smoothing)]
@@ -105,7 +105,7 @@ def _join_steps(steps: NDArray[np.int8], format: Format) -> NDArray[Any]:
     table[list(format.steps)] = range(len(format.steps))
     indices = translate(steps, table).reshape(len(steps), -1, STEPS_PER_BLOCK)
     if indices.max() == len(format.steps):
-        raise _mislabelled(format, f"steps besides {sorted(format.steps)}")
+        raise mislabelled(format, f"steps besides {sorted(format.steps)}")
     joined = np.zeros(indices.shape[:2], f"uint{STEPS_PER_BLOCK * format.step_bits}")
     for i in range(STEPS_PER_BLOCK):
         joined |= indices[:, :, i].astype(joined.dtype) << i * format.step_bits
@@ -119,7 +119,8 @@ def _split_steps(joined: NDArray[Any], format: Format) -> NDArray[np.int8]:
     return translate(indices, table).view(np.int8).reshape(len(joined), -1)
 
 
-def _mislabelled(format: Format, fault: str) -> ModelError:
+def mislabelled(format: Format, fault: str) -> ModelError:
+    """Return the error for a weight whose numbers its format cannot hold."""
     return ModelError(
         f"A weight that is labelled {format.name} has {fault}. "
         "Undo the edit, or remove its DequantizeLinear's precast.format metadata."

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from tvm import relax
 
-from precast.quantize.formats import GROUP, STEP_GROUP, Packing, count_groups
+from precast.quantize.formats import FOREIGN_FORMATS, GROUP, STEP_GROUP, Packing, count_groups, unpacked_dtype
 from precast.quantize.rotation import BLOCK, count_blocks, rotate
 from precast.quantize.weight import Weight
 from precast.runtime.executor import native
@@ -28,6 +28,8 @@ def random_weights(matrix, random):
         return Weight.of(format, random.normal(size=shape).astype(format.code_dtype))
     if format.is_rotated:
         return _random_rotated(matrix, random)
+    if format in FOREIGN_FORMATS:
+        return _random_foreign(matrix, random)
     if format.codebook:
         exponents = random.integers(121, 125, groups, np.uint8).view(format.scale_type.numpy())
         return Weight.of(format, random.choice(np.array(format.codebook, np.int8), shape), exponents)
@@ -39,6 +41,24 @@ def random_weights(matrix, random):
         return Weight.of(format, random.integers(-128, 128, shape, np.int8), scales / 64)
     codes, zeros = (random.integers(0, 2**format.bits, size, np.uint8) for size in (shape, groups))
     return Weight.of(format, codes, scales / 4, zeros)
+
+
+def _random_foreign(matrix, random):
+    """Codes and steps cover their whole ranges, and scales and mins have either sign."""
+    format = matrix.format
+    shapes = Weight.deferred(format, (matrix.outputs, matrix.inputs), None).part_shapes
+    codes = format.codebook or range(format.levels[0], format.levels[1] + 1)
+
+    def part(role):
+        if role == "codes":
+            return random.choice(np.array(codes, format.code_dtype), shapes[role])
+        if role in ("scales", "mins"):
+            sizes = random.uniform(0.5, 1, shapes[role]) / (1024 if format.step_type else 16)
+            return (sizes * random.choice([-1, 1], shapes[role])).astype(format.scale_type.numpy())
+        end = {"UINT4": 16, "INT8": 256, "FLOAT8E4M3FN": 127}[format.step_type.name]
+        return random.integers(0, end, shapes[role], np.uint8).view(unpacked_dtype(format.step_type))
+
+    return Weight.of(format, *map(part, shapes))
 
 
 def _random_rotated(matrix, random):
