@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 MODEL_HELP = "A hub name, a checkpoint folder, or an ONNX or GGUF file."
 
 Plan = Annotated[str, Argument(metavar="PLAN", help="A plan's folder.")]
+Quant = Annotated[
+    str | None, Option(metavar="FORMAT", help="Compile a MODEL to this, as for `compile`; by default int8.")
+]
 Revision = Annotated[str | None, Option(metavar="NAME", help="The branch, tag or commit of a hub model.")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="By default, the nearest precast.toml.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -1,7 +1,8 @@
-"""Measure latency and throughput, of a plan or of an OpenAI-compatible server."""
+"""Measure latency and throughput, of a plan, a model or an OpenAI-compatible server."""
 
 import contextlib
 import math
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from precast.runtime.bench.results import LoadReport
     from precast.runtime.engine_core import EngineOptions
 
-URL_SCHEMES = ("http://", "https://")
+HUB_PAGE = re.compile(r"https?://(www\.)?(huggingface|hf)\.co/(?!.*\bv1/?$)")
 DEFAULT_CONCURRENCY = [1, 4, 16]
 DEFAULT_PROMPT_TOKENS = 128
 
@@ -29,8 +30,9 @@ def _require_positive(rates: list[float] | None) -> list[float] | None:
 @option_group("engine", arguments.engine_options)
 def command(
     subject: Annotated[
-        str, Argument(metavar="PLAN|URL", help="A plan, or a base URL such as http://127.0.0.1:8000/v1.")
+        str, Argument(metavar="PLAN|MODEL|URL", help="A plan, a model, or a base URL such as http://127.0.0.1:8000/v1.")
     ],
+    quant: arguments.Quant = None,
     concurrency: Annotated[
         list[int] | None, Option(min=1, metavar="N...", help="Requests at once; by default 1 4 16.")
     ] = None,
@@ -56,6 +58,7 @@ def command(
     *,
     engine: "EngineOptions",
 ) -> int:
+    from precast.cli.plans import plan_for
     from precast.runtime.bench import workload
     from precast.runtime.bench.load import Load
     from precast.runtime.bench.run import benchmark_plan, benchmark_server
@@ -70,7 +73,9 @@ def command(
         _refuse_with_profile(
             rate=rate, requests=requests, input=input_file, html=html, speculate=engine.speculate, draft=engine.draft
         )
-        return _profile(subject, engine, prompt_tokens, concurrency, as_json)
+        if _is_server(subject):
+            raise OptionError("--profile times a plan's kernels. Give its folder rather than a URL.", field="profile")
+        return _profile(plan_for(subject, quant), engine, prompt_tokens, concurrency, as_json)
 
     if html and (html.is_dir() or not html.parent.is_dir()):
         raise OptionError(f"Cannot write {html}. Name a file in a folder that exists.", field="html")
@@ -79,17 +84,22 @@ def command(
         queries = workload.file_queries(input_file, output_tokens, raw=raw)
     else:
         queries = workload.made_up_queries(prompt_tokens, output_tokens, seed, raw=raw)
-    if subject.startswith(URL_SCHEMES):
+    if _is_server(subject):
         from precast.runtime.bench.server_client import ServerClient
 
-        if engine != EngineOptions():
-            raise OptionError("The engine's options do not reach a server. Give them to `precast serve`.")
+        if quant or engine != EngineOptions():
+            raise OptionError("--quant and the engine's options do not reach a server. Give them to `precast serve`.")
         client = ServerClient(subject, model, api_key)
         found = benchmark_server(client, queries, loads, requests=requests, warmup=warmup)
     else:
-        with contextlib.closing(EngineCore(subject, engine)) as core:
+        with contextlib.closing(EngineCore(plan_for(subject, quant), engine)) as core:
             found = benchmark_plan(core, queries, loads, requests=requests, warmup=warmup)
     return _report(found, html, as_json)
+
+
+def _is_server(subject: str) -> bool:
+    """Return whether this is a URL, other than that of a model's page on the hub."""
+    return subject.startswith(("http://", "https://")) and not HUB_PAGE.match(subject)
 
 
 def _refuse_with_profile(**given: object) -> None:
@@ -99,16 +109,13 @@ def _refuse_with_profile(**given: object) -> None:
         raise OptionError(f"--profile times single steps, so --{name} has no effect. Leave it out.", field=name)
 
 
-def _profile(subject: str, engine: "EngineOptions", prompt_tokens: int, concurrency: list[int], as_json: bool) -> int:
+def _profile(plan: Path, engine: "EngineOptions", prompt_tokens: int, concurrency: list[int], as_json: bool) -> int:
     import msgspec
 
     from precast.runtime.bench import tables
     from precast.runtime.bench.profile import profile_plan
-    from precast.runtime.errors import OptionError
 
-    if subject.startswith(URL_SCHEMES):
-        raise OptionError("--profile times the kernels of a plan. Give its folder rather than a URL.", field="profile")
-    found = profile_plan(subject, engine, prompt_tokens, concurrency)
+    found = profile_plan(plan, engine, prompt_tokens, concurrency)
     if as_json:
         display.print_json(msgspec.to_builtins(found))
         return 0

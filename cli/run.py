@@ -1,7 +1,6 @@
 """Answer a prompt or a file of prompts, or chat."""
 
 import contextlib
-import importlib.util
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -31,6 +30,7 @@ def command(
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="FILE", help="Write the records of --input here, resuming.")
     ] = None,
+    quant: arguments.Quant = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
     as_json: arguments.Json = False,
@@ -38,6 +38,7 @@ def command(
     params: "SamplingParams",
     engine: "EngineOptions",
 ) -> int:
+    from precast.cli.plans import plan_for
     from precast.runtime import OptionError
     from precast.runtime.engine_core import EngineCore
     from precast.runtime.prompter import Prompter
@@ -51,7 +52,8 @@ def command(
         jobs = read_jobs(input_file)
     elif output:
         raise OptionError("--output holds the records of --input. Give that too, or redirect the reply with >.")
-    with contextlib.closing(EngineCore(_plan_for(plan), engine)) as core:
+    path = plan_for(plan, quant, in_default_folder=quant is None)
+    with contextlib.closing(EngineCore(path, engine)) as core:
         if not (raw or system or core.tokenizer.has_chat_template):
             print("note: this model has no chat template, so it continues the text.", file=sys.stderr)
             raw = True
@@ -63,21 +65,6 @@ def command(
         else:
             _chat(prompter, as_json)
     return 0
-
-
-def _plan_for(name: str) -> Path:
-    from precast.runtime.plan.folder import is_plan
-
-    path = Path(name)
-    if (
-        is_plan(path)
-        or not importlib.util.find_spec("precast.compiler")
-        or (path.parts[:1] == ("artifacts",) and not path.exists())
-    ):
-        return path
-    from precast.compiler.incremental.on_demand import ensure_plan
-
-    return ensure_plan(name)
 
 
 def _answer(prompter: "Prompter", prompt: "str | list[Message]", as_json: bool) -> "Message":
@@ -111,15 +98,13 @@ def _chat(prompter: "Prompter", as_json: bool) -> None:
 
     interactive = sys.stdin.isatty()
     if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` line editing)
-        print("Ctrl-C stops a reply, /clear starts again, and Ctrl-D leaves.", file=sys.stderr)
+        from precast.cli.terminal import read_messages
+
+        lines = read_messages()
+    else:
+        lines = (line.strip() for line in sys.stdin)
     history: list[Message] = []
-    while True:
-        try:
-            line = input("> " if interactive else "").strip()
-        except EOFError:
-            return
+    for line in lines:
         if line == "/clear":
             history = []
         elif line:

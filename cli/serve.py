@@ -44,7 +44,8 @@ def access_options(
 @option_group("engine", arguments.engine_options)
 @option_group("access", access_options)
 def command(
-    models: Annotated[list[str], Argument(metavar="PLAN...", help="Plans' folders.")],
+    models: Annotated[list[str], Argument(metavar="PLAN|MODEL...", help="Plans, or models to compile first.")],
+    quant: arguments.Quant = None,
     served_model_name: Annotated[
         list[str] | None, Option(metavar="NAME", help="The name of the first model; repeat it for the next.")
     ] = None,
@@ -59,12 +60,13 @@ def command(
     access: "Access",
     engine: "EngineOptions",
 ) -> None:
+    from precast.cli.plans import plan_for
     from precast.runtime.server.models import NamedPlan
     from precast.runtime.server.serve import serve
 
     names = _names(models, served_model_name or [])
     serve(
-        lambda: [NamedPlan(model, name) for model, name in zip(models, names, strict=True)],
+        lambda: [NamedPlan(plan_for(x, quant, apart=True), name) for x, name in zip(models, names, strict=True)],
         engine,
         access,
         host=host,

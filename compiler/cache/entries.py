@@ -20,7 +20,7 @@ from precast.compiler.cache.toolchain import toolchain
 from precast.compiler.progress import Progress
 
 STAGES = ("weights", "calibration", "samples", "sensitivity", "kernels", "references")
-PLANS = "plans"  # whole plans, each a folder, that `run` compiled when the default folder was taken
+PLANS = "plans"  # whole plans, each a folder, that were compiled for a MODEL given to `run`, `serve` or `bench`
 CHECKSUM_BYTES = 16
 
 Value = TypeVar("Value")
@@ -37,9 +37,9 @@ def digest(*inputs: object) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(inputs, order="deterministic"))
 
 
-def plan_folder(name: str, location: str, revision: str | None) -> Path:
-    """Return the place for the plan that `run` compiles for a model."""
-    return cache_folder() / PLANS / f"{digest(os.fsencode(location), revision)}-{name}"
+def plan_folder(name: str, location: str, revision: str | None, quant: str) -> Path:
+    """Return the place for the plan that is compiled for a model on demand."""
+    return cache_folder() / PLANS / f"{digest(os.fsencode(location), revision)}-{name}-{quant}"
 
 
 def mark_used(path: Path) -> None:

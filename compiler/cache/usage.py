@@ -12,7 +12,9 @@ ENTRY_NAME = "[0-9a-f]" * 32 + "*"
 
 
 @dataclass(frozen=True, order=True)
-class _Item:
+class Item:
+    """An entry or a plan. Items sort by when they were last used."""
+
     last_used: float
     size: int
     path: Path
@@ -20,16 +22,16 @@ class _Item:
 
 def usage() -> dict[str, dict[str, int]]:
     """Return the number of entries and their bytes, by stage."""
-    sizes = {stage: [item.size for item in _items(stage)] for stage in (*STAGES, PLANS)}
+    sizes = {stage: [item.size for item in items(stage)] for stage in (*STAGES, PLANS)}
     return {stage: {"entries": len(own), "bytes": sum(own)} for stage, own in sizes.items()}
 
 
 def prune(max_bytes: float) -> int:
     """Remove the least recently used entries until the rest fit, and return the bytes freed."""
-    items = sorted(item for stage in (*STAGES, PLANS) for item in _items(stage))
-    excess = sum(item.size for item in items) - max_bytes
+    found = sorted(item for stage in (*STAGES, PLANS) for item in items(stage))
+    excess = sum(item.size for item in found) - max_bytes
     freed = 0
-    for item in items:
+    for item in found:
         if max_bytes and freed >= excess:
             break
         if item.path.parent.name == PLANS:
@@ -40,9 +42,9 @@ def prune(max_bytes: float) -> int:
     return freed
 
 
-def _items(stage: str) -> Iterator[_Item]:
+def items(stage: str) -> Iterator[Item]:
     """Yield only what is named as an entry is, in case the cache was pointed at a folder that holds other files."""
     for path in (cache_folder() / stage).glob(ENTRY_NAME):
         with suppress(OSError):
             files = [file for file in path.rglob("*") if file.is_file()] if stage == PLANS else [path]
-            yield _Item(path.stat().st_mtime, sum(file.stat().st_size for file in files), path)
+            yield Item(path.stat().st_mtime, sum(file.stat().st_size for file in files), path)

@@ -109,7 +109,7 @@ def test_one_prompt_loads_neither_rich_nor_another_command(tiny_plan):
 import sys
 from precast.cli.main import main
 assert main(["run", {str(tiny_plan())!r}, "hi", "--max-tokens", "3"]) == 0
-assert not {{"rich", "pydantic", "precast.cli.bench", "precast.runtime.batch"}} & set(sys.modules)
+assert not {{"rich", "pydantic", "prompt_toolkit", "precast.cli.bench", "precast.runtime.batch"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -78,7 +78,8 @@ def test_a_model_is_compiled_once_and_again_when_it_changes(checkpoint, tmp_path
     assert "Compiling" in first.stderr and not second.stderr and first.stdout == second.stdout
     tiny.edit_json(model / "config.json", rope_theta=9.0)
     changed = precast("run", "mine", "-p", "Hi", "--max-tokens", 9, cwd=tmp_path)
-    assert "Compiling mine to artifacts/mine-int8" in changed.stderr and changed.stdout != first.stdout
+    assert "Compiling mine to" in changed.stderr and changed.stdout != first.stdout
+    assert main(["check", str(tmp_path / "artifacts/mine-int8")]) == 0
 
 
 def test_export_compile_and_inspect_need_no_other_program(checkpoint, tmp_path):
