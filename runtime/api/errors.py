@@ -11,6 +11,7 @@ ANTHROPIC_TYPES = {
     408: "timeout_error",
     429: "rate_limit_error",
     500: "api_error",
+    502: "api_error",
     503: "overloaded_error",
 }
 

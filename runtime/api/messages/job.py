@@ -1,11 +1,13 @@
 """Prepare a message, and write it whole or as events."""
 
 import json
+import math
+import sys
 from collections.abc import Iterator, Sequence
 
 from precast.runtime.api.blocks import Block, BlockReader, Change
 from precast.runtime.api.body import Json
-from precast.runtime.api.errors import anthropic_error
+from precast.runtime.api.errors import HttpError, anthropic_error
 from precast.runtime.api.job import Context, Job, StreamEvent
 from precast.runtime.api.messages.body import CountTokensBody, MessagesBody
 from precast.runtime.api.parts import pack_thought
@@ -71,7 +73,7 @@ class MessageJob:
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "call":
-            arguments = json.loads(block.text) if block.status == "completed" else {}
+            arguments = _read_input(block.text) if block.status == "completed" else {}
             return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
         signature = "" if block.status == "in_progress" else self._signature(block)
         return {"type": "thinking", "thinking": "" if self._omits_thought else block.text, "signature": signature}
@@ -113,6 +115,24 @@ class MessageJob:
             "output_tokens": self._reader.num_tokens,
             "output_tokens_details": {"thinking_tokens": self._reader.num_reasoning_tokens},
         }
+
+
+def _read_input(arguments: str) -> Json:
+    """Return a call's arguments. A number that no client could read as one stays as it was written, in a string."""
+
+    def integer(digits: str) -> int | str:
+        return int(digits) if len(digits) < sys.int_info.default_max_str_digits else digits
+
+    def real(digits: str) -> float | str:
+        return number if math.isfinite(number := float(digits)) else digits
+
+    try:
+        found: Json = json.loads(arguments, parse_int=integer, parse_float=real)
+        json.dumps(found, ensure_ascii=False).encode()  # an escape may spell half of a surrogate pair
+    except (ValueError, RecursionError) as error:
+        cause = "The model wrote a call whose arguments cannot be sent as JSON. Try again."
+        raise HttpError(502, cause, "bad_call") from error
+    return found
 
 
 def _delta(kind: str, **fields: str) -> Json:

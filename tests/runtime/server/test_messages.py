@@ -3,6 +3,7 @@
 import itertools
 
 import anthropic
+import msgspec
 import pydantic
 import pytest
 import scripted
@@ -10,6 +11,8 @@ from anthropic.types import ErrorResponse, Message, MessageTokensCount, ModelInf
 from scripted import call, say
 from serving import FATAL_TOKEN, RIGGED, Server
 from wire import events, strictly
+
+from precast.runtime.api.messages.job import _read_input
 
 PATH = "/v1/messages"
 WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -229,3 +232,11 @@ def test_a_failure_ends_the_stream_with_an_error(agent_plan):
             list(client_of(server).messages.create(**request("a"), stream=True))
         assert (caught.value.status_code, strictly(ErrorResponse, caught.value.body).error.type) == (200, "api_error")
         assert server.call(PATH, request("a"))[1]["error"]["type"] == "overloaded_error"
+
+
+def test_a_number_that_no_client_could_read_arrives_as_it_was_written(agent_server):
+    (used,) = reply(agent_server, call("time", f'{{"a": 1e999, "b": {2**70}}}'), tools=TOOLS).content
+    assert used.input == {"a": "1e999", "b": 2**70}
+    for digits in ("7" * 4299, "7" * 4301, "-" + "7" * 4300):  # too many tokens to have the model write them
+        sent = msgspec.json.encode(_read_input(f'{{"a": {digits}}}'))
+        assert str(msgspec.json.decode(sent)["a"]) == digits
