@@ -9,7 +9,9 @@ from precast.cli import arguments, display
 
 
 def command(
-    plan: Annotated[Path | None, Argument(metavar="PLAN", help="By default, every plan in precast.toml.")] = None,
+    plan: Annotated[
+        Path | None, Argument(metavar="PLAN|NAME", help="A folder, or one plan of precast.toml; by default all.")
+    ] = None,
     model: Annotated[
         str | None, Option("--model", metavar="MODEL", help="What to compare PLAN with; by default its source.")
     ] = None,
@@ -18,12 +20,14 @@ def command(
     as_json: arguments.Json = False,
 ) -> int:
     from precast.compiler.incremental.freshness import check_declared_plan, check_plan
-    from precast.compiler.incremental.project import find_project, read_project
+    from precast.compiler.incremental.project import find_project, named_plan, read_project
     from precast.runtime import OptionError
 
     overridden = model or revision
     if overridden and plan is None:
         raise OptionError("--model and --revision are for one PLAN. Name it, or change precast.toml.")
+    if plan and not plan.exists() and len(plan.parts) == 1 and (named := named_plan(plan.name, config)):
+        plan = named.output
     declared = {}
     if plan is None or (not overridden and (config or find_project())):
         declared = {options.output: options for options in read_project(config).values() if options.output}

@@ -16,7 +16,8 @@ MISSED_LIMIT = 1
 def command(
     ctx: Context,
     model: Annotated[
-        str | None, Argument(metavar="MODEL", help=f"{arguments.MODEL_HELP} By default, every plan in precast.toml.")
+        str | None,
+        Argument(metavar="MODEL|NAME", help=f"{arguments.MODEL_HELP} Or one plan of precast.toml; by default all."),
     ] = None,
     revision: arguments.Revision = None,
     output: Annotated[
@@ -48,17 +49,20 @@ def command(
     as_json: arguments.Json = False,
 ) -> int:
     from precast.compiler import QualityError
-    from precast.compiler.incremental.project import read_project
+    from precast.compiler.incremental.project import named_plan, read_project
     from precast.compiler.incremental.replan import make_plan
     from precast.compiler.options import CompileOptions
     from precast.compiler.progress import Progress
-    from precast.runtime import OptionError
 
-    if model is None:
+    declared = None if model is None else named_plan(model, config)
+    if declared and not config and declared.model == model and _flags_of_one_plan(ctx):
+        declared = None  # a hub name that has no owner, such as gpt2
+    if declared or model is None:
         _refuse_flags_of_one_plan(ctx)
+    if model is None:
         plans = [replace(options, dump_ir=dump_ir and dump_ir / name) for name, options in read_project(config).items()]
-    elif config:
-        raise OptionError("--config builds the plans that a file declares. Leave out MODEL.", field="config")
+    elif declared:
+        plans = [replace(declared, dump_ir=dump_ir)]
     else:
         options = CompileOptions(
             model=model,
@@ -92,11 +96,15 @@ def command(
     return 0 if len(summaries) == len(plans) else MISSED_LIMIT
 
 
+def _flags_of_one_plan(ctx: Context) -> list[str]:
+    """Return the names of the flags that were given and that `precast.toml` sets for each of its plans."""
+    given = [name for name, value in ctx.params.items() if value not in (None, ()) and value is not False]
+    return [name for name in given if name not in ("model", "config", "dump_ir", "as_json")]
+
+
 def _refuse_flags_of_one_plan(ctx: Context) -> None:
-    """Raise if a flag was given that `precast.toml` sets for each of its plans."""
     from precast.runtime import OptionError
 
-    for name, value in ctx.params.items():
-        if value not in (None, ()) and value is not False and name not in ("config", "dump_ir", "as_json"):
-            flag = f"--{name.replace('_', '-')}"
-            raise OptionError(f"{flag} needs a MODEL. Give one, or set it in precast.toml.", field=name)
+    if names := _flags_of_one_plan(ctx):
+        flag = f"--{names[0].replace('_', '-')}"
+        raise OptionError(f"{flag} needs a MODEL. Give one, or set it in precast.toml.", field=names[0])

@@ -34,7 +34,7 @@ def describe_plan(path: str | Path, context: int | None = None, sequences: int =
     plan = Plan(path)
     tokenizer = Tokenizer(plan.tokenizer_files())
     chat = ChatModel(tokenizer, plan.manifest.vocab_size).format.summary() if tokenizer.has_chat_template else None
-    return {**summarize(path, context, sequences), "chat": chat}
+    return {**summarize(plan, context, sequences), "chat": chat}
 
 
 def print_summary(plan: dict[str, Any]) -> None:

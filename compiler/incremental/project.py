@@ -48,6 +48,16 @@ def read_project(path: Path | None) -> dict[str, CompileOptions]:
     return plans
 
 
+def named_plan(name: str, path: Path | None) -> CompileOptions | None:
+    """Return the plan of this name, which a file given as `path` must have. Otherwise a name on disk is no plan's."""
+    if path is None and ("/" in name or Path(name).exists() or find_project() is None):
+        return None
+    plans = read_project(path)
+    if path and name not in plans:
+        raise OptionError(f"{path} has no plan '{name}'. Choose from {', '.join(plans)}.", field="config")
+    return plans.get(name)
+
+
 def _read_table(name: str, table: dict[str, Any], path: Path) -> CompileOptions:
     where = f"{path}, [plans.{name}]"
     _require_known(table, KEYS, where)

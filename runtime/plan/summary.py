@@ -11,9 +11,9 @@ from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.memory_needs import memory_needs
 
 
-def summarize(path: str | os.PathLike[str], context: int | None = None, sequences: int = 1) -> dict[str, Any]:
+def summarize(plan: Plan | str | os.PathLike[str], context: int | None = None, sequences: int = 1) -> dict[str, Any]:
     """Return what `precast inspect --json` prints. It loads no code."""
-    plan = Plan(path)
+    plan = plan if isinstance(plan, Plan) else Plan(plan)
     manifest = plan.manifest
     layout = manifest.layouts[manifest.targets[0].layout]
     matrices = [weight for weight in layout.weights if weight.packed]

@@ -9,9 +9,10 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
-from harness import PRECAST, precast
+from harness import PRECAST, plan_logits, precast
 from serving import Server
 
 from precast.cli.main import main
@@ -132,6 +133,37 @@ def test_diff_lists_what_changed(tiny_plan, capsys):
         rows["quant"] == rows["model.layers.0.mlp.up_proj.weight"] == ("int4", "int8") and "lm_head.weight" not in rows
     )
     assert rows["weights, MiB"][0] < rows["weights, MiB"][1] and min(rows["decode, tokens/s"]) > 0
+
+
+def test_one_plan_is_built_and_checked_by_its_name(project, capsys):
+    append("precast.toml", TOML.replace("small", "other") + TOML.replace("small", "models"))
+    assert main(["check", "small"]) == 0 and main(["check", "other"]) == 1
+    assert main(["compile", "other"]) == main(["check", "other"]) == 0 and not Path("artifacts/models").exists()
+    assert main(["compile", "other", "--quant", "int8"]) == 2 and "set it in precast.toml" in capsys.readouterr().err
+    assert main(["compile", "models"]) == 2 and "config.json" in capsys.readouterr().err  # the folder
+    assert main(["compile", "models", "--config", "precast.toml"]) == main(["check"]) == 0
+    assert main(["compile", "smal", "--config", "precast.toml"]) == 2 and "small, other" in capsys.readouterr().err
+
+
+def test_diff_names_changed_tensors_and_fails_on_a_worse_perplexity(project, capsys):
+    weights, changed = tiny.tensors(tiny.LLAMA), ["model.layers.1.mlp.down_proj.weight", "model.norm.weight"]
+    tiny.write_checkpoint(project / "tuned", weights=weights | {name: 2 * weights[name] for name in changed})
+    assert main(["compile", "tuned", "--quant", "int4", "--no-eval", "-o", "new"]) == 0
+    Path("text").write_text(text := "A text of one's own, long enough for several slabs of rows. " * 5)
+    capsys.readouterr()
+    gate = ["--text", "text", "--max-perplexity-increase"]
+    assert main(["diff", "artifacts/small", "new", *gate, "1", "--json"]) == 1
+    out, err = capsys.readouterr()
+    *rows, measured = json.loads(out)
+    assert [row["name"] for row in rows if row["section"] == "tensors"] == changed and "may rise by 1%" in err
+    tokens = [256, *text.encode()]
+    logits = plan_logits("new", tokens)[:-1].astype(np.float64)
+    nlls = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), tokens[1:]]
+    assert measured["new"] == pytest.approx(np.exp(nlls.mean()), rel=1e-4)
+    rise = 100 * (measured["new"] / measured["old"] - 1)
+    assert main(["diff", "artifacts/small", "new", *gate, str(rise + 0.1)]) == 0
+    assert main(["diff", "new", "artifacts/small", *gate, "0"]) == main(["diff", "new", "new", *gate, "0"]) == 0
+    assert main(["diff", "new", "new", gate[-1], "0"]) == 2
 
 
 def test_the_documented_recipe_builds_skips_and_then_reports_a_change(checkpoint, tmp_path):
