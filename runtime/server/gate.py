@@ -20,6 +20,7 @@ from precast.runtime.server.access import Access
 from precast.runtime.server.limits import MAX_BODY_BYTES
 
 OPEN_PATHS = ("/health", "/metrics")
+PAGE_PREFIX = "/page/"
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's name, and Anthropic's
 CLIENT_LEFT = 499  # nginx's status for it
@@ -37,6 +38,7 @@ class Exchange:
     body: bytes = b""
     status: int | None = None
     complete: bool = False
+    is_routine: bool = False  # then it is logged only if it fails
     facts: dict[str, object] = field(default_factory=dict)  # for the log, so never a request's text
     cleanup: ExitStack = field(default_factory=ExitStack)  # runs however the exchange ends
 
@@ -79,7 +81,7 @@ class _Gate:
         try:
             with exchange.cleanup:
                 self._access.check_browser(headers := Headers(scope=scope))
-                if scope["path"] not in OPEN_PATHS:
+                if not _is_open(scope):
                     exchange.api_key = self._access.identify(headers)
                 exchange.body = await _read_body(Request(scope, receive))
                 await self._until_the_client_leaves(scope, receive, record, exchange)
@@ -95,7 +97,8 @@ class _Gate:
         finally:
             facts = {"seconds": f"{time.monotonic() - exchange.arrived:.3f}", **exchange.facts, "id": exchange.id}
             listed = " ".join(f"{name}={value}" for name, value in facts.items())
-            log.info("%s %s %s %s", scope["method"], ascii(scope["path"][:100])[1:-1], exchange.status, listed)
+            level = logging.DEBUG if exchange.is_routine and exchange.status == 200 else logging.INFO
+            log.log(level, "%s %s %s %s", scope["method"], ascii(scope["path"][:100])[1:-1], exchange.status, listed)
 
     async def _until_the_client_leaves(self, scope: Scope, receive: Receive, send: Send, exchange: Exchange) -> None:
         """Run the route, and cancel it on the one message that can follow the body: that the connection is over."""
@@ -109,6 +112,13 @@ class _Gate:
         finally:
             route.cancel()
             left.cancel()
+
+
+def _is_open(scope: Scope) -> bool:
+    """Return whether a request needs no key. The chat page's files need none, since the page is what asks for it."""
+    path = scope["path"]
+    is_page = path == "/" or path.startswith(PAGE_PREFIX)
+    return path in OPEN_PATHS or (is_page and scope["method"] in ("GET", "HEAD"))
 
 
 async def _read_body(request: Request) -> bytes:

@@ -12,6 +12,7 @@ MAX_BUFFERED_BYTES = 128 << 20  # of half-sent requests and unread replies, over
 
 # One request
 MAX_BODY_BYTES = 4 << 20
+MAX_MARKDOWN_CHARACTERS = 100_000  # that the chat page has rendered at once
 MAX_STREAM_BACKLOG = 1 << 16  # tokens and log-probabilities that a stream's client has yet to take
 
 # All open requests together

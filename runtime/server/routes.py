@@ -18,6 +18,7 @@ from precast.runtime.errors import OptionError
 from precast.runtime.server.access import Access
 from precast.runtime.server.gate import guard, is_anthropic_client
 from precast.runtime.server.openapi import describe_routes
+from precast.runtime.server.page.routes import page_routes
 from precast.runtime.server.service import Card, Service
 
 
@@ -43,7 +44,7 @@ def create_app(service: Service, access: Access) -> ASGIApp:
         Route("/metrics", handlers.metrics),
         Route("/openapi.json", openapi),
     ]
-    router = Router(routes)
+    router = Router([*routes, *page_routes(service)])
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         try:

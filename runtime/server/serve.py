@@ -65,7 +65,8 @@ async def _run(server: uvicorn.Server, models: Models, listener: socket.socket) 
     address, port = listener.getsockname()[:2]
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
     log.setLevel(logging.INFO)
-    log.info("Serving %s at %s/v1%s", ", ".join(models.names), url, f" ({engine})" if engine else "")
+    names = ", ".join(models.names) + (f" ({engine})" if engine else "")
+    log.info("Serving %s at %s/v1, with a chat page at %s/", names, url, url)
     await server.serve([listener])
     log.setLevel(logging.WARNING)
 

@@ -1,6 +1,6 @@
 """Find the model that a request names, and run the request on it. The routes know the models only through `Service`."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -46,8 +46,7 @@ class Service:
     async def answer(self, endpoint: Endpoint, exchange: Exchange) -> bytes | AsyncIterator[bytes]:
         """Return a response's JSON, or its server-sent events. The exchange's cleanup stops what is unfinished."""
         dispatcher = self._dispatcher
-        ticket = dispatcher.admit(len(exchange.body), exchange.arrived)
-        exchange.cleanup.callback(dispatcher.release, ticket)
+        ticket = self._admit(exchange)
         decode = partial(decode_object, exchange.body)
         fields = await dispatcher.compute(ticket, decode) if ticket.large_bytes else decode()
 
@@ -71,6 +70,10 @@ class Service:
             pieces[number].append(piece)
         return await dispatcher.compute(ticket, lambda: msgspec.json.encode(job.whole(pieces)))
 
+    async def compute(self, exchange: Exchange, work: Callable[[], bytes]) -> bytes:
+        """Do work that needs no model, within the same limits."""
+        return await self._dispatcher.compute(self._admit(exchange), work)
+
     def check_health(self) -> None:
         """Raise unless every loaded model is running its steps."""
         self._models.check_health()
@@ -85,6 +88,11 @@ class Service:
         refusal = HttpError(503, "The server is shutting down. Try again.", "shutting_down")
         self._dispatcher.close(refusal)
         self._models.refuse(refusal)
+
+    def _admit(self, exchange: Exchange) -> Ticket:
+        ticket = self._dispatcher.admit(len(exchange.body), exchange.arrived)
+        exchange.cleanup.callback(self._dispatcher.release, ticket)
+        return ticket
 
     async def _stream(self, job: Job, ticket: Ticket, exchange: Exchange) -> AsyncIterator[bytes]:
         failure = None

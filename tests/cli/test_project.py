@@ -228,6 +228,8 @@ def test_a_package_runs_and_serves_with_its_requirements_alone(tiny_plan, tmp_pa
     assert "serve" in listed and "compile" not in listed
     with Server("plan", command=command, **options) as server:
         assert server.chat().usage.completion_tokens == 12
+        assert [server.send(path).getresponse().status for path in ("/", "/page/main.js")] == [200, 200]
+        assert server.call("/page/markdown", {"text": "*a*"})[1]["rest"] == "<p><em>a</em></p>\n"
         load = ["--concurrency", "1", "--requests", "1", "--prompt-tokens", "4", "--output-tokens", "2"]
         assert "Time to first token" in subprocess.check_output(
             [*command, "bench", server.url, *load], text=True, **options

@@ -56,7 +56,7 @@ def test_listening_beyond_loopback_needs_a_key_or_consent(tmp_path):
     refused = precast("serve", tmp_path, "--host", "0.0.0.0", "--port", 0)
     assert refused.returncode == 2 and "--allow-anonymous" in refused.stderr
     for consent in (["--allow-anonymous"], ["--api-key", "sesame"]):
-        assert "is not a plan" in precast("serve", tmp_path, "--host", "0.0.0.0", "--port", 0, *consent).stderr
+        assert "is not a plan" in precast("serve", "artifacts/x", "--host", "0.0.0.0", "--port", 0, *consent).stderr
 
 
 def test_pages_are_shared_only_within_one_key_salt_and_user(tiny_plan):
