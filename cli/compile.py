@@ -41,6 +41,12 @@ def command(
     max_kld: Annotated[
         float | None, Option(metavar="X", help="Fail, replacing nothing, above this KL divergence.")
     ] = None,
+    min_cosine: Annotated[
+        float | None, Option(metavar="X", help="The same for an embedder, below this cosine.")
+    ] = None,
+    min_agreement: Annotated[
+        float | None, Option(metavar="X", help="The same for a classifier or reranker, below this agreement.")
+    ] = None,
     no_eval: Annotated[bool, Option("--no-eval", help="Do not measure the loss.")] = False,
     dump_ir: Annotated[
         Path | None, Option(metavar="DIR", help="Write the IR after each stage and pass here, as text.")
@@ -76,6 +82,8 @@ def command(
             calibration_text=None if calibration_text is None else Path(calibration_text),
             evaluate=not no_eval,
             max_kld=max_kld,
+            min_cosine=min_cosine,
+            min_agreement=min_agreement,
             dump_ir=dump_ir,
         )
         plans = [options]

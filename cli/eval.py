@@ -30,20 +30,27 @@ def command(
 
 
 def print_quality(quality: dict[str, Any]) -> None:
-    """Print the fields of a `Quality` as a table."""
+    """Print the fields of a `Quality` or a `PooledQuality` as a table."""
+    measured = f"{quality['target'] or 'the quantized graph'} on {quality['tokens']:,} tokens, {quality['text']}"
+    figures = _logit_figures(quality) if "kld" in quality else [("Loss", describe_pooled(quality))]
+    display.print_table([("Measured", measured), *figures, *(("Note", caveat) for caveat in caveats(quality))])
+
+
+def describe_pooled(quality: dict[str, Any]) -> str:
+    """Return the figures of a `PooledQuality` in a line."""
+    if quality["cosine"] is not None:
+        return f"cosine {quality['cosine']:.6f} mean, {quality['lowest_cosine']:.6f} lowest"
+    return f"agreement {quality['agreement']:.1%}, scores within {quality['largest_score_error']:.2g}"
+
+
+def _logit_figures(quality: dict[str, Any]) -> list[tuple[str, str]]:
     bands = ", ".join(f"{kld:.3g} at {band}" for band, kld in quality["kld_by_position"].items())
-    rows = [
-        (
-            "Measured",
-            f"{quality['target'] or 'the quantized graph'} on {quality['tokens']:,} tokens, {quality['text']}",
-        ),
+    return [
         ("KLD", f"{quality['kld']:.3g} mean, {quality['kld_p99']:.3g} at the 99th percentile"),
         ("By position", bands),
         ("Same top token", f"{quality['top_token_agreement']:.1%}"),
         ("Perplexity", f"{quality['perplexity']:.3f}, against the model's {quality['reference_perplexity']:.3f}"),
-        *(("Note", caveat) for caveat in caveats(quality)),
     ]
-    display.print_table(rows)
 
 
 def caveats(quality: dict[str, Any]) -> list[str]:

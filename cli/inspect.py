@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from precast.cli import arguments, display
-from precast.cli.eval import caveats
+from precast.cli.eval import caveats, describe_pooled
 
 
 def command(
@@ -33,22 +33,25 @@ def describe_plan(path: str | Path, context: int | None = None, sequences: int =
 
     plan = Plan(path)
     tokenizer = Tokenizer(plan.tokenizer_files())
-    chat = ChatModel(tokenizer, plan.manifest.vocab_size).format.summary() if tokenizer.has_chat_template else None
+    chats = plan.manifest.task == "generate" and tokenizer.has_chat_template
+    chat = ChatModel(tokenizer, plan.manifest.vocab_size).format.summary() if chats else None
     return {**summarize(plan, context, sequences), "chat": chat}
 
 
 def print_summary(plan: dict[str, Any]) -> None:
     """Print a plan's summary as a table."""
     formats = ", ".join(f"{count / plan['parameters']:.0%} {name}" for name, count in plan["formats"].items())
+    cache = f", at up to {display.size(plan['kv_bytes_per_token'])} of KV cache each"
     rows = [
         ("Plan", f"{plan['path']} (format {plan['format']})"),
         ("Model", f"{plan['name']}: {plan['parameters'] / 1e6:,.1f}M parameters in {plan['layers']} layers"),
+        *_describe_task(plan),
         ("Weights", f"{display.size(plan['weight_bytes'])}, {plan['bits_per_weight']:.2f} bits a weight ({formats})"),
         *(("Mix", line) for line in (_describe_mix(plan["tensors"]) if plan["options"]["quant"] == "auto" else ())),
         *_describe_loss(plan["quality"]),
         (
             "Context",
-            f"{plan['max_context']:,} tokens, at up to {display.size(plan['kv_bytes_per_token'])} of KV cache each",
+            f"{plan['max_context']:,} tokens" + (cache if plan["kv_bytes_per_token"] or not plan["pooling"] else ""),
         ),
         *_describe_memory(plan["memory"]),
         *_describe_chat(plan["chat"]),
@@ -56,6 +59,20 @@ def print_summary(plan: dict[str, Any]) -> None:
         *(("Note", note) for note in plan["notes"]),
     ]
     display.print_table(rows)
+
+
+def _describe_task(plan: dict[str, Any]) -> list[tuple[str, str]]:
+    if not (pooling := plan["pooling"]):
+        return []
+    output = f"{plan['output_size']:,} dimensions"
+    if pooling["labels"]:
+        labels = ", ".join(pooling["labels"]) if plan["task"] == "classify" else "one score"
+        output = f"{labels}, with {pooling['activation']} activation"
+    prompts = [
+        ("Prompt", f"{name}{' (the default)' * (name == pooling['default_prompt'])}: {text!r}")
+        for name, text in pooling["prompts"].items()
+    ]
+    return [("Task", f"{plan['task']}: {pooling['mode']} pooling, {output}"), *prompts]
 
 
 def _describe_memory(memory: dict[str, Any]) -> list[tuple[str, str]]:
@@ -73,7 +90,10 @@ def _describe_memory(memory: dict[str, Any]) -> list[tuple[str, str]]:
 def _describe_loss(quality: dict[str, Any] | None) -> list[tuple[str, str]]:
     if not quality:
         return [("Loss", "not measured; `precast eval` measures it")]
-    figures = f"KLD {quality['kld']:.3g}, same top token {quality['top_token_agreement']:.1%}"
+    if "kld" in quality:
+        figures = f"KLD {quality['kld']:.3g}, same top token {quality['top_token_agreement']:.1%}"
+    else:
+        figures = describe_pooled(quality)
     sample = f"{quality['tokens']:,} tokens, {quality['text']}"
     return [("Loss", f"{figures} ({sample})"), *(("", caveat) for caveat in caveats(quality))]
 

@@ -16,7 +16,7 @@ from precast.cli.parsing import Command
 
 HAS_COMPILER = importlib.util.find_spec("precast.compiler") is not None  # a deployed package has none
 _BUILDING = ("compile", "export", "eval", "check", "diff", "package", "list", "remove", "cache", "targets")
-COMMANDS = ("run", "serve", "bench", "inspect", *(_BUILDING if HAS_COMPILER else ()))
+COMMANDS = ("run", "embed", "serve", "bench", "inspect", *(_BUILDING if HAS_COMPILER else ()))
 """Each is a module of this folder, whose docstring is its help and whose `command` runs it."""
 BAD_INPUT = 2
 

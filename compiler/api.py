@@ -22,6 +22,8 @@ def compile_model(
     calibrate: bool = False,
     calibration_text: PathLike | None = None,
     max_kld: float | None = None,
+    min_cosine: float | None = None,
+    min_agreement: float | None = None,
     evaluate: bool = True,
     revision: str | None = None,
     dump_ir: PathLike | None = None,
@@ -41,6 +43,8 @@ def compile_model(
         calibrate: Whether to fit the quantization to sample text, which takes minutes and loses less.
         calibration_text: A file of text, or of chats as JSON, to calibrate on. By default the model writes its own.
         max_kld: Raise `QualityError`, and replace nothing, if the mean KL divergence from the model is above this.
+        min_cosine: The same for an embedder, if the mean cosine with the model's embeddings is below this.
+        min_agreement: The same for a classifier or a reranker, if a smaller share of labels or orders is the model's.
         evaluate: Whether to measure the loss, and keep the figures in the plan's `report.json`.
         revision: A branch, tag or commit of a hub model.
         dump_ir: A folder to write the IR to, as text, after each stage and pass.
@@ -58,6 +62,8 @@ def compile_model(
         calibration_text=_path(calibration_text),
         evaluate=evaluate,
         max_kld=max_kld,
+        min_cosine=min_cosine,
+        min_agreement=min_agreement,
         dump_ir=_path(dump_ir),
     )
     return make_plan(options, Progress(progress))

@@ -15,12 +15,20 @@ from precast.compiler.source.text_file import read_text
 from precast.runtime.errors import OptionError
 from precast.runtime.params import check_number
 from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.tasks import Task, describe_task
 from precast.targets.catalog import resolve_targets
 
 QUANTS = ("none", "int8", "int4", "fp8", "auto")
 KV_DTYPES = {"fp16": "float16", "int8": "int8"}  # each option's element type
 DEFAULT_QUANT = "int8"
 DEFAULT_KV_DTYPE = "fp16"
+BUDGETS: dict[Task, str] = {
+    "generate": "max_kld",
+    "embed": "min_cosine",
+    "rerank": "min_agreement",
+    "classify": "min_agreement",
+}
+"""The option that limits the loss of a plan of each task."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +49,8 @@ class CompileOptions:
     calibration_text: Path | None = None
     evaluate: bool = True
     max_kld: float | None = None
+    min_cosine: float | None = None
+    min_agreement: float | None = None
     max_size_mib: Annotated[float, msgspec.Meta(gt=0)] | None = None
     dump_ir: Path | None = None
 
@@ -52,10 +62,36 @@ class CompileOptions:
             check_number("max_context", self.max_context, Integral, 2)
         if self.max_kld is not None and not _is_positive(self.max_kld):
             raise OptionError(f"--max-kld is {self.max_kld!r}. Give a number above 0, such as 0.05.", field="max_kld")
-        if self.max_kld is not None and not self.evaluate:
-            raise OptionError("--max-kld needs the measure that --no-eval skips. Leave one out.", field="max_kld")
+        for name, value in self.budgets.items():
+            if name != "max_kld" and not (_is_positive(value) and value <= 1):
+                raise OptionError(f"{_flag(name)} is {value!r}. Give a number up to 1, such as 0.99.", field=name)
+            if not self.evaluate:
+                raise OptionError(f"{_flag(name)} needs the measure that --no-eval skips. Leave one out.", field=name)
         if self.calibrates and self.quant == "none":
             raise OptionError("--quant none leaves nothing to calibrate. Choose a format.", field="calibrate")
+
+    @property
+    def budgets(self) -> dict[str, float]:
+        """The limits on loss that are set, by name."""
+        return {name: value for name in BUDGETS.values() if (value := getattr(self, name)) is not None}
+
+    def unmeasured(self) -> "CompileOptions":
+        """Return these options for a build that measures nothing."""
+        return replace(self, evaluate=False, max_kld=None, min_cosine=None, min_agreement=None)
+
+    def check_task(self, task: Task) -> None:
+        """Refuse the options that mean nothing for a model of this task."""
+        if task != "generate" and (self.quant == "auto" or self.calibrates):
+            raise OptionError(
+                f"This is {describe_task(task)}, and --quant auto and --calibrate are for models that generate text. "
+                f"Choose a format, and hold it to {_flag(BUDGETS[task])}.",
+                field="calibrate" if self.calibrates else "quant",
+            )
+        if name := next((name for name in self.budgets if name != BUDGETS[task]), None):
+            raise OptionError(
+                f"This is {describe_task(task)}, whose loss {_flag(name)} cannot limit. Use {_flag(BUDGETS[task])}.",
+                field=name,
+            )
 
     @property
     def calibrates(self) -> bool:
@@ -101,7 +137,7 @@ class CompileOptions:
             targets=(*(target.name for target in plan.manifest.targets), *self.targets),
             max_context=self.max_context or built["max_context"],
             kv_dtype=self.kv_dtype or built["kv_dtype"],
-            evaluate=self.max_kld is not None,  # only a budget brings in the plan's source, which may be gone
+            evaluate=bool(self.budgets),  # only a budget brings in the plan's source, which may be gone
         )
 
     def recorded(self, lowered_from: Plan | None = None) -> dict[str, Any]:
@@ -128,6 +164,10 @@ class CompileOptions:
         if self.quant not in ("auto", "none"):
             ways.append("use --quant auto")
         return ", or ".join(ways)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _check_choice(value: str | None, choices: tuple[str, ...], noun: str, field: str) -> None:

@@ -15,6 +15,7 @@ from precast.compiler.frontend.tokenizer import read_tokenizer_files
 from precast.compiler.graph.dump import IrDump
 from precast.compiler.graph.export_folder import MODEL_FILE
 from precast.compiler.graph.onnx_file import save_onnx
+from precast.compiler.graph.pooling import read_task
 from precast.compiler.lower.program import read_program
 from precast.compiler.lower.regroup import regroup_weights
 from precast.compiler.options import KV_DTYPES, CompileOptions
@@ -32,7 +33,7 @@ from precast.compiler.quantization.weights import default_formats, quantized
 from precast.compiler.source.find import find_source
 from precast.runtime.errors import OptionError
 from precast.runtime.plan.folder import Plan
-from precast.runtime.plan.report import Quality, Report
+from precast.runtime.plan.report import PooledQuality, Quality, Report
 from precast.targets.registry import find_targets
 
 
@@ -52,6 +53,7 @@ def build_plan(
             model: Model | RestoredModel = restore_model(source, options.max_context)
         else:
             model = read_model(source, options.max_context, progress)
+        options.check_task(read_task(model.graph)[0])
 
         def compile_into(folder: Path, recipe: Recipe, options: CompileOptions, progress: Progress) -> None:
             """Run stages 3 to 6. Calibration and `--quant auto` run them too, for plans that they throw away."""
@@ -100,11 +102,11 @@ def build_plan(
                 name=source.name,
                 made_by_run=made_by_run,
                 notes=tuple(progress.notes),
-                quality=quality,
-                fully_measured=options.max_kld is not None,
+                fully_measured=bool(options.budgets),
                 cache=progress.counts,
                 seconds=round(time.monotonic() - started, 1),
             ).with_origin(source.origin)
+            report = report.with_loss(quality)
         write_report(folder, report)
         require_limits(Plan(folder), options, output, lowered_again=old is not None)
 
@@ -129,14 +131,14 @@ def _evaluator_for(options: CompileOptions, built_from: Model | Plan, progress: 
         return None
     if isinstance(built_from, Plan):
         built_from = find_reference(built_from, None, progress, options.max_context)
-    return Evaluator(built_from, Text.builtin(quick=options.max_kld is None), progress)
+    return Evaluator(built_from, Text.builtin(quick=not options.budgets), progress)
 
 
-def _carried_report(old: Plan, options: CompileOptions, quality: Quality | None) -> Report:
+def _carried_report(old: Plan, options: CompileOptions, quality: Quality | PooledQuality | None) -> Report:
     """Return the report of a plan that was lowered again from `old`, whose figures hold unless the KV type changed."""
     report = msgspec.structs.replace(old.report, made_by_run=False)
     if quality:
-        return msgspec.structs.replace(report, quality=quality, fully_measured=True)
+        return msgspec.structs.replace(report.with_loss(quality), fully_measured=True)
     if options.kv_dtype != old.manifest.options["kv_dtype"]:
-        return msgspec.structs.replace(report, quality=None)
+        return report.with_loss(None)
     return report

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from precast.quantize.formats import FLOAT_TYPES, NEAR_LOSSLESS, Format
+from precast.quantize.pooling import find_pooling
 from precast.quantize.recurrent import sets_gate
 
 
@@ -78,15 +80,24 @@ def find_weights(graph: ir.Graph) -> list[WeightSite]:
     """Return the float weights in the order of their first use.
 
     A router's is left out, since an error would swap experts. So is a recurrent gate's, whose error would compound.
+    So are the small ones of a graph that pools: its tables of positions and token types, and all after the pooling.
     """
     sites: dict[ir.Value, WeightSite] = {}
-    last_matmul = next((node for node in reversed(graph) if node.op_type == "MatMul"), None)
+    head = None if find_pooling(graph) else next((node for node in reversed(graph) if node.op_type == "MatMul"), None)
+    small = _small_in_encoder(graph)
     for node, root, transposed in matrix_uses(graph):
         tensor = root.const_value
         is_float = tensor is not None and tensor.dtype in FLOAT_TYPES and len(tensor.shape) == 2
-        if is_float and not _is_routing(node) and not sets_gate(node.outputs[0]):
-            sites.setdefault(root, WeightSite(root, transposed, node.op_type == "Gather" or node is last_matmul))
+        if is_float and node not in small and not _is_routing(node) and not sets_gate(node.outputs[0]):
+            sites.setdefault(root, WeightSite(root, transposed, node.op_type == "Gather" or node is head))
     return list(sites.values())
+
+
+def _small_in_encoder(graph: ir.Graph) -> set[ir.Node]:
+    if (pooling := find_pooling(graph)) is None:
+        return set()
+    lookups = {node for x in graph.inputs if x.name != "input_ids" for node in x.consumers()}
+    return lookups.union(takewhile(lambda node: node is not pooling.node, reversed(graph)))
 
 
 def _is_routing(node: ir.Node) -> bool:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from precast.quantize.constants import initializer_of, read_constant
+from precast.quantize.pooling import find_result
 from precast.quantize.recurrent import DOMAIN, definition, is_recurrent, without_past
 from precast.quantize.session import InputType, Session
 
@@ -80,8 +81,9 @@ def link_stages(
 
 
 def split_stages(graph: ir.Graph) -> list[Stage]:
-    """Return the stages of a canonical graph that `logits` depends on."""
-    logits = next(value for value in graph.outputs if value.name == "logits")
+    """Return the stages of a canonical graph that its result depends on."""
+    logits = find_result(graph)
+    assert logits is not None
     varying: set[ir.Value] = set(graph.inputs)
     for node in graph:
         if varying.intersection(_inputs(node)):
@@ -110,9 +112,10 @@ def _group_by_matmul(nodes: Sequence[ir.Node]) -> list[list[ir.Node]]:
     return groups
 
 
-def first_state(graph: ir.Graph, tokens: Sequence[int]) -> State:
+def first_state(graph: ir.Graph, tokens: Sequence[int], types: Sequence[int] = ()) -> State:
     """Return the state that the first stage takes for one sequence."""
     given = {"input_ids": np.array([tokens], np.int64), "position_ids": np.arange(len(tokens), dtype=np.int64)[None]}
+    given["token_type_ids"] = np.array([types or [0] * len(tokens)], np.int64)
     return {value: given[value.name] for value in graph.inputs if value.name in given}
 
 

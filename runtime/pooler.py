@@ -98,6 +98,7 @@ class Pooler:
     truncate: bool | int = False
     tier: str = "default"
     owner: bytes = b""
+    places: Sequence[str] = ()  # where each text came from, for errors
 
     def embed(
         self, texts: str | Iterable[Text], prompt_name: str | None, dimensions: int | None, field: str = "texts"
@@ -145,14 +146,17 @@ class Pooler:
             tokens, types = encodings.get(number, (texts[number], ()))
             encoded = Encoded(core.check_tokens(tokens, field), types)
             if not encoded.tokens:
-                raise OptionError(f"{field}[{number}] is empty. Give at least one token.", field=field)
+                raise OptionError(f"{self._place(field, number)} is empty. Give at least one token.", field=field)
             if len(encoded.tokens) > limit:
                 if self.truncate is False:
-                    raise _too_long(field, number, len(encoded.tokens), limit, core.max_context)
+                    raise _too_long(self._place(field, number), field, len(encoded.tokens), limit, core.max_context)
                 encoded = self._cut(encoded, written.get(number), limit, pooling)
             generations.append(TextRun(encoded, row, core.tokenizer, self.tier, self.owner, ahead))
             ahead += len(encoded.tokens)
         return TextBatch(generations, rows, pooling)
+
+    def _place(self, field: str, number: int) -> str:
+        return self.places[number] if self.places else f"{field}[{number}]"
 
     def _limit(self) -> int:
         """Return the most tokens in a text. A decoder's must also fit its KV cache."""
@@ -198,11 +202,11 @@ def _spell(text: str | Pair, prompt: str, pooling: Pooling) -> str | Pair:
     return (prompt + text).lower() if pooling.lowercase else prompt + text
 
 
-def _too_long(field: str, number: int, count: int, limit: int, max_context: int) -> ContextLengthError:
-    what = "documents[{}] and the query have" if field == "documents" else f"{field}[{{}}] has"
+def _too_long(place: str, field: str, count: int, limit: int, max_context: int) -> ContextLengthError:
+    what = f"{place} and the query have" if field == "documents" else f"{place} has"
     bound = "This model's maximum context length is" if limit == max_context else "The KV cache holds"
     return ContextLengthError(
-        f"{what.format(number)} {count:,} tokens. {bound} {limit:,} tokens. "
-        "Split the text, or set truncate to drop the rest.",
+        f"{what} {count:,} tokens. {bound} {limit:,} tokens. "
+        "Split the text, or have the rest dropped with the option truncate.",
         field=field,
     )

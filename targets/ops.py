@@ -87,6 +87,8 @@ LOGITS_INDICES = Indices("logits_indices")  # the rows of the step whose logits 
 BEST = Indices("best")  # what `Argmax` writes
 STATE_READS = Indices("state_reads")  # the slot with the state before a segment's first token; -1 at its others
 STATE_WRITES = Indices("state_writes")  # the slot for the state after each token, or -1
+LENGTHS = Indices("lengths")  # of each token's text, in a step that holds whole texts
+TOKEN_TYPES = Indices("token_types")  # which text of a pair each token is in
 STEP_INPUTS = (TOKENS, POSITIONS, TABLE_STARTS, PAGE_TABLES, LOGITS_INDICES)  # those that every plan has
 
 
@@ -221,6 +223,20 @@ class Attend(Op):
 
 
 @dataclass(frozen=True)
+class AttendWhole(Op):
+    """Attend within each of the step's texts, which are whole. Nothing is kept."""
+
+    query: Rows
+    key: Rows
+    value: Rows
+    head_dim: int
+    scale: float
+    before: int | None = None  # how many earlier keys a token sees
+    after: int | None = None  # and how many later ones
+    spans: tuple[Indices, ...] = (POSITIONS, LENGTHS)
+
+
+@dataclass(frozen=True)
 class SigmoidRouting:
     """How a `Route` chooses among scores that are sigmoids, and so are already the experts' weights."""
 
@@ -258,6 +274,14 @@ class GatherRows(Op):
 
     input: Rows
     indices: Indices = LOGITS_INDICES
+
+
+@dataclass(frozen=True)
+class Pool(GatherRows):
+    """Make one row of each whole text. `indices` names its last row, and `positions` has that row's position."""
+
+    mode: str = "mean"  # or max or cls; lasttoken becomes a plain `GatherRows`
+    positions: Indices = POSITIONS
 
 
 @dataclass(frozen=True)
@@ -322,6 +346,11 @@ def inputs(op: Op) -> list[Operand]:
 def is_stateful(op: Op) -> bool:
     """Return whether `op` reads or writes what is kept of a sequence between steps."""
     return any(isinstance(operand, Cache | RecurrentState) for operand in operands(op))
+
+
+def mixes_tokens(op: Op) -> bool:
+    """Return whether `op` lets one token affect another."""
+    return is_stateful(op) or isinstance(op, AttendWhole)
 
 
 def writes_state(op: Op) -> bool:

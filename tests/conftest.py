@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import emulated
+import encoders
 import families
 import hypothesis
 import pytest
@@ -72,6 +73,20 @@ def hybrid_plan(request, once):
         compile_model(model, path, quant="int4", evaluate=False)
 
     return once(f"hybrid-{request.param}", build)
+
+
+@pytest.fixture(scope="session")
+def encoder(once):
+    return lambda name: once(f"encoder-{name}", lambda path: encoders.write_model(path, name))
+
+
+@pytest.fixture(scope="session")
+def encoder_plan(once, encoder):
+    def plan(name, quant="none"):
+        build = functools.partial(compile_model, encoder(name), quant=quant, evaluate=False)
+        return once(f"encoder-{name}-{quant}", build)
+
+    return plan
 
 
 @pytest.fixture(scope="session")

@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast.compiler.cache.entries import Entry, digest
+from precast.compiler.evaluate.pooled import compare_pooled
 from precast.compiler.evaluate.quality import LogitComparison
 from precast.compiler.evaluate.reference import GraphLogits
 from precast.compiler.evaluate.texts import Text
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint
 from precast.compiler.frontend.model import Model, read_model
 from precast.compiler.frontend.tokenizer import read_tokenizer_files
+from precast.compiler.graph.pooling import read_task
 from precast.compiler.lower.program import read_program
 from precast.compiler.plan.restore import restore_graph
 from precast.compiler.progress import Progress
@@ -21,7 +23,7 @@ from precast.quantize.session import StageError
 from precast.runtime import Engine
 from precast.runtime.errors import ModelError, OptionError
 from precast.runtime.plan.folder import Plan
-from precast.runtime.plan.report import Quality
+from precast.runtime.plan.report import PooledQuality, Quality
 from precast.runtime.text.tokenizer import Tokenizer
 
 Pairs = Iterator[tuple[int, int, NDArray[np.float32], NDArray[np.float32]]]
@@ -36,9 +38,9 @@ class Evaluator:
         self._text = text
         self._progress = progress
         self._reference: GraphLogits | None = None
-        self._measured: dict[str, Quality] = {}  # by the hashes of a plan's files
+        self._measured: dict[str, Quality | PooledQuality] = {}  # by the hashes of a plan's files
 
-    def measure(self, path: Path) -> Quality:
+    def measure(self, path: Path) -> Quality | PooledQuality:
         """Return a plan's quality. A plan with the same files as an earlier one, such as a trial, is not run again."""
         plan = Plan(path)
         key = digest(plan.manifest.files)
@@ -49,9 +51,11 @@ class Evaluator:
                 raise ModelError(f"{error}, so the loss cannot be measured. Compile with --no-eval.") from error
         return self._measured[key]
 
-    def _compare(self, plan: Plan) -> Quality:
+    def _compare(self, plan: Plan) -> Quality | PooledQuality:
         """Run the plan's fastest target that runs here, or else its quantized graph, beside the reference."""
         manifest = plan.manifest
+        if manifest.pooling:
+            return compare_pooled(plan, self._model, self._text, self._progress)
         graph = self._model.copy_graph().graph
         sequences = self._text.sequences(Tokenizer(plan.tokenizer_files()), manifest.max_context, manifest.vocab_size)
         if self._reference is None:
@@ -72,7 +76,7 @@ class Evaluator:
         return comparison.result(self._text.name, target, reference_is_quantized=quantized)
 
 
-def evaluate_plan(path: Path, text: Text, model: str | None, progress: Progress) -> Quality:
+def evaluate_plan(path: Path, text: Text, model: str | None, progress: Progress) -> Quality | PooledQuality:
     """Measure a plan against `model`, or by default against the files that it was built from."""
     return Evaluator(find_reference(Plan(path), model, progress), text, progress).measure(path)
 
@@ -86,10 +90,14 @@ def find_reference(plan: Plan, model: str | None, progress: Progress, max_contex
         raise OptionError(f"{plan.path} cannot be measured: {cause}. {remedy}.", field="model")
     source = find_source(name, revision, vet=describe_checkpoint, progress=progress.visible)
     found = read_model(source, max_context or plan.manifest.max_context)
-    vocab_size = read_program(found.copy_graph(), found.max_context).vocab_size
+    program = read_program(found.copy_graph(), found.max_context)
     tokenizer = read_tokenizer_files(source.folder)["tokenizer.json"]
-    if vocab_size != plan.manifest.vocab_size or not _same_tokens(tokenizer, plan.tokenizer_files()["tokenizer.json"]):
+    if program.vocab_size != plan.manifest.vocab_size or not _same_tokens(
+        tokenizer, plan.tokenizer_files()["tokenizer.json"]
+    ):
         raise OptionError(f"{name} has another vocabulary than {plan.path}. {remedy}.", field="model")
+    if (read_task(found.graph)[0], program.output_size) != (plan.manifest.task, plan.manifest.output_size):
+        raise OptionError(f"{name} has another kind of output than {plan.path}. {remedy}.", field="model")
     if found.source_files() != plan.manifest.source:
         if model is None:
             raise OptionError(f"{name} has changed since {plan.path} was built. {remedy}.", field="model")

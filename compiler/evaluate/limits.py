@@ -24,6 +24,14 @@ def missed_limits(plan: Plan, options: CompileOptions) -> Iterator[str]:
             yield "its KLD has not been measured on the whole built-in text"
         elif kld > options.max_kld:
             yield f"its KLD is {kld:.3g}, over max_kld {options.max_kld:g}"
+    measured = plan.report.pooled_quality if plan.report.fully_measured else None
+    for name, least in (("cosine", options.min_cosine), ("agreement", options.min_agreement)):
+        if least is None:
+            continue
+        if (figure := getattr(measured, name, None)) is None:
+            yield f"its {name} has not been measured on the whole built-in text"
+        elif figure < least:
+            yield f"its {name} is {figure:.7g}, under min_{name} {least:.7g}"
     if options.max_size_mib is not None and (size := weights_mib(plan)) > options.max_size_mib:
         yield f"its weights take {size:.4g} MiB, over max_size_mib {options.max_size_mib:g}"
 
@@ -38,4 +46,7 @@ def require_limits(plan: Plan, options: CompileOptions, output: Path, *, lowered
             f"{wider if lowered_again else options.budget_remedy()}."
         )
     if missed := next(missed_limits(plan, options), None):
-        raise QualityError(f"{output} was not written: {missed}. Raise the limit, or use a smaller format.")
+        remedy = (
+            "Lower the limit, or use a wider format" if "min_" in missed else "Raise the limit, or use a smaller format"
+        )
+        raise QualityError(f"{output} was not written: {missed}. {remedy}.")

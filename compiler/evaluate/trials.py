@@ -15,6 +15,7 @@ from precast.compiler.progress import Progress
 from precast.compiler.quantization.recipe import Recipe
 from precast.quantize.formats import NEAR_LOSSLESS
 from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.report import Quality
 from precast.targets.ops import MatrixOperand
 
 
@@ -45,6 +46,8 @@ class TrialPlans:
         options = replace(self.options, dump_ir=None, calibration_text=None)  # the recipe has the text's tokens
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             self.compile_into(Path(folder), recipe, options, self.progress)
-            kld = self.evaluator.measure(Path(folder)).kld
+            quality = self.evaluator.measure(Path(folder))
+            assert isinstance(quality, Quality), "only models that generate get a mix"
+            kld = quality.kld
             self.progress.say(f"A mix of {weights_mib(Plan(folder)):.1f} MiB has KLD {kld:.3g}")
         return kld

@@ -8,6 +8,7 @@ from precast.compiler.cache.entries import digest
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint
 from precast.compiler.frontend.checkpoint.read import export_checkpoint
 from precast.compiler.frontend.gguf import read_gguf
+from precast.compiler.frontend.head import add_head
 from precast.compiler.frontend.onnx.foreign import normalize
 from precast.compiler.frontend.tokenizer import checked_tokenizer_files, read_tokenizer_files
 from precast.compiler.graph.context import limit_context
@@ -55,8 +56,10 @@ def read_graph(source: Source, progress: Progress, max_context: int | None = Non
         return read_gguf(source, progress, max_context)
     if source.onnx_file:
         read_tokenizer_files(source.folder)  # a missing one is reported before the slow part
-        return normalize(load_onnx(source.folder, source.onnx_file), source.folder, max_context, progress)
+        graph = normalize(load_onnx(source.folder, source.onnx_file), source.folder, max_context, progress)
+        return add_head(graph, source.folder, progress.note)
     decoder, unknown = describe_checkpoint(source.folder)
     if unknown:
         progress.note(f"config.json has fields that are no part of this architecture: {', '.join(unknown)}.")
-    return export_checkpoint(decoder.for_context(max_context, progress.note), source.folder, progress.note)
+    graph = export_checkpoint(decoder.for_context(max_context, progress.note), source.folder, progress.note)
+    return add_head(graph, source.folder, progress.note)

@@ -1,5 +1,6 @@
 """Read a model's tokenizer, chat template and generation defaults."""
 
+from precast.compiler.frontend.wordpiece import wordpiece_definition
 from precast.compiler.source.find import GENAI_CONFIG, OLD_TOKENIZERS, Source, missing_tokenizer
 from precast.compiler.source.folder import ModelFolder
 from precast.runtime.errors import ModelError
@@ -14,9 +15,11 @@ def read_tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
         from precast.compiler.frontend.gguf.tokenizer import tokenizer_files
 
         return tokenizer_files(folder)
-    if not folder.has("tokenizer.json"):
-        raise missing_tokenizer(folder.path, [name for name in OLD_TOKENIZERS if folder.has(name)])
     files = {name: folder.file(name).read_bytes() for name in tokenizer.FILES if folder.has(name)}
+    if "tokenizer.json" not in files:
+        if not (definition := wordpiece_definition(folder)):
+            raise missing_tokenizer(folder.path, [name for name in OLD_TOKENIZERS if folder.has(name)])
+        files["tokenizer.json"] = definition
     if "chat_template.jinja" not in files and folder.has("chat_template.json"):
         files["chat_template.jinja"] = str(folder.read_json("chat_template.json").get("chat_template", "")).encode()
     generation = folder.read_json("generation_config.json") if "generation_config.json" in files else {}

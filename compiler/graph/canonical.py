@@ -1,6 +1,7 @@
 """The inputs, outputs, attention and RoPE of a canonical graph, which every front end writes alike."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ def is_canonical(graph: ir.Graph) -> bool:
 
 
 class CanonicalGraph:
-    """A decoder that is being written."""
+    """A graph that is being written."""
 
     def __init__(self) -> None:
         self.tokens = ir.val("input_ids", ir.DataType.INT64, ["batch", "tokens"])
@@ -34,6 +35,12 @@ class CanonicalGraph:
         self._keys_and_values: dict[
             int, list[ir.Value | None]
         ] = {}  # each layer's inputs of Attention, after the query
+
+    @cached_property
+    def token_types(self) -> ir.Value:
+        """The input that tells the two texts of a pair apart, which a graph has only if it uses it."""
+        self.graph.inputs.append(types := ir.val("token_type_ids", ir.DataType.INT64, ["batch", "tokens"]))
+        return types
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
         """Add an initializer, under the tensor's name."""
@@ -116,10 +123,10 @@ class CanonicalGraph:
         self.graph.outputs.append(present)
         return output
 
-    def finish(self, logits: ir.Value, vocab_size: int) -> ir.Model:
-        """Return the model that ends in `logits`."""
-        logits.name = "logits"
-        logits.dtype = FLOAT
-        logits.shape = ir.Shape(["batch", "tokens", vocab_size])
-        self.graph.outputs.insert(0, logits)
+    def finish(self, result: ir.Value, size: int, *, name: str = "logits", pooled: bool = False) -> ir.Model:
+        """Return the model that ends in `result`, which has a row for each token or, if `pooled`, for each text."""
+        result.name = name
+        result.dtype = FLOAT
+        result.shape = ir.Shape(["batch", 1 if pooled else "tokens", size])
+        self.graph.outputs.insert(0, result)
         return self.model

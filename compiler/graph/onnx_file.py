@@ -1,5 +1,6 @@
 """Read and write ONNX files, a tensor at a time."""
 
+import posixpath
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,8 @@ def load_onnx(folder: ModelFolder, name: str) -> ir.Model:
     def checked(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
-        stored = FileTensor(folder.file(str(tensor.location)), tensor.offset or 0, tensor.dtype, tensor.shape.numpy())
+        data = folder.file(posixpath.join(posixpath.dirname(name), tensor.location))
+        stored = FileTensor(data, tensor.offset or 0, tensor.dtype, tensor.shape.numpy())
         return lazy_tensor(str(tensor.name), stored.dtype, stored.shape, stored.read)
 
     graphs = [

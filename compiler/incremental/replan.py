@@ -48,7 +48,7 @@ def make_plan(options: CompileOptions, progress: Progress, *, made_by_run: bool 
         _replace_text_files(old, options, made_by_run)
         progress.say("Reused the graph, the weights and the kernels.")
     elif old and kinds == {"targets"}:
-        _build(replace(options, evaluate=False, max_kld=None, dump_ir=None), output, progress, old=old)
+        _build(replace(options.unmeasured(), dump_ir=None), output, progress, old=old)
         progress.say("Reused the graph and the weights.")
     else:
         _build(options, output, progress, made_by_run=made_by_run)
@@ -83,15 +83,15 @@ def _compare(output: Path, options: CompileOptions) -> tuple[Plan | None, list[C
         changes = all_changes(old, options)
     except PrecastError as error:  # the pipeline replaces a damaged plan, and can use a download made earlier
         return None, [Change("it cannot be checked", str(error))]
-    if options.evaluate and not old.report.quality:
+    if options.evaluate and not old.report.loss:
         changes.append(Change("quality", "it has not been measured"))
     return old, changes
 
 
 def _can_replace_text_files(old: Plan, options: CompileOptions) -> bool:
-    """Return False if the tokenizer shaped the weights, or if it may be that of an adapter's base."""
+    """Return False if the tokenizer shaped the weights or the context, or if it may be that of an adapter's base."""
     has_base = any(name.startswith(BASE) for name in old.manifest.source)
-    return not (options.calibrates or options.quant == "auto" or has_base)
+    return not (options.calibrates or options.quant == "auto" or has_base or old.manifest.pooling)
 
 
 def _replace_text_files(old: Plan, options: CompileOptions, made_by_run: bool) -> None:
@@ -122,6 +122,6 @@ def _build_only_to_dump(options: CompileOptions, progress: Progress) -> None:
     """Run the stages that a shorter route skipped, for a plan that is then thrown away."""
     progress.say(f"Building again, only to dump the IR to {options.dump_ir}")
     if options.quant != "auto":
-        options = replace(options, evaluate=False, max_kld=None)
+        options = options.unmeasured()
     with tempfile.TemporaryDirectory(prefix=".plan-", dir=options.dump_ir) as scratch:
         _build(options, Path(scratch, "plan"), progress)

@@ -21,6 +21,8 @@ def step_inputs(program: Program) -> tuple[Argument, ...]:
     inputs = [*ops.STEP_INPUTS, *(ops.Indices(table_starts_name(window)) for window in windows)]
     if program.recurrent_states:
         inputs += [ops.STATE_READS, ops.STATE_WRITES]
+    if program.longest_text:
+        inputs += [ops.LENGTHS, ops.TOKEN_TYPES]
     return tuple(Argument(x.name, "int32", (_LENGTHS.get(x, "num_tokens"),)) for x in inputs)
 
 
@@ -48,6 +50,7 @@ class _Emitter:
     def __init__(self, program: Program, target: Target) -> None:
         self._program = program
         self._target = target
+        self._limits = program.limits(target.limits)
         self._builder = relax.BlockBuilder()
         self._kernels: dict[ops.Op, Any] = {}
         self._windows = program.caches
@@ -70,7 +73,7 @@ class _Emitter:
     def _emit_step(self) -> None:
         program = self._program
         layout = self._target.layout
-        limits = self._target.limits
+        limits = self._limits
         builder = self._builder
         inputs = [self._tensors[x][0] for x in self._inputs]
         caches = self._state_types()
@@ -80,7 +83,7 @@ class _Emitter:
         }
         state = [_tuple_parameter("caches", caches), _tuple_parameter("weights", weights)]
         logits = relax.Var(
-            "logits", relax.TensorType((self._lengths[ops.LOGITS_INDICES], program.vocab_size), "float32")
+            "logits", relax.TensorType((self._lengths[ops.LOGITS_INDICES], program.output_size), "float32")
         )
         attributes = {
             "num_input": len(inputs) + 2,  # the weights' shapes are not checked again at every step
@@ -114,7 +117,7 @@ class _Emitter:
 
     def _emit_select(self) -> None:
         rows = tirx.Var("rows", "int64")
-        vocab_size = self._program.vocab_size
+        vocab_size = self._program.output_size
         logits = relax.Var("logits", relax.TensorType((rows, vocab_size), "float32"))
         best = relax.Var("best", relax.TensorType((rows,), "int32"))
         with self._builder.function("select", [logits, best], pure=False):
@@ -122,7 +125,7 @@ class _Emitter:
             self._builder.emit_func_output(relax.Tuple([]))
 
     def _scratch(self, op: ops.Op) -> list[TensorType]:
-        return self._target.scratch(op, self._target.limits.max_tokens)
+        return self._target.scratch(op, self._limits.max_tokens)
 
     def _unpack(self, parameter: Any, types: dict[Any, list[Any]]) -> None:
         fields = iter(range(len(parameter.ty.fields)))
@@ -150,7 +153,7 @@ class _Emitter:
     def _kernel(self, op: ops.Op) -> Any:
         """Return the operation's kernel, which is built once for all operations that differ only in names."""
         if (shared := ops.anonymous(op)) not in self._kernels:
-            kernel = self._target.kernel(shared, self._target.limits.max_tokens)
+            kernel = self._target.kernel(shared, self._limits.max_tokens)
             self._kernels[shared] = self._builder.add_func(kernel, f"{_kernel_kind(op)}_{len(self._kernels)}")
         return self._kernels[shared]
 

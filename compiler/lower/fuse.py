@@ -6,6 +6,7 @@ Each pass takes and returns a list of operations whose last output is the logits
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from precast.compiler.lower.by_expert import split_matrix
 from precast.compiler.lower.generic import Generic
@@ -30,8 +31,11 @@ def remove_dead_ops(program: Ops) -> Ops:
 
 
 def end_with_kernel(program: Ops) -> Ops:
-    """Copy the result of a last `Generic`, since only our own kernels can write into the caller's logits."""
-    if not isinstance(program[-1], Generic):
+    """Copy the result of a last `Generic`, since only our own kernels can write into the caller's logits.
+
+    The same goes for a last `Pool`, whose positions are gathered as for any operation but the last.
+    """
+    if not isinstance(program[-1], Generic | ops.Pool):
         return program
     (result,) = program[-1].outputs
     return [*program, ops.Map((replace(result, name="logits"),), result)]
@@ -40,13 +44,19 @@ def end_with_kernel(program: Ops) -> Ops:
 def gather_logits_rows(program: Ops) -> Ops:
     """Keep only the rows in `logits_indices` after the last operation that stores anything for later tokens.
 
-    Layers that only read an earlier layer's cache come after that, and so are skipped for most of a prompt.
+    Layers that only read an earlier layer's cache come after that, and so are skipped for most of a prompt. Pooling
+    that picks one token moves up to the same place.
     """
-    cut = 1 + max(i for i, op in enumerate(program) if ops.writes_state(op))
+    pool = next((op for op in program if isinstance(op, ops.Pool)), None)
+    if pool and pool.mode not in ("cls", "lasttoken"):
+        return program
+    program = [ops.Map(pool.outputs, pool.input) if pool and op is pool else op for op in program]
+    gather = partial(ops.Pool, mode="cls") if pool and pool.mode == "cls" else ops.GatherRows
+    cut = 1 + max(i for i, op in enumerate(program) if ops.writes_state(op) or isinstance(op, ops.AttendWhole))
     needed = {x for op in program[cut:] for x in ops.inputs(op)} | set(program[-1].outputs)
     crossing = [x for op in program[:cut] for x in op.outputs if x in needed]
     gathered = {x: replace(x, name=f"{x.name}_gathered") for x in crossing}
-    gathers = [ops.GatherRows((gathered[x],), x) for x in sorted(crossing, key=lambda x: x in program[-1].outputs)]
+    gathers = [gather((gathered[x],), x) for x in sorted(crossing, key=lambda x: x in program[-1].outputs)]
     return [*program[:cut], *gathers, *(ops.substitute(op, gathered) for op in program[cut:])]
 
 

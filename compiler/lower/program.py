@@ -6,15 +6,17 @@ from itertools import groupby
 import onnx_ir as ir
 
 from precast.compiler.graph.fold import is_constant
-from precast.compiler.lower import angles, fuse, head_matmul, sigmoid_routing, sinks
+from precast.compiler.lower import angles, fuse, head_matmul, pooling, sigmoid_routing, sinks
 from precast.compiler.lower.by_expert import split_origin
 from precast.compiler.lower.constants import Origin
 from precast.compiler.lower.context import Context, Node
 from precast.compiler.lower.listing import format_ops
 from precast.compiler.lower.recurrent import FUNCTION_RULES
 from precast.compiler.lower.rules import RULES
+from precast.quantize.pooling import find_result
 from precast.quantize.recurrent import is_recurrent
 from precast.runtime.errors import ModelError
+from precast.runtime.plan.step_limits import StepLimits
 from precast.targets import ops
 from precast.targets.interface import Dump
 
@@ -42,6 +44,15 @@ class Program:
     calls: list[ops.Op]
     constants: dict[ops.Array | ops.MatrixOperand, Origin]  # in the order that `step` takes them
     vocab_size: int
+    longest_text: int = 0  # that one step must hold, if the program keeps no state and so takes whole texts
+
+    @property
+    def output_size(self) -> int:
+        return self.calls[-1].outputs[0].width
+
+    def limits(self, usual: StepLimits) -> StepLimits:
+        """Return a target's limits on a step, with room for the longest text."""
+        return StepLimits(max(usual.max_tokens, self.longest_text), usual.max_sequences, usual.max_logits)
 
     @property
     def attentions(self) -> list[ops.Attend]:
@@ -64,8 +75,8 @@ class Program:
     @property
     def num_layers(self) -> int:
         """The number of token mixers. One may be several stateful operations, but has no matmul between them."""
-        kinds = (ops.is_stateful(op) for op in self.calls if ops.is_stateful(op) or isinstance(op, ops.Linear))
-        return sum(is_stateful for is_stateful, _ in groupby(kinds))
+        kinds = (ops.mixes_tokens(op) for op in self.calls if ops.mixes_tokens(op) or isinstance(op, ops.Linear))
+        return sum(mixes for mixes, _ in groupby(kinds))
 
 
 def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16", dump: Dump | None = None) -> Program:
@@ -77,12 +88,18 @@ def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16", d
     logits = _find_logits(model.graph, context)
     last = next(i for i, op in enumerate(context.ops) if logits in op.outputs)
     calls = context.ops[: last + 1]
+    if pools := any(isinstance(op, ops.Pool) for op in fuse.remove_dead_ops(calls)):
+        pooling.check_pooled(fuse.remove_dead_ops(calls))
     if dump:
         dump("lowered", format_ops(calls))
     for rewrite in PASSES:
         calls = rewrite(calls)
         if dump:
             dump(rewrite.__name__, format_ops(calls))
+    if pools:
+        rows = [op.table.outputs for op in calls if isinstance(op, ops.Embed) and op.tokens == ops.TOKENS]
+        longest_text = 0 if any(map(ops.is_stateful, calls)) else max_context
+        return Program(calls, _find_origins(calls, context), min(rows), longest_text)
     _check_decoder(model.graph, calls, logits.width)
     return Program(calls, _find_origins(calls, context), logits.width)
 
@@ -90,6 +107,7 @@ def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16", d
 def _lower_nodes(graph: ir.Graph, max_context: int, kv_dtype: str) -> Context:
     context = Context(max_context, kv_dtype)
     matched = sigmoid_routing.find_rules(graph) | sinks.find_rules(graph) | head_matmul.find_rules(graph)
+    matched |= pooling.find_rules(graph)
     for onnx_node in graph:
         if not is_constant(onnx_node.outputs[0]):
             node = Node(onnx_node, context)
@@ -104,7 +122,7 @@ def _lower_nodes(graph: ir.Graph, max_context: int, kv_dtype: str) -> Context:
 
 
 def _find_logits(graph: ir.Graph, context: Context) -> ops.Rows:
-    logits = next((context.activations.get(value) for value in graph.outputs if value.name == "logits"), None)
+    logits = context.activations.get(result) if (result := find_result(graph)) else None
     if logits is None or len(logits.shape) != 1:
         raise ModelError("The graph has no output `logits` of shape [batch, tokens, vocab_size]. Is it a decoder?")
     return logits.rows

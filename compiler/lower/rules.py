@@ -12,6 +12,8 @@ from precast.compiler.lower.context import Activation, Node
 from precast.targets import ops
 from precast.targets.ops import Apply, Epilogue
 
+EMBEDDED = {"input_ids": ops.TOKENS, "position_ids": ops.POSITIONS, "token_type_ids": ops.TOKEN_TYPES}
+
 
 def _gather(node: Node) -> None:
     if node.is_activation(0):
@@ -19,13 +21,14 @@ def _gather(node: Node) -> None:
         return
     by_position = node.is_graph_input(1, "position_ids")
     max_context = node.context.max_context
-    embeds = (by_position or node.is_graph_input(1, "input_ids")) and node.attribute("axis", 0) == 0
-    node.require(embeds, "it should embed input_ids or position_ids")
+    ids = next((ids for name, ids in EMBEDDED.items() if node.is_graph_input(1, name)), None)
+    if ids is None or node.attribute("axis", 0) != 0:
+        raise node.refuse("it should embed input_ids or position_ids")
     table = node.matrix(0, transposed=False)
     node.require(
         not by_position or table.outputs >= max_context, f"its table should have {max_context} or more positions"
     )
-    node.emit([table.inputs], lambda outputs: ops.Embed(outputs, table, ops.POSITIONS if by_position else ops.TOKENS))
+    node.emit([table.inputs], lambda outputs: ops.Embed(outputs, table, ids))
 
 
 def _matmul(node: Node) -> None:
@@ -176,33 +179,32 @@ def _apply(function: str, *arguments: Epilogue) -> Epilogue:
 
 def _same_name(node: Node, first: Epilogue, *rest: Epilogue) -> Epilogue:
     """Apply the function that has the operator's name, folding it over any further inputs."""
-    if node.onnx.op_type in ("Sigmoid", "Tanh"):
+    if node.onnx.op_type in ("Sigmoid", "Tanh", "Erf"):
         return _apply(node.onnx.op_type, first)
     for argument in rest:
         first = _apply(node.onnx.op_type, first, argument)
     return first
 
 
-def _tanh_gelu(node: Node, x: Epilogue) -> Epilogue:
+def _tanh_gelu(x: Epilogue) -> Epilogue:
     """Return GELU's tanh approximation, using the identity (1 + tanh(u)) / 2 = sigmoid(2u)."""
     slope = 2 * math.sqrt(2 / math.pi)
     inner = _apply("Mul", x, _apply("Add", _apply("Mul", _apply("Mul", x, x), 0.044715 * slope), slope))
     return _apply("Mul", x, _apply("Sigmoid", inner))
 
 
-def _gelu(node: Node) -> None:
+def _gelu(node: Node, x: Epilogue) -> Epilogue:
     if node.attribute("approximate") == "tanh":
-        _elementwise(_tanh_gelu)(node)
-    else:
-        generic.lower(node)
+        return _tanh_gelu(x)
+    return _apply("Mul", x, _apply("Add", _apply("Mul", _apply("Erf", _apply("Mul", x, math.sqrt(0.5))), 0.5), 0.5))
 
 
 RULES: dict[str, Callable[[Node], None]] = {
     **dict.fromkeys(generic.OPERATORS, generic.lower),
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Max", "Min", "Sigmoid", "Tanh"), _elementwise(_same_name)),
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Max", "Min", "Sigmoid", "Tanh", "Erf"), _elementwise(_same_name)),
     "Neg": _elementwise(lambda node, x: _apply("Mul", x, -1.0)),
     "Relu": _elementwise(lambda node, x: _apply("Max", 0.0, x)),
-    "Gelu": _gelu,
+    "Gelu": _elementwise(_gelu),
     "Gather": _gather,
     "MatMul": _matmul,
     "RMSNormalization": _normalization,

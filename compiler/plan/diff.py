@@ -55,7 +55,8 @@ def _facts(plan: Plan) -> Iterator[tuple[tuple[str, str], Any]]:
         },
         "formats": {f"parameters in {name}": count for name, count in summary["formats"].items()} | summary["tensors"],
         "quality": {
-            name: quality.get(name) for name in ("kld", "kld_p99", "top_token_agreement", "perplexity", "text")
+            name: quality.get(name)
+            for name in ("kld", "kld_p99", "top_token_agreement", "perplexity", "cosine", "agreement", "text")
         },
     }
     return (((section, name), value) for section, facts in sections.items() for name, value in facts.items())

@@ -31,6 +31,6 @@ def generate_code(program: Program, target: Target, folder: Path, progress: Prog
         return (folder / file).read_bytes(), scratch
 
     # Weights are arguments of `step`, so they are no part of the key.
-    key = (repr(target), target.needs, target.limits, toolchain([target.name]), repr(program.calls))
+    key = (repr(target), target.needs, program.limits(target.limits), toolchain([target.name]), repr(program.calls))
     entry = Entry("kernels", tuple[bytes, tuple[int, ...]], *key)
     return Library(target, file, *entry.fetch(build, progress, rebuild=dump is not None))

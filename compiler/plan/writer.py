@@ -10,6 +10,7 @@ import onnx_ir as ir
 from precast.compiler.cache.toolchain import toolchain
 from precast.compiler.frontend.model import Model
 from precast.compiler.graph.onnx_file import serialize
+from precast.compiler.graph.pooling import read_task
 from precast.compiler.lower.emit import constant_tensors, step_inputs
 from precast.compiler.lower.program import Program
 from precast.compiler.plan.files import write_files, write_manifest
@@ -101,6 +102,7 @@ def write_plan(
     write_files(folder, {library.file: library.code for library in libraries})
     write_files(folder / TOKENIZER, tokenizer_files)
     write_graph(folder, graph, program)
+    task, pooling = read_task(graph)
     paths = sorted((path for path in folder.rglob("*") if path.is_file()), key=str)
     manifest = Manifest(
         format=FORMAT,
@@ -108,9 +110,10 @@ def write_plan(
         toolchain=toolchain([library.target.name for library in libraries]),
         source=model.source_files(),  # last, so that a file which changed while it was read is noticed
         options=options,
-        task="generate",
+        task=task,
+        pooling=pooling,
         inputs=step_inputs(program),
-        outputs=(Argument("logits", "float32", ("num_logits", program.vocab_size)),),
+        outputs=(Argument("logits", "float32", ("num_logits", program.output_size)),),
         vocab_size=program.vocab_size,
         max_context=model.max_context,
         page_size=PAGE_SIZE,
@@ -119,7 +122,7 @@ def write_plan(
             *(RecurrentState(x.shape, "float32") for x in program.recurrent_states),
         ),
         num_layers=program.num_layers,
-        targets=tuple(map(_describe_target, libraries)),
+        targets=tuple(_describe_target(library, program) for library in libraries),
         layouts=layouts,
         files={str(path.relative_to(folder)): describe_file(path) for path in paths},
     )
@@ -150,10 +153,11 @@ def write_graph(folder: Path, graph: ir.Model, program: Program) -> None:
     (folder / GRAPH).write_bytes(serialize(graph, WEIGHTS_ELSEWHERE, dict.fromkeys(packed, 0)))
 
 
-def _describe_target(library: Library) -> TargetInfo:
+def _describe_target(library: Library, program: Program) -> TargetInfo:
     target = library.target
+    limits = program.limits(target.limits)
     return TargetInfo(
-        target.name, target.needs, library.file, target.entries, target.limits, target.layout.name, library.scratch
+        target.name, target.needs, library.file, target.entries, limits, target.layout.name, library.scratch
     )
 
 

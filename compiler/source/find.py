@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from precast.compiler.source import hub
+from precast.compiler.source import hub, sentence_transformers
 from precast.compiler.source.adapter import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
@@ -26,12 +26,13 @@ from precast.runtime.errors import ModelError, OptionError
 from precast.runtime.plan.report import Origin
 from precast.runtime.text import tokenizer
 
-HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*(:[\w./-]+)?)?")  # a tag after the colon picks a GGUF file
-HUB_SETTINGS = ["config.json", "chat_template.json", *tokenizer.FILES]
+HUB_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*(:[\w./-]+)?)?")  # a tag after the colon picks a GGUF or ONNX file
+HUB_SETTINGS = ["config.json", "chat_template.json", *tokenizer.FILES, "vocab.txt", *sentence_transformers.FILES]
+USUAL_ONNX = ("model.onnx", "onnx/model.onnx")
 GENAI_CONFIG = "genai_config.json"  # what the ONNX Runtime GenAI builder writes in place of config.json
 WEIGHTS = re.compile(r"(model|pytorch_model|.*-of-\d+)\.(safetensors|bin)(\.index\.json)?")
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-OLD_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt")
+OLD_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt")
 
 Vet = Callable[[ModelFolder], object]
 
@@ -80,20 +81,23 @@ def _find(model: str, revision: str | None, vet: Vet, progress: bool, *, needs_t
     if source := local_source(model, revision):
         return source
     repository, tag = split_tag(model)
-    settings = hub.download(repository, revision, HUB_SETTINGS, progress=False)
+    settings = hub.download(repository, revision, [*HUB_SETTINGS, sentence_transformers.MODULE_CONFIGS], progress=False)
     files = hub.list_files(repository, settings)
     require_language_model(repository, ModelFolder(settings), files)
     commit = settings.name  # a branch could move between downloads
     entry = weights_entry(ModelFolder(settings)) or next((name for name in (SINGLE, INDEX) if name in files), None)
     needs_base = False
-    if gguf_file := _choose_gguf(repository, tag, files) if tag or not entry else None:
+    gguf_file = None
+    if onnx_file := _choose_onnx(repository, tag, files) if tag or not entry else None:
+        weights = [name for name in files if name.startswith(onnx_file) or name == GENAI_CONFIG]  # with its data
+    elif gguf_file := _choose_gguf(repository, tag, files) if tag or not entry else None:
         weights = split_parts(gguf_file)
     elif ADAPTER_CONFIG in files and (not entry or _names_another_base(repository, commit)):
         weights = list(ADAPTER_FILES)
         needs_base = True
     elif entry:
         vet(ModelFolder(settings))
-        if needs_tokenizer and "tokenizer.json" not in files:
+        if needs_tokenizer and {"tokenizer.json", "vocab.txt"}.isdisjoint(files):
             raise missing_tokenizer(repository, files)
         weights = [entry, *ADAPTER_FILES]
         if entry.endswith(".index.json"):
@@ -101,8 +105,9 @@ def _find(model: str, revision: str | None, vet: Vet, progress: bool, *, needs_t
             weights += find_shards(ModelFolder(index))
     else:
         raise _no_weights(repository, files)
-    path = hub.download(repository, commit, [*HUB_SETTINGS, *map(glob.escape, weights)], progress=progress)
-    source = Source(hub_model_name(model), model, ModelFolder(path, gguf_file), needs_base=needs_base)
+    patterns = [*HUB_SETTINGS, sentence_transformers.MODULE_WEIGHTS, *map(glob.escape, weights)]
+    path = hub.download(repository, commit, patterns, progress=progress)
+    source = Source(hub_model_name(model), model, ModelFolder(path, gguf_file), onnx_file, needs_base=needs_base)
     return _track_inputs(replace(source, revision=path.name, requested_revision=revision))
 
 
@@ -120,7 +125,7 @@ def split_tag(model: str) -> tuple[str, str]:
 
 def hub_model_name(model: str) -> str:
     """Return the name that a hub model's plans get."""
-    return "-".join(Path(part).name.removesuffix(".gguf") for part in split_tag(model) if part)
+    return "-".join(Path(part).name.removesuffix(".gguf").removesuffix(".onnx") for part in split_tag(model) if part)
 
 
 def identify(model: str, revision: str | None) -> tuple[str, str]:
@@ -159,6 +164,8 @@ def _local_path(path: Path) -> Source:
     files = sorted(file.name for file in path.glob("*"))
     graphs = [file for file in files if file.endswith(".onnx")]
     ggufs = _gguf_models(files)
+    if not (graphs or ggufs):
+        graphs = [file for file in USUAL_ONNX if (path / file).is_file()]
     if any(file.endswith(".safetensors") for file in files) or not (graphs or ggufs):
         folder = ModelFolder(path)
         require_language_model(str(path), ModelFolder(path), files)
@@ -175,12 +182,34 @@ def _local_path(path: Path) -> Source:
 def _local_file(path: Path) -> Source:
     stem = part[1] if (part := GGUF_PART.fullmatch(path.name)) else path.stem
     name = path.parent.resolve().name if stem == "model" else stem
+    if path.suffix == ".onnx" and _is_in_hub_layout(path):
+        name = path.parents[1].resolve().name if stem == "model" else stem
+        return Source(name, str(path), ModelFolder(path.parents[1]), onnx_file=f"onnx/{path.name}")
     if path.suffix == ".onnx":
         return Source(name, str(path), ModelFolder(path.parent), onnx_file=path.name)
     with path.open("rb") as file:
         if path.suffix == ".gguf" or file.read(len(GGUF_MAGIC)) == GGUF_MAGIC:  # Ollama's files have no suffix
             return Source(name, str(path), ModelFolder(path.parent, split_parts(path.name)[0]))
     raise ModelError(f"{path} is not an .onnx file or a .gguf file. For a checkpoint, give its folder.")
+
+
+def _is_in_hub_layout(graph: Path) -> bool:
+    """Return whether an ONNX file is in the folder `onnx` of a model whose other files are one folder up."""
+    if graph.parent.name != "onnx":
+        return False
+    has_tokenizer = graph.with_name("tokenizer.json").exists()
+    return (graph.parents[1] / (sentence_transformers.MODULES if has_tokenizer else "config.json")).exists()
+
+
+def _choose_onnx(repository: str, tag: str, files: Collection[str]) -> str | None:
+    """Return the ONNX file that a tag names, or the usual one of a repository that has no other kind of weights."""
+    if not tag.endswith(".onnx"):
+        has_others = tag or ADAPTER_CONFIG in files or _gguf_models(files)
+        return None if has_others else next((name for name in USUAL_ONNX if name in files), None)
+    if found := next((name for name in (tag, f"onnx/{tag}") if name in files), None):
+        return found
+    others = ", ".join(name for name in files if name.endswith(".onnx")) or "none"
+    raise ModelError(f"{repository} has no {tag}. Name one of its ONNX files ({others}), or leave that out.")
 
 
 def _gguf_models(files: Collection[str]) -> list[str]:
@@ -205,10 +234,11 @@ def _choose_gguf(repository: str, tag: str, files: Collection[str]) -> str | Non
 
 
 def _no_weights(repository: str, files: Collection[str]) -> ModelError:
-    if any(name.endswith(".onnx") for name in files):
+    if graphs := [name for name in files if name.endswith(".onnx")]:
         return ModelError(
-            f"{repository} has ONNX files and no model.safetensors. "
-            f"Fetch them with `hf download {repository} --local-dir FOLDER`, and name the .onnx file to compile."
+            f"{repository} has ONNX files, but no model.onnx or model.safetensors. Name one, as in "
+            f"{repository}:{graphs[0]}. If its tokenizer is not in the top folder, fetch them with "
+            f"`hf download {repository} --local-dir FOLDER`, and name the file there."
         )
     if any(name.endswith(PICKLES) for name in files) and not any(name.endswith(".safetensors") for name in files):
         return ModelError(

@@ -1,6 +1,7 @@
 """Name the part of a model that each of its files is."""
 
 from precast.compiler.source.adapter import ADAPTER_FILES, BASE
+from precast.compiler.source.sentence_transformers import FILES
 from precast.runtime.text.tokenizer import TEMPLATE_FILES
 
 TEXT_KINDS = {
@@ -8,6 +9,7 @@ TEXT_KINDS = {
     "tokenizer_config.json": "tokenizer",
     "special_tokens_map.json": "tokenizer",
     "added_tokens.json": "tokenizer",
+    "vocab.txt": "tokenizer",
     **dict.fromkeys(TEMPLATE_FILES, "chat template"),
     "chat_template.json": "chat template",
     "generation_config.json": "generation defaults",
@@ -21,4 +23,4 @@ def file_kind(name: str) -> str:
         return "adapter"
     if name.startswith(BASE):
         return "base model"
-    return TEXT_KINDS.get(name) or ("config" if name == "config.json" else "weights")
+    return TEXT_KINDS.get(name) or ("config" if name.rpartition("/")[2] in ("config.json", *FILES) else "weights")

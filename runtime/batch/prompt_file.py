@@ -35,13 +35,17 @@ class Job:
 
 def read_jobs(name: str) -> list[Job]:
     """Return a job for each entry of a file that is not blank. `-` is standard input."""
-    try:
-        content = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-    except OSError as error:
-        raise OptionError(f"Cannot read {name}: {error.strerror}. Check the path.", field=FIELD) from error
-    if not (jobs := _parse("Standard input" if name == "-" else name, decode_text(content))):
+    if not (jobs := _parse("Standard input" if name == "-" else name, read_input(name))):
         raise OptionError(f"{name} holds no prompts. Put one on each line.", field=FIELD)
     return jobs
+
+
+def read_input(name: str) -> str:
+    """Return what `decode_text` makes of a file, or of standard input for `-`."""
+    try:
+        return decode_text(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes())
+    except OSError as error:
+        raise OptionError(f"Cannot read {name}: {error.strerror}. Check the path.", field=FIELD) from error
 
 
 def _parse(name: str, text: str) -> list[Job]:

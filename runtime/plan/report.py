@@ -21,6 +21,20 @@ class Quality(Struct, frozen=True):
     reference_is_quantized: bool
 
 
+class PooledQuality(Struct, frozen=True, kw_only=True):
+    """How far the rows of a plan that does not generate are from the reference's."""
+
+    cosine: float | None = None  # an embedder's mean, like the next its lowest
+    lowest_cosine: float | None = None
+    agreement: float | None = None  # the share of texts with the same label, or of two documents with the same order
+    largest_score_error: float | None = None
+    texts: int
+    tokens: int
+    text: str
+    target: str | None
+    reference_is_quantized: bool
+
+
 class CacheCount(Struct, frozen=True):
     """How many of one stage's results came from the build cache, and how many did not."""
 
@@ -44,6 +58,7 @@ class Report(Origin, frozen=True):
     made_by_run: bool = False  # `run` compiled the plan, and so may replace it
     notes: tuple[str, ...] = ()
     quality: Quality | None = None
+    pooled_quality: PooledQuality | None = None  # in its place, for a plan that does not generate
     fully_measured: bool = False  # on the whole built-in text, rather than on excerpts
     cache: dict[str, CacheCount] = {}
     seconds: float | None = None
@@ -52,6 +67,16 @@ class Report(Origin, frozen=True):
     def full_kld(self) -> float | None:
         """The mean KL divergence on the whole built-in text, which is the only one that a budget is held against."""
         return self.quality.kld if self.quality and self.fully_measured else None
+
+    @property
+    def loss(self) -> Quality | PooledQuality | None:
+        """Whichever figures the plan's task has, if they were measured."""
+        return self.quality or self.pooled_quality
+
+    def with_loss(self, loss: Quality | PooledQuality | None) -> "Report":
+        """Return this report with other figures."""
+        quality, pooled = (None, loss) if isinstance(loss, PooledQuality) else (loss, None)
+        return msgspec.structs.replace(self, quality=quality, pooled_quality=pooled)
 
     def with_origin(self, origin: Origin) -> "Report":
         """Return this report for the same model, found elsewhere."""

@@ -27,6 +27,9 @@ def summarize(plan: Plan | str | os.PathLike[str], context: int | None = None, s
         "name": plan.name,
         "source": plan.report.source,
         "format": manifest.format,
+        "task": manifest.task,
+        "pooling": msgspec.to_builtins(manifest.pooling),
+        "output_size": manifest.output_size,
         "options": manifest.options,
         "toolchain": manifest.toolchain,
         "parameters": formats.total(),
@@ -43,6 +46,6 @@ def summarize(plan: Plan | str | os.PathLike[str], context: int | None = None, s
             {"name": target.name, "needs": msgspec.to_builtins(target.needs), "unmet": target.needs.unmet()}
             for target in manifest.targets
         ],
-        "quality": msgspec.to_builtins(plan.report.quality),
+        "quality": msgspec.to_builtins(plan.report.loss),
         "notes": list(plan.report.notes),
     }

@@ -15,7 +15,7 @@ from precast.targets import ops
 from precast.targets.codegen import toolchain
 from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
 from precast.targets.codegen.tir import Arguments, build_kernel
-from precast.targets.cpu import moe, rowwise
+from precast.targets.cpu import moe, rowwise, whole_texts
 from precast.targets.cpu.attention import attend
 from precast.targets.cpu.convolution import convolve
 from precast.targets.cpu.head_linear import head_linear
@@ -67,6 +67,10 @@ class CpuTarget:
                     attend_latent(op, args, self.isa)
                 case ops.Attend():
                     attend(op, args, self.isa)
+                case ops.AttendWhole():
+                    whole_texts.attend_whole(op, args, self.isa)
+                case ops.Pool():
+                    whole_texts.pool(op, args, self.isa.lanes)
                 case ops.Route():
                     moe.route(op, args)
                 case ops.MoE():

@@ -18,7 +18,7 @@ from precast.targets import ops
 from precast.targets.catalog import NEEDS
 from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
 from precast.targets.codegen.tir import Arguments, build_kernel, when
-from precast.targets.gpu import attention, gemm, gemv, head_linear, moe, recurrent, rowwise
+from precast.targets.gpu import attention, gemm, gemv, head_linear, moe, recurrent, rowwise, whole_texts
 from precast.targets.gpu.device import Vendor
 from precast.targets.gpu.scratch import pass_in_scratch
 from precast.targets.interface import Dump, Layout
@@ -108,6 +108,8 @@ _KERNELS: dict[type, Any] = {
     ops.Convolve: recurrent.convolve,
     ops.Scan: recurrent.scan,
     ops.GatherRows: rowwise.gather_rows,
+    ops.AttendWhole: whole_texts.attend_whole,
+    ops.Pool: whole_texts.pool,
     ops.Argmax: rowwise.argmax,
 }
 

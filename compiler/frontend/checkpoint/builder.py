@@ -14,6 +14,7 @@ from precast.compiler.graph.canonical import CanonicalGraph
 from precast.compiler.graph.context import ContextLimits
 from precast.compiler.graph.file_tensor import FileTensor
 from precast.compiler.graph.foreign_weights import convert
+from precast.compiler.graph.pooling import append_pooling
 from precast.compiler.graph.weights import write_weight
 from precast.quantize.formats import format_of
 from precast.quantize.weight import Weight
@@ -154,10 +155,18 @@ class GraphBuilder:
         """Call a recurrent function. Its `state`, of `shape` for each sequence, enters and leaves the graph."""
         return self._canonical.recurrent(name, function, inputs, state, shape, attributes)
 
-    def finish(self, logits: ir.Value, vocab_size: int) -> ir.Model:
-        """Return the model that ends in `logits`."""
+    @property
+    def token_types(self) -> ir.Value:
+        return self._canonical.token_types
+
+    def pool(self, x: ir.Value, mode: str) -> ir.Value:
+        """Make one row of each text's tokens."""
+        return append_pooling(self._canonical.graph, x, mode)
+
+    def finish(self, result: ir.Value, size: int, *, name: str = "logits", pooled: bool = False) -> ir.Model:
+        """Return the model that ends in `result`, which has a row for each token or, if `pooled`, for each text."""
         self.checkpoint.require_all_used()
-        return self._canonical.finish(logits, vocab_size)
+        return self._canonical.finish(result, size, name=name, pooled=pooled)
 
     def _scale_sinusoids(self, cos: ir.Value, sin: ir.Value, scaling: QueryScaling) -> list[ir.Value]:
         if (cos, scaling) not in self._scaled_sinusoids:

@@ -36,7 +36,10 @@ DTYPES = {
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 WORDS = (ir.DataType.INT32,)
 HEAD = "lm_head.weight"
-NO_PART_OF_LOGITS = re.compile(r".*\.rotary_emb\.(inv_freq|(cos|sin)_cached)|.*\.attn\.(masked_)?bias|(v_head|mtp)\..*")
+NO_PART_OF_LOGITS = re.compile(
+    r".*\.rotary_emb\.(inv_freq|(cos|sin)_cached)|.*\.attn\.(masked_)?bias|(v_head|mtp)\..*"
+    r"|.*embeddings\.(position|token_type)_ids"
+)
 """Buffers that transformers computes from the config, RLHF's value head, and a head that predicts further tokens."""
 
 
@@ -56,6 +59,10 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def has_module(self, module: str) -> bool:
+        """Return whether any tensor is that module's."""
+        return any(name.startswith(f"{module}.") for name in self._tensors)
 
     def keep_only(self, prefixes: Mapping[str, str]) -> None:
         """Forget the tensors whose names start with none of these, and replace the prefix of the rest."""

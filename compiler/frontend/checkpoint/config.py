@@ -42,7 +42,7 @@ ARITHMETIC: dict[str, tuple[Any, ...]] = {
 
 LIMITS = {
     **dict.fromkeys(("max_position_embeddings", "n_positions", "context_length"), MAX_POSITIONS),
-    **dict.fromkeys(("num_hidden_layers", "n_layer", "block_count"), 1 << 12),
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "block_count"), 1 << 12),
     **dict.fromkeys(("num_attention_heads", "n_head", "attention.head_count"), 1 << 12),
     **dict.fromkeys(("head_dim", "global_head_dim", "attention.key_length"), 1 << 12),
     **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "kv_lora_rank"), 1 << 12),

@@ -31,6 +31,7 @@ class Description(ABC):
     activation: str
     tie_word_embeddings: bool
     scheme: Scheme | None = None  # if the checkpoint is already quantized
+    is_embedder: bool = False  # its sentence-transformers files pool its hidden states, so no head of its own is used
 
     @abstractmethod
     def export(self, checkpoint: Checkpoint) -> ir.Model:

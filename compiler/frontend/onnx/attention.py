@@ -27,10 +27,13 @@ class Scoring:
     masks: tuple[tuple[ir.Value, bool], ...] = ()  # a bias, or a condition and the value of it that lets a key through
     causal: bool = False
     window: int = -1  # earlier keys that a query sees, or all if negative, as in `left_window_size`
+    ahead: int = -1  # the same for later keys, in an encoder
 
     def visible(self, match: Match, probe: Probe) -> NDArray[np.bool_]:
         """Return which keys each query sees, as [..., queries, keys]."""
-        visible = _band(probe, self.window) if self.causal else np.ones_like(_band(probe, -1))
+        distance = probe.positions[:, None] - np.arange(probe.past + probe.count)
+        later = (distance < 0) & ((-distance <= self.ahead) | (self.ahead < 0)) & (not self.causal)
+        visible = _band(probe, self.window) | later
         for value, passes in self.masks:
             match.require(value not in probe.activations, "its mask should not depend on the tokens")
             mask = probe.value(value)
@@ -111,8 +114,8 @@ def append_to_past(graph: Rewriter, match: Match) -> View | None:
     return _append(graph, past, graph.view(parts[1]))
 
 
-def without_past(graph: Rewriter) -> ModelError:
-    """Return the error for a graph with no KV cache. Its first mask tells an encoder from a decoder."""
+def require_encoder(graph: Rewriter) -> None:
+    """Refuse a graph with no KV cache unless it is an encoder, which its first mask tells."""
     causal = False
     for node in graph.interface.nodes:
         match = Match(node.outputs[0], node, {})
@@ -126,14 +129,15 @@ def without_past(graph: Rewriter) -> ModelError:
             continue
         break
     if causal:
-        return ModelError(
+        raise ModelError(
             "The graph has no inputs for past keys and values, which is how Precast finds its cache. Export it again "
             "with them: `optimum-cli export onnx --task text-generation-with-past`."
         )
-    return ModelError(
-        "The graph is an encoder: it has no causal attention, so it cannot generate text. Give Precast a causal "
-        "language model, and run this one with ONNX Runtime."
-    )
+    if length := graph.interface.length:
+        raise ModelError(
+            f"The graph's input_ids has a fixed length of {length}. Export it again with that axis dynamic: "
+            "`optimum-cli export onnx`."
+        )
 
 
 def _read_scoring(graph: Rewriter, scores: ir.Value) -> tuple[ir.Value, Scoring]:
@@ -151,6 +155,7 @@ def _standard_scoring(match: Match) -> Scoring:
         masks=((mask, True),) if (mask := match.optional(3)) else (),
         causal=bool(match.attribute("is_causal", 0)),
         window=match.attribute("left_window_size", -1),
+        ahead=match.attribute("right_window_size", -1),
     )
 
 
@@ -177,7 +182,8 @@ def _attend(graph: Rewriter, match: Match, inputs: list[View], scoring: Scoring,
     pasts = [x.past for x in (keys, values) if x.past]
     writer = graph.writer
     probe = graph.probe
-    match.require(len({*pasts} - writer.pasts.keys()) == 2, "its keys and values should each have a past of their own")
+    has_own = len({*pasts} - writer.pasts.keys()) == 2
+    match.require(has_own or not graph.interface.pasts, "its keys and values should each have a past of their own")
     qkv = []
     tokens = np.arange(probe.count)
     for x in (queries, keys, values):
@@ -196,21 +202,30 @@ def _attend(graph: Rewriter, match: Match, inputs: list[View], scoring: Scoring,
     attributes = {} if usual else {"scale": float(scoring.scale)}
     attributes |= {"softcap": float(scoring.softcap)} if scoring.softcap else {}
     attributes |= {"left_window_size": scoring.window} if scoring.window >= 0 else {}
+    attributes |= {"right_window_size": scoring.ahead} if scoring.ahead >= 0 else {}
     result = writer.attend(qkv, pasts, head_dim, **attributes)
     return View(result, np.arange(probe.count * result.width).reshape(1, probe.count, -1)).split_heads(heads)
 
 
 def _read_masks(graph: Rewriter, match: Match, scoring: Scoring) -> Scoring:
     """Return the scoring with its masks read as a window: the keys that the context's last token sees."""
-    seen = int(scoring.visible(match, graph.last_probe)[..., -1, :].sum(axis=-1).max())
+    visible = scoring.visible(match, graph.last_probe)
+    seen = int(visible[..., -1, :].sum(axis=-1).max())
     for mask in (graph.probe.value(value) for value, _ in scoring.masks):
         plain = mask.dtype == bool or not mask[mask > MASKED].any()
         match.require(plain, "its scores have a bias, such as ALiBi's, which the kernels do not add")
+    if not graph.interface.pasts:
+        count = graph.last_probe.count
+        before, after = (x - 1 if x < count else -1 for x in (seen, int(visible[..., 0, :].sum(axis=-1).max())))
+        for probe in (graph.probe, graph.last_probe):
+            banded = (scoring.visible(match, probe) == _band(probe, before) | _band(probe, after).T).all()
+            match.require(banded, "its mask should hide only padding, or the keys outside a window")
+        return replace(scoring, window=before, ahead=after)
     window = seen - 1 if seen < graph.context else -1
     for probe in (graph.probe, graph.last_probe):
         causal = (scoring.visible(match, probe) == _band(probe, window)).all()
         match.require(causal, "its mask should be causal, with or without a sliding window")
-    return replace(scoring, window=window)
+    return replace(scoring, window=window, ahead=-1)
 
 
 def _band(probe: Probe, window: int) -> NDArray[np.bool_]:

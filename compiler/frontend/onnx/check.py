@@ -20,7 +20,7 @@ from precast.compiler.frontend.onnx.interface import (
     past_shape,
     read_interface,
 )
-from precast.compiler.graph.fold import is_constant
+from precast.compiler.graph.fold import constant_shape, is_constant
 from precast.compiler.graph.onnx_file import INLINE_BYTES, tensor_of
 from precast.compiler.progress import Progress
 from precast.quantize.constants import initializer_of, read_constant
@@ -31,6 +31,9 @@ from precast.runtime.system import hardware
 
 PROMPT = 12
 FAR = 8192  # how long the past is, unless the context is shorter or a window is longer
+LONG_TEXT = 300  # an encoder's, which is longer than the windows that encoders have
+FIRST_WORD = 4  # RoBERTa gives its padding token, which comes before, no position of its own
+FEW_LABELS = 16  # their logits have no spread to speak of
 STAGE_WEIGHTS = 1 << 24
 NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 PLAIN_SETTINGS = {"accuracy_level": 1, "sliding_window_cache": 0}  # activations in float, and a past that is not a ring
@@ -44,7 +47,9 @@ def measure_difference(
     `pasts` maps the original's past keys and values to `graph`'s.
     """
     canonical = read_interface(graph)
-    original_states, canonical_states = _make_inputs(original, canonical, pasts, context)
+    original_states, canonical_states = (
+        _make_inputs(original, canonical, pasts, context) if pasts else _make_texts(original, canonical, context)
+    )
     original_stages = _split(original)
     canonical_stages = _split(canonical)
     with display.bar("Comparing with ONNX Runtime", len(original_stages) + len(canonical_stages)) as bar:
@@ -62,8 +67,7 @@ def _make_inputs(
     random = np.random.default_rng(0)
     windows = sorted({x.as_int() for node in canonical.nodes if (x := node.attributes.get("left_window_size"))})
     far = min(context, max([FAR, *(window + PROMPT for window in windows)]))
-    vocab_size = (canonical.logits.shape or [])[-1]
-    assert isinstance(vocab_size, int)
+    vocab_size = _table_rows(canonical.tokens)
     calls: tuple[list[Arrays], list[Arrays]] = [], []
     for past, count in ((0, min(PROMPT, context)), (far - 1, 1)):
         tokens = random.integers(vocab_size, size=(1, count))
@@ -81,6 +85,27 @@ def _make_inputs(
     return calls
 
 
+def _make_texts(original: Interface, canonical: Interface, context: int) -> tuple[list[Arrays], list[Arrays]]:
+    """Return each encoder's inputs for the same two texts, a short one and a long one, each with two token types."""
+    random = np.random.default_rng(0)
+    calls: tuple[list[Arrays], list[Arrays]] = [], []
+    for count in (min(PROMPT, context), min(LONG_TEXT, context)):
+        tokens = random.integers(FIRST_WORD, _table_rows(canonical.tokens), size=(1, count))
+        types = np.arange(count)[None] * min(_table_rows(canonical.token_types), 2) // count
+        for side, own in zip((original, canonical), calls, strict=True):
+            ids = {
+                x: array.astype(numpy_type(x)) for x, array in ((side.tokens, tokens), (side.token_types, types)) if x
+            }
+            own.append({x: _widened(array) for x, array in (side.settings_for(0, count) | ids).items()})
+    return calls
+
+
+def _table_rows(ids: ir.Value | None) -> int:
+    """Return how many values an input of a canonical graph can have, by the tables that it is looked up in."""
+    tables = [node.inputs[0] for node in (ids.consumers() if ids else ())]
+    return min((constant_shape(table)[0] for table in tables if table), default=1)
+
+
 def _mark_edges(values: NDArray[np.float32], windows: Sequence[int]) -> NDArray[np.float32]:
     """Make the values large at the start and at each window's edge, or one key among thousands would not show."""
     past = values.shape[2]
@@ -93,7 +118,7 @@ def _difference(expected: NDArray[Any], actual: NDArray[Any]) -> float:
     """Return the largest relative error of a token's logits. An original may give only the last token's."""
     expected = expected.reshape(-1, expected.shape[-1])
     error = np.sqrt(np.mean(np.square(actual[0, -len(expected) :] - expected), axis=-1))
-    return float(np.max(error / np.maximum(expected.std(axis=-1), 1e-6)))
+    return float(np.max(error / np.maximum(expected.std(axis=-1), 1 if expected.shape[-1] <= FEW_LABELS else 1e-6)))
 
 
 def _split(interface: Interface) -> list[Stage]:

@@ -21,6 +21,9 @@ _SETTINGS: dict[str, tuple[int, Callable[[int, int], Any]]] = {
 }
 """The other inputs that a decoder may have: each one's rank, and its value for one sequence with no padding."""
 
+RESULTS = ("logits", "sentence_embedding", "last_hidden_state")
+"""The outputs that are preferred to a graph's first."""
+
 _KNOWN_OBSTACLES = {
     "encoder_hidden_states": "is half of an encoder-decoder. Give Precast a causal language model",
     "inputs_embeds": "takes embeddings, and Precast feeds it tokens. Export it again with its embedding",
@@ -30,7 +33,7 @@ _KNOWN_OBSTACLES = {
 
 @dataclass(frozen=True)
 class Interface:
-    """A decoder's inputs and logits. All but the past are known by name: nothing else tells a mask from positions."""
+    """A graph's inputs and result. All but the past are known by name: nothing else tells a mask from positions."""
 
     tokens: ir.Value
     pasts: tuple[ir.Value, ...]
@@ -38,6 +41,11 @@ class Interface:
     logits: ir.Value
     nodes: tuple[ir.Node, ...]  # those that the logits depend on, in order
     activations: frozenset[ir.Value]  # the values that depend on the tokens or the past, and not only on their shapes
+
+    @property
+    def token_types(self) -> ir.Value | None:
+        """The input that tells an encoder's two texts apart. A decoder's is a setting like any other."""
+        return next((x for x in self.settings if x in self.activations), None)
 
     @property
     def length(self) -> int | None:
@@ -73,11 +81,12 @@ def read_interface(graph: ir.Graph) -> Interface:
                 f"The graph's input {value.name} has a fixed length of {length}. Export it again with that "
                 "axis dynamic (dynamic_shapes or dynamic_axes, in torch.onnx.export)."
             )
-    logits = next((value for value in graph.outputs if value.name == "logits"), graph.outputs[0])
+    logits = next((value for name in RESULTS for value in graph.outputs if value.name == name), graph.outputs[0])
     nodes = needed_nodes(graph, logits)
-    activations = {tokens, *pasts}
+    activations = {tokens, *(pasts or [x for x in settings if x.name == "token_type_ids"])}
     for node in nodes:
-        if node.op_type not in ("Shape", "Size") and activations.intersection(inputs_of(node)):
+        finds_padding = node.op_type == "Equal" and node.inputs[0] is tokens  # of which there is none
+        if node.op_type not in ("Shape", "Size") and not finds_padding and activations.intersection(inputs_of(node)):
             activations.update(node.outputs)
     return Interface(tokens, pasts, settings, logits, nodes, frozenset(activations))
 

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.frontend.onnx.interface import Arrays, Interface, inputs_of, past_shape
+from precast.compiler.frontend.onnx.interface import Arrays, Interface, inputs_of, numpy_type, past_shape
 from precast.compiler.graph.fold import describe_node, evaluate, is_constant, node_signature, run_node
 from precast.runtime.errors import ModelError
 
@@ -36,7 +36,8 @@ class Probe:
         self.count = count
         self.activations = interface.activations
         self._values = interface.settings_for(past, count)
-        shapes = {x: array.shape for x, array in self._values.items()} | {interface.tokens: (1, count)}
+        self._values[interface.tokens] = np.full((1, count), -1, numpy_type(interface.tokens))  # none is padding
+        shapes = {x: array.shape for x, array in self._values.items()}
         shapes |= {value: past_shape(value, past) for value in interface.pasts}
         self._types = {value: (int(value.dtype or 0), shape) for value, shape in shapes.items()}
         self._pasts = interface.pasts

@@ -20,6 +20,7 @@ Rule = Callable[["Rewriter", Match], View | None]
 """Rewrites a match, or returns None if the match turns out not to be what the rule is for."""
 
 COUNT = 3  # tokens in the probe
+LONG_TEXT = 2048  # tokens over which an encoder's masks are read; they grow with its square
 MOVES = ("Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze")
 """Operators that only move the numbers of their first input."""
 
@@ -33,6 +34,8 @@ class Rewriter:
         self._context = context
         self.probe = Probe(interface, 0, interface.length or COUNT)
         self._views = {interface.tokens: View(self.writer.tokens, np.arange(COUNT)[None])}
+        if interface.token_types:
+            self._views[interface.token_types] = View(self.writer.token_types(), np.arange(COUNT)[None])
         self._tables: dict[bytes, NDArray[np.float32]] = {}
         self._rules: dict[Pattern, list[tuple[Pattern, Rule]]] = defaultdict(list)
         for pattern, rule in rules:
@@ -51,7 +54,12 @@ class Rewriter:
 
     @cached_property
     def last_probe(self) -> Probe:
-        """A call with the context's last token. Some graphs take only one token at a time once they have a past."""
+        """A call with the context's last token. Some graphs take only one token at a time once they have a past.
+
+        An encoder's call is with a long text.
+        """
+        if not self.interface.pasts:
+            return Probe(self.interface, 0, min(self.context, LONG_TEXT))
         return Probe(self.interface, self.context - 1, 1)
 
     @cached_property
@@ -82,7 +90,7 @@ class Rewriter:
 
     def features(self, arrangement: Arrangement, view: View) -> Features:
         """Return a view as a canonical value, with its features in the arrangement's order."""
-        if view.source is self.writer.tokens:
+        if self.writer.is_ids(view.source):
             raise ModelError(f"The graph computes with input_ids at '{self.writer.origin}'. It may only embed them.")
         return self.writer.select(view.source, arrangement.features(view))
 

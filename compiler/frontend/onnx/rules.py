@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.frontend.onnx import attention, rotary
+from precast.compiler.frontend.onnx import attention, pooling, rotary
 from precast.compiler.frontend.onnx.matrices import read_blocks, read_matrix
 from precast.compiler.frontend.onnx.patterns import Match, Pattern
 from precast.compiler.frontend.onnx.rewriter import MOVES, Rewriter, Rule
@@ -33,11 +33,11 @@ def _move(graph: Rewriter, match: Match) -> View | None:
     x = graph.view(match["x"])
     given = match.optional(0)
     assert given is not None
-    return x.moved(graph.probe.run(match.node, {given: x.labels})[match.value])
+    return pooling.first_token(graph, x, x.moved(graph.probe.run(match.node, {given: x.labels})[match.value]))
 
 
 def _cast_tokens(graph: Rewriter, match: Match) -> View | None:
-    return x if (x := graph.view(match["x"])).source is graph.writer.tokens else None
+    return x if graph.writer.is_ids((x := graph.view(match["x"])).source) else None
 
 
 def _concatenate(graph: Rewriter, match: Match) -> View:
@@ -50,12 +50,12 @@ def _embed(graph: Rewriter, match: Match) -> View | None:
         return None
     tokens = graph.view(match["tokens"])
     axis = match.attribute("axis", match.attribute("gather_axis", 0))
-    match.require(tokens.source is graph.writer.tokens and axis == 0, "it should embed input_ids")
+    match.require(graph.writer.is_ids(tokens.source) and axis == 0, "it should embed input_ids")
     if match.node.domain:
         shape = graph.probe.shape(match["table"])[0], graph.probe.shape(match.value)[-1]
-        rows = graph.writer.embed(read_blocks(match, match["table"], shape))
+        rows = graph.writer.embed(read_blocks(match, match["table"], shape), tokens.source)
     else:
-        rows = graph.writer.embed(read_matrix(match, match["table"], transposed=False))
+        rows = graph.writer.embed(read_matrix(match, match["table"], transposed=False), tokens.source)
     return View(rows, tokens.labels[..., None] * rows.width + np.arange(rows.width))
 
 
@@ -253,6 +253,7 @@ RULES: list[tuple[Pattern, Rule]] = [
     *((unit, _spelled_norm) for unit in _unit_lengths("x")),
     *(((f"{kind}Normalization", "x"), _norm_operator) for kind in ("RMS", "SimplifiedLayer", "Layer")),
     *(((f"Skip{kind}Normalization", "x", "added"), _skip_norm) for kind in ("SimplifiedLayer", "Layer")),
+    *pooling.RULES,
     (("Gather", "table", "tokens"), _embed),
     (("GatherBlockQuantized", "table", "tokens", "scales"), _embed),
     (("MatMul", "x", "weights"), _matmul),

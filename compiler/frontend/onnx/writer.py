@@ -13,6 +13,7 @@ from precast.compiler.frontend.onnx.view import Features, Indices, View
 from precast.compiler.graph.canonical import CanonicalGraph
 from precast.compiler.graph.foreign_weights import Conversion
 from precast.compiler.graph.weights import write_weight
+from precast.quantize.pooling import SPELLINGS
 
 
 class Writer:
@@ -24,6 +25,7 @@ class Writer:
         self.tokens = Features(self._canonical.tokens, 1)
         self.positions = self._canonical.positions
         self.pasts: dict[ir.Value, ir.Value] = {}  # by the original's
+        self.is_pooled = False
         self._names: set[str] = set()
         self._weights: dict[Conversion, tuple[ir.Value, bool]] = {}  # and whether it is stored [inputs, outputs]
         self._embeddings: list[Conversion] = []
@@ -34,6 +36,20 @@ class Writer:
     def matrices(self) -> list[Conversion]:
         """The matrices that the graph uses."""
         return [matrix for matrix, (value, _) in self._weights.items() if value.uses()]
+
+    def token_types(self) -> Features:
+        """Return the input that tells two texts apart, which this adds to the graph."""
+        return Features(self._canonical.token_types, 1)
+
+    def is_ids(self, x: Features) -> bool:
+        """Return whether a value is the tokens or their types, which can only be embedded."""
+        return x.value.is_graph_input()
+
+    def pool(self, x: Features, mode: str) -> Features:
+        """Make one row of each text's tokens."""
+        op_type, constants = SPELLINGS[mode]
+        self.is_pooled = True
+        return Features(self.op(op_type, x.value, *map(np.array, constants)), x.width)
 
     def op(self, op_type: str, *inputs: ir.Value | NDArray[Any] | None, **attributes: Any) -> ir.Value:
         """Add a node with one output. Arrays become initializers."""
@@ -72,9 +88,9 @@ class Writer:
         parts = [(*np.divmod(view.labels, view.source.width), starts[sources.index(view.source)]) for view in views]
         return View(whole, np.concatenate([token * width + start + own for token, own, start in parts], axis))
 
-    def embed(self, table: Conversion) -> Features:
+    def embed(self, table: Conversion, ids: Features) -> Features:
         self._embeddings.append(table)
-        rows = self.op("Gather", self._weight(table, transposed=False), self.tokens.value)
+        rows = self.op("Gather", self._weight(table, transposed=False), ids.value)
         hidden_size = table.weight.shape[1]
         return Features(self._scaled(rows, table.tensor_scale, hidden_size), hidden_size)
 
@@ -87,23 +103,25 @@ class Writer:
         return Features(scaled, width, lambda rows: self.project(x, take_outputs(matrix, rows)))
 
     def attend(self, qkv: list[Features], pasts: list[ir.Value], head_dim: int, **attributes: Any) -> Features:
-        """Write causal attention, in place of the one that reads the original's `pasts`."""
+        """Write causal attention in place of the one that reads the original's `pasts`, or with none an encoder's."""
         layer = len(self.pasts) // 2
         heads, kv_heads, _ = (x.width // head_dim for x in qkv)
         attributes |= {"q_num_heads": heads, "kv_num_heads": kv_heads}
+        if not pasts:
+            return Features(self.op("Attention", *(x.value for x in qkv), **attributes), qkv[0].width)
         output, past = self._canonical.attention(
             self._name(self.origin), layer, [x.value for x in qkv], head_dim, attributes
         )
         self.pasts |= zip(pasts, past, strict=True)
         return Features(output, qkv[0].width)
 
-    def finish(self, logits: Features) -> ir.Model:
+    def finish(self, logits: Features, name: str = "logits") -> ir.Model:
         """Return the model that ends in `logits`, without the nodes that a larger pattern has replaced."""
-        model = self._canonical.finish(logits.value, logits.width)
+        model = self._canonical.finish(logits.value, logits.width, name=name, pooled=self.is_pooled)
         graph = self._canonical.graph
         graph.remove(set(graph).difference(needed_nodes(graph, logits.value)), safe=True)
-        for name in [name for name, initializer in graph.initializers.items() if not initializer.uses()]:
-            del graph.initializers[name]
+        for unused in [key for key, initializer in graph.initializers.items() if not initializer.uses()]:
+            del graph.initializers[unused]
         return model
 
     def _scaled(self, x: ir.Value, factor: float, width: int) -> ir.Value:

@@ -45,7 +45,7 @@ def repository(checkpoint, tmp_path, monkeypatch):
     ("files", "tag", "remedy"),
     [
         (["tokenizer.json", "pytorch_model.bin"], "", "only pickled weights.*save_pretrained"),
-        (["tokenizer.json", "onnx/model.onnx"], "", "ONNX files.*hf download owner/m"),
+        (["tokenizer.json", "cpu/q4.onnx"], "", "ONNX files.*owner/m:cpu/q4.onnx.*hf download owner/m"),
         (["adapter_model.safetensors", "training_args.bin"], "", "no model.safetensors and no GGUF"),
         (["model.safetensors", "tokenizer.model"], "", "only tokenizer.model.*Convert"),
         (["model.safetensors", "vocab.json", "merges.txt"], "", "only vocab.json and merges.txt.*Convert"),

@@ -174,7 +174,7 @@ def test_experts_in_act_order_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("gpt2", {"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "bert model is an encoder.*decoders"),
+        ("gpt2", {"model_type": "mpnet", "architectures": ["MPNetModel"]}, "'mpnet'.*implemented are bert"),
         ("gpt2", {"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),

@@ -265,7 +265,7 @@ def bias_scores(graph):
 @pytest.mark.parametrize(
     ("name", "edit", "message"),
     [
-        ("optimum-encoder", None, "is an encoder.*causal language model"),
+        ("optimum-encoder", None, "neither its hidden states nor one row for each text"),
         ("optimum-no-cache", None, "no inputs for past.*text-generation-with-past"),
         ("optimum-no-cache", fix_length, "no inputs for past"),
         ("dynamo-llama", fix_length, "input_ids has a fixed length of 7.*dynamic"),
