@@ -28,6 +28,10 @@ def read_constant(value: ir.Value, replaced: Mapping[ir.Value, NDArray[Any]]) ->
             return first.transpose(node.attributes.get_ints("perm", range(first.ndim)[::-1]))
         case "DequantizeLinear":
             return _dequantize(node, first, *rest)
+        case "ConstantOfShape":
+            return np.broadcast_to(node.attributes["value"].as_tensor().numpy(), tuple(first))
+        case "Sub":
+            return np.asarray(first - rest[0])
     assert node.op_type == "Identity", "every other constant has been folded"
     return first
 

@@ -154,7 +154,7 @@ ROTATED_INT6 = _rotated("int6", 6, (4, 3, 2, 1))
 ROTATED_INT8 = _rotated("int8", 8)
 ROTATED_FORMATS = (ROTATED_INT3, ROTATED_INT4, ROTATED_INT5, ROTATED_INT6, ROTATED_INT8)
 
-FORMATS = {format.name: format for format in (FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, MXFP4)}
+FORMATS = {format.name: format for format in (FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, MXFP4, *FOREIGN_FORMATS)}
 """The formats that a plan can hold. Of two with one code type, the first is what an unlabelled graph means."""
 
 UNPACKED = Format("uint8", 8, DataType.UINT8, None, (0, 255), DataType.FLOAT, has_zeros=True)

@@ -15,6 +15,7 @@ from precast.compiler.graph.onnx_file import tensor_of
 from precast.runtime.errors import ModelError
 
 KEPT = ("Cast", "Transpose", "Identity", "DequantizeLinear")  # folding these would widen or copy a weight
+FORMAT_LABEL = "precast.format"  # in the metadata of the nodes that widen a quantized weight, which are kept too
 
 
 def describe_node(node: ir.Node) -> str:
@@ -23,10 +24,14 @@ def describe_node(node: ir.Node) -> str:
 
 
 def is_constant(value: ir.Value) -> bool:
-    """Whether a value is an initializer, or a chain of `KEPT` nodes from initializers."""
+    """Whether a value is an initializer, or a chain of kept nodes from initializers."""
     if (node := value.producer()) is None:
         return value.const_value is not None
-    return node.domain == "" and node.op_type in KEPT and all(is_constant(x) for x in node.inputs if x is not None)
+    return node.domain == "" and _is_kept(node) and all(is_constant(x) for x in node.inputs if x is not None)
+
+
+def _is_kept(node: ir.Node) -> bool:
+    return node.op_type in KEPT or FORMAT_LABEL in node.metadata_props
 
 
 def constant_shape(value: ir.Value) -> tuple[int, ...]:
@@ -50,14 +55,14 @@ def evaluate(value: ir.Value) -> NDArray[Any]:
 
 
 def fold_constants(model: ir.Model) -> None:
-    """Replace each node of constants, other than `KEPT` ones, with initializers, and drop what is then unused."""
+    """Replace each node of constants, other than kept ones, with initializers, and drop what is then unused."""
     graph = model.graph
     for value in list(graph.inputs):
         if value.const_value is not None:
             graph.inputs.remove(value)
     graph.sort()
     for node in list(graph):
-        foldable = node.domain == "" and node.op_type not in KEPT and not node.op_type.startswith("Random")
+        foldable = node.domain == "" and not _is_kept(node) and not node.op_type.startswith("Random")
         if foldable and all(is_constant(x) for x in node.inputs if x is not None):
             for output, array in zip(node.outputs, _run(node), strict=True):
                 tensor = ir.Tensor(array, name=output.name)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from precast.compiler.graph.fold import constant_shape, evaluate
 from precast.compiler.graph.onnx_file import tensor_of
-from precast.quantize.formats import FORMATS, GROUP, UNPACKED, format_of
+from precast.quantize.formats import FOREIGN_FORMATS, FORMATS, GROUP, UNPACKED, Format, format_of
 from precast.quantize.weight import Reader, Weight
 from precast.runtime.errors import ModelError
 
@@ -41,7 +41,7 @@ def integer_weight(
     if not _has_whole_groups(g_idx):
         return unpacked
     middle = np.uint8(1 << bits - 1)
-    wide_enough = (x for x in FORMATS.values() if x.is_integer and x.bits >= bits and not x.codebook)
+    wide_enough = (x for x in FORMATS.values() if x.is_integer and x.bits >= bits and not _is_kept_whole(x))
     for format in sorted(wide_enough, key=lambda format: format.bits):
         if format.has_zeros:
             return replace(unpacked, format=format)
@@ -104,7 +104,7 @@ def read_dequantize_linear(node: ir.Node, transposed: bool) -> Weight | None:
 
 def convert(name: str, foreign: Weight, *, scale_each_output: bool) -> Conversion:
     """Regroup a quantized weight for the kernels. A table's rows are gathered, so it cannot `scale_each_output`."""
-    if foreign.format.codebook:  # its groups and scales are already the kernels'
+    if _is_kept_whole(foreign.format):
         return Conversion(name, foreign)
     read_scales = foreign.scales
     read_zeros = foreign.zeros
@@ -133,6 +133,11 @@ def asymmetric_bytes(name: str) -> ModelError:
         f"{name} has 8-bit weights with zero points, and the kernels' 8-bit formats are symmetric. "
         "Compile from the unquantized model."
     )
+
+
+def _is_kept_whole(format: Format) -> bool:
+    """Whether a format is made for one kind of foreign weight, whose groups and scales are then the kernels'."""
+    return bool(format.codebook) or format in FOREIGN_FORMATS
 
 
 def _require_convertible(name: str, foreign: Weight, scales: Floats) -> None:

@@ -1,24 +1,25 @@
 """How a canonical graph holds a weight: the one writer of that form, and its reader.
 
 A float weight is an initializer, with a `Cast` if it is narrower than float32. A quantized one is its codes, scales
-and any zero points, which feed a blocked `DequantizeLinear` that is labelled with the format's name. The tensors are
-lazy, so nothing is read or quantized until the graph is saved or lowered.
+and any zero points, which feed a blocked `DequantizeLinear` that is labelled with the format's name. `two_level.py`
+has the longer form of a weight with steps or mins. The tensors are lazy, so nothing is read or quantized until the
+graph is saved or lowered.
 """
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import constant_shape, describe_node, is_constant
+from precast.compiler.graph import two_level
+from precast.compiler.graph.fold import FORMAT_LABEL, constant_shape, describe_node, is_constant
 from precast.compiler.graph.onnx_file import lazy_tensor, tensor_of
-from precast.quantize.formats import FLOAT_TYPES, FORMATS, GROUP, Format, count_groups, format_of
+from precast.quantize.formats import FLOAT_TYPES, FORMATS, GROUP, Format, count_groups, format_of, unpacked_dtype
 from precast.quantize.graph import WeightSite, casts_to_float32, trace
 from precast.quantize.weight import Reader, Weight
 from precast.runtime.errors import ModelError
-
-FORMAT_LABEL = "precast.format"  # in a `DequantizeLinear`'s metadata
 
 
 def write_weight(
@@ -28,28 +29,33 @@ def write_weight(
     format = weight.format
     outputs, inputs = weight.shape
     group_size = GROUP if weight.g_idx is None else int(np.count_nonzero(weight.g_idx == 0))
+    axis = 0 if transposed else 1
     nodes = []
 
-    def op(role: str, op_type: str, operands: list[ir.Value], **attributes: int) -> ir.Value:
+    def op(role: str, op_type: str, operands: list[ir.Value], **attributes: Any) -> ir.Value:
         output = ir.val(f"{name}.{role}")
         nodes.append(ir.node(op_type, operands, attributes, outputs=[output], name=output.name))
         return output
 
     operands = []
     for (role, read), dtype in zip(weight.parts.items(), _part_types(format), strict=True):
-        shape = (outputs, inputs if role == "codes" else math.ceil(inputs / group_size))
+        is_regrouped = weight.g_idx is not None and role != "codes"
+        shape = (outputs, math.ceil(inputs / group_size)) if is_regrouped else weight.part_shapes[role]
         own_name = f"{name}.{role}" if format.is_quantized else name
         tensor = part_tensor(own_name, dtype, shape[::-1] if transposed else shape, read, transposed=transposed)
         value = ir.val(own_name, dtype, tensor.shape.numpy(), const_value=tensor)
         graph.register_initializer(value)
         if (dtype in FLOAT_TYPES or role == "scales") and dtype != ir.DataType.FLOAT:
-            value = op("wide_scales" if role == "scales" else "float", "Cast", [value], to=ir.DataType.FLOAT)
+            value = op("float" if role == "codes" else f"wide_{role}", "Cast", [value], to=ir.DataType.FLOAT)
         operands.append(value)
     result = operands[0]
-    if format.is_quantized:
-        result = op("dequantized", "DequantizeLinear", operands, axis=0 if transposed else 1, block_size=group_size)
-        if format.name in FORMATS:
-            nodes[-1].metadata_props[FORMAT_LABEL] = format.name
+    if two_level.needs_nodes(format):
+        result = two_level.write_nodes(graph, op, weight, dict(zip(weight.parts, operands, strict=True)), axis)
+    elif format.is_quantized:
+        result = op("dequantized", "DequantizeLinear", operands, axis=axis, block_size=group_size)
+    for node in nodes:
+        if node.op_type != "Cast" and format.name in FORMATS:
+            node.metadata_props[FORMAT_LABEL] = format.name
     if before is None:
         graph.extend(nodes)
     else:
@@ -91,8 +97,7 @@ class WeightInitializers:
 
     def load(self) -> Weight:
         """Read the weight into memory."""
-        codes, *by_group = (tensor_of(value).numpy() for value in self.values)
-        arrays = [codes.view(self.format.code_dtype), *by_group[:1], *(x.view(np.uint8) for x in by_group[1:])]
+        arrays = [tensor.numpy().view(unpacked_dtype(tensor.dtype)) for tensor in map(tensor_of, self.values)]
         return Weight.of(self.format, *(array.T if self.transposed else array for array in arrays))
 
 
@@ -102,9 +107,19 @@ def find_initializers(root: ir.Value, transposed: bool) -> WeightInitializers | 
     if node is None:
         dtype = tensor_of(root).dtype
         return WeightInitializers(format_of(dtype), (root,), transposed) if dtype in FLOAT_TYPES else None
+    label = node.metadata_props.get(FORMAT_LABEL)
+    if label is not None and label not in FORMATS:
+        raise ModelError(
+            f"{describe_node(node)} is in the weight format '{label}', which this Precast does not know. "
+            "Upgrade Precast, or export the model again with this one."
+        )
+    axis = 0 if transposed else 1
+    if label is not None and two_level.needs_nodes(format := FORMATS[label]):
+        parts = two_level.find_parts(root, format, axis)
+        is_intact = parts and [tensor_of(part).dtype for part in parts] == _part_types(format)
+        return WeightInitializers(format, parts, transposed) if parts and is_intact else None
     if node.op_type != "DequantizeLinear" or node.attributes.get_int("block_size") != GROUP:
         return None
-    axis = 0 if transposed else 1
     traced = [trace(x) for x in node.inputs if x is not None]
     if node.attributes.get_int("axis", 1) % 2 != axis or any(flipped or part.producer() for part, flipped in traced):
         return None
@@ -112,12 +127,6 @@ def find_initializers(root: ir.Value, transposed: bool) -> WeightInitializers | 
     grid = tuple(count_groups(extent) if i == axis else extent for i, extent in enumerate(constant_shape(root)))
     if any(constant_shape(value) != grid for value in values[1:]):
         return None
-    label = node.metadata_props.get(FORMAT_LABEL)
-    if label is not None and label not in FORMATS:
-        raise ModelError(
-            f"{describe_node(node)} is in the weight format '{label}', which this Precast does not know. "
-            "Upgrade Precast, or export the model again with this one."
-        )
     # An edit may have changed the types under a label, so the label only says which format to try first.
     types = [tensor_of(value).dtype for value in values]
     for format in sorted(FORMATS.values(), key=lambda format: format.name != label):
@@ -137,4 +146,5 @@ def find_matrix(value: ir.Value | None, *, transposed: bool) -> WeightInitialize
 def _part_types(format: Format) -> list[ir.DataType]:
     scales = [format.scale_type] if format.scale_type else []
     zeros = [format.code_type] if format.has_zeros else []
-    return [format.code_type, *scales, *zeros]
+    steps = [format.step_type] if format.step_type else []
+    return [format.code_type, *scales, *zeros, *steps, *([*scales, *steps] if format.has_mins else [])]

@@ -74,11 +74,11 @@ def restore_graph(plan: Plan) -> ir.Model:
         shape = shape[::-1] if weight.transposed else shape
         return weights if shape == weight.shape else rejoin(weights, *shape)
 
-    def read(weight: WeightRecord, part: str) -> NDArray[Any]:
-        return unpack(weight).parts[part]()
+    def read(weight: WeightRecord, part: int) -> NDArray[Any]:
+        return list(unpack(weight).parts.values())[part]()
 
     for weight in info.weights:
-        for name, part in zip(weight.initializers, ("codes", "scales", "zeros"), strict=False):
+        for part, name in enumerate(weight.initializers):
             value = model.graph.initializers[name]
             dtype, shape = tensor_of(value).dtype, tuple(tensor_of(value).shape.numpy())
             read_part = functools.partial(read, weight, part)

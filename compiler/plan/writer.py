@@ -69,7 +69,7 @@ def describe_layout(program: Program, layout: Layout) -> LayoutInfo:
                 initializers=tuple(str(value.name) for value in origin.initializers),
                 transposed=origin.transposed,
                 share=shares.get(constant, 1.0),
-                dot_bits=format.bits if format.is_integer else None,
+                dot_bits=(8 if format.bits == 8 else 4) if format.is_integer else None,
             )
         )
     pages = tuple(map(layout.page, program.caches))

@@ -60,6 +60,8 @@ def tensor_types(matrix: MatrixOperand) -> list[TensorType]:
 def pack(matrix: MatrixOperand, weight: Weight) -> list[NDArray[Any]]:
     """Rearrange a weight of one segment. Refuse one whose codes the kernels would misread."""
     format = matrix.format
+    if weight.segments > 1:
+        raise mislabelled(format, "a scale for each expert, outside an MoE block")
     parts = dict(zip(weight.parts, weight.arrays(), strict=True))
     fields = pad(_to_fields(parts["codes"], format), 1, GROUP)
     by_output = [fields if format.bits == 8 else join_planes(fields, format.bits)]

@@ -25,6 +25,7 @@ MAY_NAME_FORMATS = (
     "cli/",
     "runtime/plan/migrate.py",  # says what the names meant in an earlier plan format
     "compiler/frontend/checkpoint/quantized/__init__.py",  # "fp8" is also a `quant_method` of transformers
+    "compiler/frontend/checkpoint/quantized/nvfp4.py",  # reads only that format
 )
 
 
@@ -55,7 +56,7 @@ def test_only_the_definition_and_the_options_name_a_format():
 
 
 def test_the_options_offer_every_format_that_a_quantizer_writes():
-    assert set(QUANTS) == {*QUANTIZED, "none", "auto"} - {"mxfp4"}
+    assert set(QUANTS) == {*QUANTIZED, "none", "auto"} - {"mxfp4", *(format.name for format in formats.FOREIGN_FORMATS)}
 
 
 def test_an_unknown_name_or_code_type_is_refused():

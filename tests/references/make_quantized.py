@@ -1,8 +1,9 @@
 """Quantize a tiny random model with each format's own library, and save its tensors and the values they stand for.
 
-Run it in an environment of its own, with torch==2.13.0, transformers 5.27, compressed-tensors 0.21, and autoawq 0.2.9
-and auto-gptq 0.7.1 installed with --no-deps. Those two no longer import under this transformers, so their packing
-modules are loaded alone. Scales are plain minimum and maximum ones: the layout is what is under test.
+Run it in an environment of its own, with torch==2.13.0, transformers 5.27, compressed-tensors 0.21,
+nvidia-modelopt 0.49, and autoawq 0.2.9 and auto-gptq 0.7.1 installed with --no-deps. Those two no longer import under
+this transformers, so their packing modules are loaded alone. Scales are plain minimum and maximum ones: the layout is
+what is under test. Given names from `FIXTURES`, it makes only those.
 """
 
 import importlib
@@ -18,7 +19,7 @@ import torch
 import transformers
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
@@ -95,14 +96,20 @@ def compressed(dtype, activations=None, **weights):
     for name, linear in linears(made).items():
         args, shape = linear.quantization_scheme.weights, linear.weight_scale.shape
         members = linear.weight.reshape(*shape, -1)
-        scales, zeros = calculate_qparams(members.amin(-1), members.amax(-1), args)
+        whole = None
+        if hasattr(linear, "weight_global_scale"):
+            whole = linear.weight_global_scale.data = generate_gparam(members.min(), members.max())
+            linear.input_global_scale.data.fill_(1)
+        scales, zeros = calculate_qparams(members.amin(-1), members.amax(-1), args, whole)
         linear.weight_scale.data = scales.to(dtype)
         if hasattr(linear, "weight_zero_point"):
             linear.weight_zero_point.data = zeros
         if hasattr(linear, "input_scale"):
             linear.input_scale.data.fill_(1)
-        linear.weight.data = fake_quantize(linear.weight, linear.weight_scale, zeros, args)
-        values[name] = fake_quantize(linear.weight.float(), linear.weight_scale.float(), zeros, args)
+        linear.weight.data = fake_quantize(linear.weight, linear.weight_scale, zeros, args, global_scale=whole)
+        values[name] = fake_quantize(
+            linear.weight.float(), linear.weight_scale.float(), zeros, args, global_scale=whole
+        )
     compressor = ModelCompressor.from_pretrained_model(made)
     compressor.compress_model(made)
     with tempfile.TemporaryDirectory() as folder:
@@ -122,6 +129,27 @@ def fp8():
     return tensors, values, json.loads(config.to_json_string())
 
 
+def modelopt(algorithm):
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    tensors, values = {}, {}
+    for name, linear in linears(model()).items():
+        if algorithm == "NVFP4":
+            packed, scales, whole = NVFP4QTensor.quantize(linear.weight.data, 16)
+            values[name] = packed.dequantize(scale=scales, double_scale=whole, block_sizes={-1: 16})
+            tensors[f"{name}.weight_scale_2"] = whole
+        else:
+            packed, scales = FP8QTensor.quantize(linear.weight.data)
+            values[name] = packed.dequantize(scale=scales)
+        parts = {"weight": packed._quantized_data, "weight_scale": scales, "input_scale": torch.tensor(1.0)}
+        parts |= {f"{name[-6]}_scale": torch.tensor(1.0)} if name.endswith((".k_proj", ".v_proj")) else {}
+        tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    return tensors, values, convert_hf_quant_config_format({"quantization": settings})
+
+
+NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 STATIC_FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 FIXTURES = {
     "awq": awq,
@@ -134,13 +162,18 @@ FIXTURES = {
     "compressed-int8": lambda: compressed(torch.float32, num_bits=8, strategy="channel"),
     "compressed-fp8": lambda: compressed(torch.float32, STATIC_FP8, **STATIC_FP8),
     "fp8-blocks": fp8,
+    "compressed-nvfp4": lambda: compressed(
+        torch.float32, {**NVFP4, "dynamic": "local"}, **NVFP4, scale_dtype=torch.float8_e4m3fn
+    ),
+    "modelopt-nvfp4": lambda: modelopt("NVFP4"),
+    "modelopt-fp8": lambda: modelopt("FP8"),
 }
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     torch.set_grad_enabled(False)
-    for fixture, make in FIXTURES.items():
-        tensors, values, config = make()
+    for fixture in sys.argv[1:] or FIXTURES:
+        tensors, values, config = FIXTURES[fixture]()
         # A matrix's product with a fixed vector stands in for it, at a sixtieth of the size.
         for name, value in values.items():
             probe = torch.from_numpy(tiny.random_tensor("probe", value.shape[1:]))

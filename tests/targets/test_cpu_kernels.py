@@ -21,13 +21,15 @@ from single_kernels import (
     scattered_tables,
 )
 
-from precast.quantize.formats import FORMATS
+from precast.quantize import formats
 from precast.quantize.weight import Weight
 from precast.targets import ops
 from precast.targets.cpu import isa
 from precast.targets.cpu.target import CpuTarget
 from precast.targets.layout.panels import PanelLayout
 
+# The foreign formats have a test file of their own.
+FORMATS = {name: x for name, x in formats.FORMATS.items() if x not in formats.FOREIGN_FORMATS}
 MATRICES = {name: ops.MatrixOperand("w", format, 100, 172) for name, format in FORMATS.items()}
 WIDE = (ops.MatrixOperand("a", FORMATS["int4"], 13 * 32 - 20, 40), ops.MatrixOperand("b", FORMATS["int8"], 5 * 32, 40))
 HEAD_SHAPES = {

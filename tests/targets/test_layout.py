@@ -3,15 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from single_kernels import random_weights
 
-from precast.quantize.formats import FOREIGN_FORMATS, FORMATS, ROTATED_FORMATS
+from precast.quantize.formats import FORMATS, ROTATED_FORMATS
 from precast.quantize.rotation import rotate
 from precast.targets.layout.panels import PanelLayout
 from precast.targets.ops import MatrixOperand
 
 
-@given(
-    st.sampled_from([*FORMATS.values(), *ROTATED_FORMATS, *FOREIGN_FORMATS]), st.integers(1, 100), st.integers(1, 600)
-)
+@given(st.sampled_from([*FORMATS.values(), *ROTATED_FORMATS]), st.integers(1, 100), st.integers(1, 600))
 def test_unpacking_gives_back_every_bit(format, outputs, inputs):
     matrix, layout = MatrixOperand("w", format, outputs, inputs), PanelLayout()
     weights = random_weights(matrix, np.random.default_rng(inputs))

@@ -122,7 +122,7 @@ class Checkpoint:
     def skip_activation_scales(self, module: str) -> None:
         """Pass over static scales for activations and the KV cache, which Precast's kernels compute as they run."""
         own = [f"{module}.{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point")]
-        own.append(f"{module}.activation_scale")
+        own += [f"{module}.{part}_scale" for part in ("activation", "input_global", "k", "v")]
         cache = [f"{module.rpartition('.')[0]}.{part}_scale" for part in ("q", "k", "v", "kv")]
         if skipped := self._unused.intersection(own + cache):
             self._unused -= skipped

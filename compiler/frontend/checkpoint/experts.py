@@ -41,11 +41,14 @@ def join_experts(name: str, weights: Sequence[Weight], axis: int, padding: int) 
     shape = list(first.shape[-2:])
     shape[axis] = experts * (shape[axis] + padding)
     g_idx = first.g_idx
-    if axis == INPUTS and first.format.is_quantized:
+    if axis == INPUTS and g_idx is not None:
         groups_each = int(first.groups[-1]) + 1
         g_idx = np.concatenate([first.groups + expert * groups_each for expert in range(experts)])
-    parts = {role: _joined([weight.parts[role] for weight in weights], axis, padding) for role in first.parts}
-    return Weight(first.format, tuple(shape), parts["codes"], parts.get("scales"), parts.get("zeros"), g_idx)
+    parts: dict[str, Any] = {
+        role: _joined([weight.parts[role] for weight in weights], axis, padding) for role in first.parts
+    }
+    segments = experts if axis == INPUTS and not first.format.span else 1
+    return Weight(first.format, tuple(shape), **parts, g_idx=g_idx, segments=segments)
 
 
 def _are_alike(weight: Weight, first: Weight) -> bool:

@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+from gguf import GGMLQuantizationType
+
 from precast.compiler.frontend.checkpoint.config import Config
 from precast.compiler.frontend.checkpoint.decoder import SLIDING
 from precast.compiler.frontend.gguf.deepseek import DEEPSEEK2
@@ -59,11 +61,30 @@ def as_checkpoint(header: Header) -> tuple[Fields, Tensors]:
     settings = Config({key: x for key, x in own.items() if x is False or x != 0}, str(header.path))  # 0 is "none"
     config = {"vocab_size": tensors[EMBEDDING].shape[0], "tie_word_embeddings": "output.weight" not in tensors}
     config |= architecture.describe(settings, tensors)
+    _take_tensor_scales(tensors)
     if not settings.get("attention.causal", True):
         raise settings.unsupported("attention.causal", "only a causal model generates text")
     if unread := [key for key in settings.unread() if key not in HARMLESS]:
         raise settings.unsupported(unread[0])
     return config, {_rename(key, architecture): _restore(key, x, architecture, config) for key, x in tensors.items()}
+
+
+def _take_tensor_scales(tensors: Tensors) -> None:
+    """Move each NVFP4 matrix's scale into it, and drop its scale for activations. Experts share one such tensor."""
+    taken = set()
+    for name, tensor in tensors.items():
+        if tensor.type != GGMLQuantizationType.NVFP4:
+            continue
+        layer, expert, rest = (*re.split(r"\.experts\.(\d+)", name.removesuffix(".weight")), "", "")[:3]
+        scale = f"{layer}{rest}.scale"
+        taken |= {scale, f"{layer}{rest}.input_scale"}
+        if scale in tensors:
+            values = tensors[scale].read().ravel()
+            if len(values) <= int(expert) if expert else len(values) != 1:
+                raise ModelError(f"{scale} in {tensor.path} has {len(values)} numbers. Download it again.")
+            tensors[name] = replace(tensor, tensor_scale=float(values[int(expert or 0)]))
+    for name in taken.intersection(tensors):
+        del tensors[name]
 
 
 def _rename(name: str, architecture: Architecture) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,18 +12,20 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from precast.compiler.frontend.checkpoint.quantized.microscaling import microscaled_weight
+from precast.compiler.frontend.checkpoint.quantized.nvfp4 import nvfp4_weight
+from precast.compiler.frontend.gguf.blocks import PARTS, Part, fields
 from precast.compiler.graph.file_tensor import FileTensor
 from precast.compiler.graph.foreign_weights import integer_weight
-from precast.quantize.formats import GROUP, format_of
-from precast.quantize.weight import Weight
+from precast.quantize.formats import GROUP, find_format, format_of
+from precast.quantize.weight import Reader, Weight
 from precast.runtime.errors import ModelError
 
 FLOAT_TYPES = {Type.F32: ir.DataType.FLOAT, Type.F16: ir.DataType.FLOAT16, Type.BF16: ir.DataType.BFLOAT16}
-EXACT_TYPES = (Type.Q4_0, Type.Q8_0, Type.Q5_0, Type.IQ4_NL, Type.MXFP4)
-"""The types that a format of the kernels holds exactly. A block of each is a scale and 32 signed integers."""
-OTHER_QUANTIZATION = "Use another quantization of the model, such as Q8_0 or Q4_0."
+EXACT_TYPES = (*PARTS, Type.MXFP4, Type.NVFP4)
+"""The types that a format of the kernels holds exactly."""
+OTHER_QUANTIZATION = "Use another quantization of the model, such as Q8_0 or Q4_K_M."
 Q4_ZERO = 8
-SLAB_ROWS = 1024  # unpacked at a time
+E4M3_NAN = 0x7F
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class GgufTensor(FileTensor):
     type: Type
     interleaved_head: int | None = None  # the rows of each head of this size alternate between its two halves
     added: float = 0  # what the converter added to each value
+    tensor_scale: float = 1  # on each value of NVFP4, which a file stores as a tensor of its own
     transposed: bool = False  # `shape` is the reverse of the file's
 
     @property
@@ -56,7 +60,7 @@ class GgufTensor(FileTensor):
             values = self._rows().view(self.dtype.numpy()).reshape(self.shape)
         else:
             try:
-                values = dequantize(self._rows(), self.type).reshape(self.shape)
+                values = dequantize(self._rows(), self.type).reshape(self.shape) * np.float32(self.tensor_scale)
             except NotImplementedError:
                 cause = f"{self.path} has {self.type.name} tensors, which the gguf package cannot unpack"
                 raise ModelError(f"{cause}. {OTHER_QUANTIZATION}") from None
@@ -65,38 +69,36 @@ class GgufTensor(FileTensor):
     def as_weight(self) -> Weight:
         """Return a matrix of one of `EXACT_TYPES` with its own codes and scales, without reading it."""
         outputs, inputs = self.shape
+
+        def reader(part: Part) -> Reader:
+            return lambda: part(self._blocks()).reshape(outputs, -1)
+
         if self.type == Type.MXFP4:
-            parts = (lambda: self._blocks()[..., 1:]), (lambda: self._blocks()[..., 0])
-            return microscaled_weight(self.shape, *parts, alternating=False)
-        if self.type != Type.Q4_0:
-            return Weight(format_of(ir.DataType.INT8), self.shape, self._signed_codes, self._scales)
-        return integer_weight(
-            4,
-            (outputs, inputs),
-            lambda: (self._signed_codes() + Q4_ZERO).view(np.uint8),
-            self._scales,
-            lambda: np.full((outputs, inputs // GROUP), Q4_ZERO, np.uint8),
-            np.arange(inputs) // GROUP,
-        )
-
-    def _signed_codes(self) -> NDArray[np.int8]:
-        blocks = self._blocks()
-        blocks[..., :2] = np.ones(1, np.float16).view(np.uint8)  # so that the package unpacks the bare integers
-        codes = np.empty((len(blocks), self.shape[-1]), np.int8)
-        for rows in (slice(start, start + SLAB_ROWS) for start in range(0, len(blocks), SLAB_ROWS)):
-            codes[rows] = dequantize(blocks[rows].reshape(len(codes[rows]), -1), self.type)
-        return codes
-
-    def _scales(self) -> NDArray[np.float16]:
-        """Return each block's scale, which may be negative."""
-        return self._blocks()[..., :2].view(np.float16)[..., 0].copy()
+            return microscaled_weight(
+                self.shape, reader(lambda x: x[:, 1:]), reader(lambda x: x[:, 0]), alternating=False
+            )
+        if self.type == Type.NVFP4:
+            return nvfp4_weight(self.shape, reader(fields(4, 36, 4, 8)), reader(_nvfp4_steps), self.tensor_scale)
+        parts: dict[str, Any] = {role: reader(part) for role, part in PARTS[self.type].items()}
+        if self.type == Type.Q4_0:
+            zeros = partial(np.full, (outputs, inputs // GROUP), Q4_ZERO, np.uint8)
+            return integer_weight(4, (outputs, inputs), **parts, zeros=zeros, g_idx=np.arange(inputs) // GROUP)
+        if self.type == Type.Q8_0:
+            return Weight(format_of(ir.DataType.INT8, ir.DataType.FLOAT16), self.shape, **parts)
+        return Weight(find_format(self.type.name.lower()), self.shape, **parts)
 
     def _blocks(self) -> NDArray[np.uint8]:
-        rows = self._rows()
-        return rows.reshape(len(rows), -1, GGML_QUANT_SIZES[self.type][1])
+        return self._rows().reshape(-1, GGML_QUANT_SIZES[self.type][1])
 
     def _rows(self) -> NDArray[np.uint8]:
         content = self.read_bytes()
         if head := self.interleaved_head:
             content = content.reshape(self.shape[0] // head, head // 2, 2, -1).swapaxes(1, 2)
         return np.ascontiguousarray(content).reshape(math.prod(self.shape[:-1]), -1)
+
+
+def _nvfp4_steps(blocks: NDArray[np.uint8]) -> NDArray[Any]:
+    """Return each block's four e4m3 scales. ggml reads a NaN as zero."""
+    bits = blocks[:, :4]
+    steps: NDArray[Any] = np.where(bits == E4M3_NAN, 0, bits & 0x7F).view(ir.DataType.FLOAT8E4M3FN.numpy())
+    return steps

@@ -1,4 +1,4 @@
-"""The compressed-tensors format of llm-compressor: 4-bit and 8-bit integers, packed or not, and FP8.
+"""The compressed-tensors format of llm-compressor: 4-bit and 8-bit integers, packed or not, FP8 and NVFP4.
 
 The config says which modules each group of settings is for by patterns, which are untrusted, so each module takes the
 settings that fit the tensors it has.
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from precast.compiler.frontend.checkpoint.checkpoint import WORDS, Checkpoint
 from precast.compiler.frontend.checkpoint.config import Config
+from precast.compiler.frontend.checkpoint.quantized import nvfp4
 from precast.compiler.frontend.checkpoint.quantized.fp8 import E4M3, read_block
 from precast.compiler.frontend.checkpoint.quantized.scheme import Scheme, count_words
 from precast.compiler.graph.foreign_weights import asymmetric_bytes, integer_weight, unpack_fields
@@ -21,7 +22,14 @@ from precast.quantize.formats import format_of
 from precast.quantize.weight import Weight
 from precast.runtime.errors import ModelError
 
-LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
+LAYOUTS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mixed-precision",
+)
 CODE_TYPES = (("int", 4), ("int", 8), ("float", 8))
 BYTES = (ir.DataType.INT8,)
 
@@ -60,11 +68,15 @@ def describe(settings: Config) -> Scheme:
     named = settings.require("config_groups", dict)
     listed = Config(named, "config.json's config_groups")
     found = [Config(listed.require(name, dict), f"config.json's {name}").optional("weights", dict) for name in named]
-    groups = list(dict.fromkeys(_read_group(Config(x, "config.json's quantization_config")) for x in found if x))
+    described = [Config(x, "config.json's quantization_config") for x in found if x]
+    groups = list(dict.fromkeys(_read_group(weights) for weights in described if not _is_nvfp4(weights)))
 
     def read(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> Weight | None:
         if f"{module}.weight_scale" not in checkpoint:
             return None
+        if f"{module}.weight_global_scale" in checkpoint:
+            names = "weight_packed", "weight_global_scale"
+            return nvfp4.take_weight(checkpoint, module, (outputs, inputs), *names, divides=True)
         fitting = [group for group in groups if group.fits(checkpoint, module, outputs, inputs)]
         if len({(group.is_float, group.bits, group.block_of(outputs, inputs)) for group in fitting}) != 1:
             raise ModelError(
@@ -77,12 +89,17 @@ def describe(settings: Config) -> Scheme:
     return read
 
 
+def _is_nvfp4(weights: Config) -> bool:
+    kind = weights.get("type", "int"), weights.require("num_bits", int), weights.require("strategy", str)
+    return kind == ("float", 4, "tensor_group") and weights.group_size(None) == nvfp4.RUN
+
+
 def _read_group(weights: Config) -> _Group:
     bits = weights.require("num_bits", int)
     strategy = weights.require("strategy", str)
     kind = weights.get("type", "int")
     if (kind, bits) not in CODE_TYPES:
-        raise weights.unsupported("num_bits", "the types implemented are 4-bit and 8-bit integers and 8-bit floats")
+        raise weights.unsupported("num_bits", "the types implemented are int4, int8, FP8 and NVFP4")
     blocks = {"tensor": (None, None), "channel": (1, None), "group": (1, weights.group_size(None))}
     if not (block := read_block(weights, "block_structure") if strategy == "block" else blocks.get(strategy)):
         raise weights.unsupported("strategy", "the strategies implemented are tensor, channel, group and block")

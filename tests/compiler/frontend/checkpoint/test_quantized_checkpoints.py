@@ -31,6 +31,9 @@ FORMATS = {
     "compressed-int8": "int8",
     "compressed-fp8": "fp8",
     "fp8-blocks": "fp8",
+    "compressed-nvfp4": "nvfp4",
+    "modelopt-nvfp4": "nvfp4",
+    "modelopt-fp8": "fp8",
 }
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -98,6 +101,11 @@ def test_the_second_gptq_format_stores_zero_points_as_they_are(tmp_path):
     assert np.abs(product(read(folder)[0].graph.node(DOWN)) - expected[DOWN]).max() < 1e-6
 
 
+def test_modelopts_nvfp4_is_read_where_the_config_does_not_name_it(tmp_path):
+    folder, expected = write(tmp_path, "modelopt-nvfp4", lambda tensors, settings: settings.clear())
+    assert np.abs(product(read(folder)[0].graph.node(DOWN)) - expected[DOWN]).max() < 1e-6
+
+
 def test_older_compressed_tensors_checkpoints_list_each_inputs_group(tmp_path):
     order = np.random.RandomState(0).permutation(128)
 
@@ -129,7 +137,11 @@ def first_group(settings):
         ("gptq-act-order", lambda t, s: t[f"{DOWN}.g_idx"].fill(9), "down_proj refers to groups"),
         ("gptq-act-order", lambda t, s: t[f"{DOWN}.g_idx"][:9].fill(0), "not a multiple of 32"),
         ("gptq-act-order", lambda t, s: t.pop(f"{DOWN}.g_idx"), "no tensor.*g_idx"),
-        ("compressed-int4", lambda t, s: s.update(format="nvfp4-pack-quantized"), "nvfp4"),
+        ("compressed-int4", lambda t, s: s.update(format="mxfp4-pack-quantized"), "mxfp4"),
+        ("compressed-nvfp4", lambda t, s: first_group(s).update(group_size=32), "num_bits to 4"),
+        ("compressed-nvfp4", lambda t, s: t[f"{DOWN}.weight_global_scale"].fill(0), "weight_global_scale is 0"),
+        ("modelopt-nvfp4", lambda t, s: s.update(quant_algo="NVFP4_AWQ"), "NVFP4_AWQ"),
+        ("modelopt-nvfp4", lambda t, s: t.update({f"{DOWN}.pre_quant_scale": np.ones(128, "f4")}), "pre_quant_scale"),
         ("compressed-int4", lambda t, s: s.update(transform_config={"config_groups": 1}), "transform_config"),
         ("compressed-int4", lambda t, s: first_group(s).update(num_bits=8), "fits 0 of"),
         ("compressed-int4-zeros", lambda t, s: t.pop(f"{DOWN}.weight_zero_point"), "no tensor.*zero_point"),

@@ -1,6 +1,5 @@
 import json
 import shutil
-from collections import Counter
 
 import gguf
 import numpy as np
@@ -18,6 +17,7 @@ from precast.compiler.frontend.gguf.tokenizer import PRE_TOKENIZERS
 from precast.compiler.frontend.model import read_model
 from precast.compiler.frontend.tokenizer import read_tokenizer_files
 from precast.compiler.lower.program import read_program
+from precast.compiler.progress import Progress
 from precast.compiler.source.find import local_source
 from precast.runtime import ModelError
 from precast.runtime.plan.folder import Plan
@@ -68,19 +68,27 @@ def test_llama_3_needs_its_rope_tensor(tmp_path):
 def test_types_that_our_formats_hold_keep_their_values_whatever_quant_is(tmp_path):
     graph = ir.load(export_model(FOLDER / "mixed.gguf", tmp_path / "out", quant="fp8"))
     constants = read_program(graph, 256).constants
-    kept = [
-        (x.format.name, constants[x].read())
-        for x in constants
-        if isinstance(x, ops.MatrixOperand) and x.format.name != "fp8"
-    ]
+    kept = [(x.format.name, constants[x].read()) for x in constants if isinstance(x, ops.MatrixOperand)]
     stored = {tensor.name: tensor for tensor in read("mixed")[0].tensors}
-    wanted = {"token_embd": "Q4_0", "blk.0.attn_q": "Q4_0", "blk.0.attn_output": "Q5_0", "blk.0.ffn_down": "IQ4_NL"}
-    for (name, kind), (format, weights) in zip(wanted.items(), kept, strict=True):
+    layer = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    for name, (format, weights) in zip(["token_embd", *(f"blk.0.{x}" for x in layer)], kept, strict=True):
         tensor = stored[f"{name}.weight"]
-        assert (tensor.tensor_type.name, format) == (kind, "int4" if kind == "Q4_0" else "int8")
-        assert (weights.scales() < 0).any()
+        assert format == ("int4" if tensor.tensor_type == Type.Q4_0 else tensor.tensor_type.name.lower())
+        assert weights.format.has_mins or (weights.scales() < 0).any()
         values = gguf.dequantize(tensor.data, tensor.tensor_type)
-        assert sorted(weights.dequantize().tolist()) == sorted(values.tolist())  # the rows of q change places
+        assert sorted(weights.dequantize().tolist()) == sorted(values.tolist())  # the rows of q and k change places
+    assert {format for format, _ in kept} == {"int4", "q6_k", "q5_k", "q5_0", "q4_k", "q2_k", "iq4_nl"}
+
+
+def test_the_other_types_become_int8_and_compile_says_so(tmp_path):
+    def ternary(tensors):
+        return tensors | as_type(Type.TQ2_0)({name: x for name, x in tensors.items() if "ffn_up" in name})
+
+    path = rewrite("mixed", tmp_path / "a.gguf", tensors=ternary)
+    read_model(local_source(path, None), None, display := Progress(visible=False))
+    assert any("holds TQ2_0 exactly" in note and "int8" in note for note in display.notes)
+    constants = read_program(ir.load(export_model(path, tmp_path / "out", quant="int8")), 256).constants
+    assert [x.format.name for x in constants if isinstance(x, ops.MatrixOperand)][6] == "int8"
 
 
 @pytest.fixture(scope="module")
@@ -88,12 +96,8 @@ def mixed_plan(once):
     return once("gguf-mixed", lambda path: compile_model(FOLDER / "mixed.gguf", path))
 
 
-def test_the_other_types_become_int8_and_compile_says_so(mixed_plan):
+def test_a_plan_of_mixed_types_computes_what_the_file_does(mixed_plan):
     report = Plan(mixed_plan).report
-    assert any("Q2_K, Q4_K, Q5_K, Q6_K" in note and "int8" in note for note in report.notes)
-    graph = ir.load(mixed_plan / "graph.onnx").graph
-    codes = Counter(node.inputs[0].dtype.name for node in graph if node.op_type == "DequantizeLinear")
-    assert codes == {"UINT4": 2, "INT8": 6}
     assert divergence(EXPECTED["mixed"], plan_logits(mixed_plan, TOKENS)[POSITIONS]).max() < 0.02
     assert report.quality.kld < 0.02
 
