@@ -78,7 +78,7 @@ def go(tmp_path_factory):
 @pytest.fixture(scope="module")
 def site(agent_plan, tiny_plan, go):
     command = (*scripted.COMMAND[:2], PAUSING.format(go=str(go)) + scripted.COMMAND[2])
-    flags = ["--served-model-name", "agent", "--served-model-name", "<b>short</b>", "--api-key", KEY]
+    flags = ["--served-model-name", "agent", "--served-model-name", "<b>short", "--api-key", KEY]
     with Server(agent_plan, tiny_plan(), *flags, command=command) as server:
         yield server
 
@@ -106,7 +106,7 @@ def visit(site):
                 page.keyboard.press("Control+a")
                 page.keyboard.insert_text(key)
                 page.keyboard.press("Enter")
-            expect(page.get_by_label("Model").locator("option")).to_have_text(["agent", "<b>short</b>"])
+            expect(page.get_by_label("Model").locator("option")).to_have_text(["agent", "<b>short"])
             yield page, lambda: [x.post_data_json for x in requests if x.url.endswith("/chat/completions")]
             assert not problems
             assert all(re.fullmatch(rf"{address}(page/.*|v1/.*)?", request.url) for request in requests)
@@ -186,12 +186,12 @@ def test_on_a_phone_a_reply_is_never_html_and_an_error_spoils_one_turn(visit, si
 
         page.get_by_role("button", name="Chats").tap()
         page.get_by_role("button", name="New chat").tap()
-        page.get_by_label("Model").select_option("<b>short</b>")
+        page.get_by_label("Model").select_option("<b>short")
         tap_send("<u>long</u>" * 100)
         expect(finished(page, 1).locator(".error")).to_contain_text("prompt is too long")
         tap_send(say("Fine."))
         expect(finished(page, 2).locator(".answer")).to_have_text("Fine.")
-        assert (sent()[-1]["model"], len(sent()[-1]["messages"])) == ("<b>short</b>", 1)
+        assert (sent()[-1]["model"], len(sent()[-1]["messages"])) == ("<b>short", 1)
         assert not page.locator("b, u").count()
 
         page.get_by_role("button", name="Chats").tap()

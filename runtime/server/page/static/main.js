@@ -134,7 +134,7 @@ async function loadModels() {
   try {
     const names = await listModels();
     const chosen = $("model").value;
-    $("model").replaceChildren(...names.map((name) => new Option(name, name)));
+    $("model").replaceChildren(...names.map((name) => new Option(label(name, names), name)));
     [settings.get().model, chat.turns.at(-1)?.model, chosen].forEach(chooseModel);
     say("notice", names.length ? "" : "None of this server's models can chat. Serve a language model too.");
     say("key-problem", "");
@@ -142,6 +142,12 @@ async function loadModels() {
     if (error.status === 401) askForKey(error);
     else say("notice", explain(error));
   }
+}
+
+/** Leave out the owner or folder, which is all that a phone has room for, unless it tells two models apart. */
+function label(name, names) {
+  const end = (other) => other.split("/").at(-1);
+  return names.filter((other) => end(other) === end(name)).length === 1 ? end(name) : name;
 }
 
 function chooseModel(name) {
@@ -185,13 +191,14 @@ addEventListener("pagehide", stop);
 document.addEventListener("visibilitychange", () => running && chats.save(chat)); // a phone may end a hidden tab
 addEventListener("storage", ({ key }) => (!running && key?.endsWith(chat.id) ? openChat(chat.id) : listChats()));
 
-// The view follows a growing reply, until the reader scrolls up.
+// The view follows a growing reply, until the reader scrolls up or unfolds something.
 let lastTop = 0;
 $("scroller").addEventListener("scroll", ({ target }) => {
   const atEnd = target.scrollHeight - target.scrollTop - target.clientHeight < NEAR_END_PX;
   followsEnd = atEnd || (followsEnd && target.scrollTop >= lastTop);
   lastTop = target.scrollTop;
 });
+$("turns").addEventListener("click", ({ target }) => (followsEnd &&= !target.matches("summary")));
 const follower = new ResizeObserver(() => followsEnd && $("scroller").scrollTo(0, $("scroller").scrollHeight));
 follower.observe($("turns"));
 follower.observe($("scroller"));
