@@ -1,6 +1,6 @@
 """Put a plan, and any draft, on their devices, under a loop that runs them."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 
 from precast.runtime.core.hybrid import make_cache_manager
 from precast.runtime.core.loop import StepLoop
@@ -63,7 +63,7 @@ def start_loop(
             warm_up = 1 if model[1].needs.gpu else 0  # a GPU's first step also loads its kernels
             speculator = Speculator(scheduler, ngram=ngram, draft=drafter, warm_up_steps=warm_up)
         on_failure.pop_all()
-    return StepLoop(scheduler, executor, speculator, cores.turn if cores else nullcontext)
+    return StepLoop(scheduler, executor, speculator, cores.turn if cores else None)
 
 
 def _load(

@@ -19,6 +19,9 @@ from precast.runtime.executor.interface import Executor, Row
 Listener = Callable[[Generation, Event], None]
 """Called on the engine's thread, so it must return at once."""
 
+Turn = Callable[[], AbstractContextManager[Callable[[], None]]]
+"""Holds the cores, and gives a function that lends them to the other loops for a step each."""
+
 STALL_SECONDS = 30.0
 STALL_STEPS = 4  # a model whose steps are slow may take this many times its longest instead
 
@@ -45,7 +48,7 @@ class Speculation(Protocol):
 class StepLoop:
     """Owns the scheduler and the executor. Other threads only post commands, which run between steps.
 
-    Each step runs inside a `turn`, by which several loops share the cores.
+    Steps run inside a `turn`, by which several loops share the cores.
     """
 
     def __init__(
@@ -53,9 +56,9 @@ class StepLoop:
         scheduler: Scheduler,
         executor: Executor,
         speculator: Speculation | None = None,
-        turn: Callable[[], AbstractContextManager[None]] = nullcontext,
+        turn: Turn | None = None,
     ) -> None:
-        self._turn = turn
+        self._turn: Turn = turn or (lambda: nullcontext(lambda: None))
         self.scheduler = scheduler
         self.executor = executor
         self.speculator = speculator
@@ -102,9 +105,8 @@ class StepLoop:
     def _run(self) -> None:
         try:
             while not self.failure:
-                if self._active and self._commands.empty():
-                    with self._turn():
-                        self._timed_step()
+                if self._active:
+                    self._work()
                 else:
                     self._commands.get()()
         except Exception as error:
@@ -121,6 +123,17 @@ class StepLoop:
         if self.speculator:
             self.speculator.close()
         self.executor.close()
+
+    def _work(self) -> None:
+        """Run steps for as long as there are requests."""
+        with self._turn() as give_way:
+            while self._active and not self.failure:
+                if not self._commands.empty():
+                    self._commands.get()()
+                    continue
+                self._timed_step()
+                if self._active:
+                    give_way()
 
     def _timed_step(self) -> None:
         self._step_began = began = time.monotonic()

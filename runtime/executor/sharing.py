@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -28,14 +28,24 @@ class SharedCores:
             return self._pool
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Wait for those that asked earlier, and keep the cores until the block ends."""
+    def turn(self) -> Iterator[Callable[[], None]]:
+        """Wait for those that asked earlier, and keep the cores until the block ends.
+
+        The function that is yielded lets each of the others have a turn. It never leaves the queue, so none has two.
+        """
         place = object()
+
+        def give_way() -> None:
+            with self._changed:
+                self._queue.rotate(-1)
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._queue[0] is place)
+
         with self._changed:
             self._queue.append(place)
             self._changed.wait_for(lambda: self._queue[0] is place)
         try:
-            yield
+            yield give_way
         finally:
             with self._changed:
                 self._queue.popleft()

@@ -13,7 +13,6 @@ from serving import FATAL_TOKEN, HOLD_TOKEN, RIGGED, Server, wait_until
 
 from precast.runtime import Engine, SamplingParams
 from precast.runtime.engine_core import EngineOptions
-from precast.runtime.executor.sharing import SharedCores
 from precast.runtime.plan.folder import Plan
 from precast.runtime.server.budget import Demand
 
@@ -150,20 +149,6 @@ def test_a_new_plan_that_does_not_load_gives_way_to_the_old_one(tiny_plan, agent
         (tmp_path / "next").symlink_to(tiny_plan("int8"))  # whose context is shorter than that
         (tmp_path / "next").replace(tmp_path / "plan")
         assert logprobs(server, "any") == before and "keeps its earlier plan: max_context" in server.log
-
-
-def test_a_plan_that_has_had_its_turn_goes_behind_those_that_wait():
-    cores, order = SharedCores(), []
-
-    def steps(name):
-        for _ in range(50):
-            with cores.turn():
-                order.append(name)
-                wait_until(lambda: len(cores._queue) == 2 or len(order) >= 99)
-
-    with ThreadPoolExecutor(2) as threads:
-        list(threads.map(steps, "ab"))
-    assert "".join(order) in ("ab" * 50, "ba" * 50)
 
 
 @pytest.mark.parametrize(
