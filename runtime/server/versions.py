@@ -16,6 +16,7 @@ from precast.runtime.plan.tasks import Task
 from precast.runtime.server.budget import Demand
 from precast.runtime.server.gate import log
 from precast.runtime.server.metrics import ModelMetrics
+from precast.runtime.system.memory import trim_heap
 
 Stamp = list[tuple[int, int, int] | None]
 
@@ -59,6 +60,8 @@ class Version:
             self.core = None
             core.close()
             self.metrics.unfollow(core.loop.scheduler)
+            del core
+            trim_heap()  # a tokenizer is tens of MiB of small blocks
             log.info("Unloaded %s", self.name)
 
 

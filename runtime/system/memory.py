@@ -1,6 +1,7 @@
 """Map anonymous memory and files. `pinning.py` maps a file that must not change."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from typing import Any
@@ -33,3 +34,9 @@ def with_huge_pages(memory: mmap.mmap) -> mmap.mmap:
     with contextlib.suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def trim_heap() -> None:
+    """Give the system the memory that glibc keeps of what has been freed. Other C libraries have no such call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

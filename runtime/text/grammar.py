@@ -4,7 +4,6 @@ import copy
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import llguidance
@@ -63,10 +62,8 @@ class GrammarCompiler:
         for token in self.silent:
             spellings[token] = b"\xff<%d>" % token  # llguidance's mark for a token that is not text
         self.spellings = spellings
-        self._by_spelling = {spelling: token for token, spelling in enumerate(spellings)}
-        self._longest = max(map(len, spellings))
-        described = _Vocabulary(tokens=spellings, eos_token_id=self.end_tokens[0], bos_token_id=None, split=self.split)
-        self._index = llguidance.LLTokenizer(llguidance.TokenizerWrapper(described), eos_token=self.end_tokens)
+        self.split = vocabulary = _Vocabulary(tokenizer, spellings, self.end_tokens[0])
+        self._index = llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary), eos_token=self.end_tokens)
 
     def compile(self, lark: str, field: str) -> "Constraint":
         """Return a constraint at the start of a reply. Errors in the grammar are blamed on `field`."""
@@ -80,11 +77,27 @@ class GrammarCompiler:
         constraint.allowed()
         return constraint
 
-    def split(self, content: bytes) -> list[int]:
+
+class _Vocabulary:
+    """What `TokenizerWrapper` expects: attributes, and a call that tokenizes.
+
+    It must not refer to the compiler: Python cannot collect a cycle that passes through llguidance.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, spellings: list[bytes], end_token: int) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = spellings
+        self.eos_token_id = end_token
+        self._by_spelling = {spelling: token for token, spelling in enumerate(spellings)}
+        self._longest = max(map(len, spellings))
+
+    def __call__(self, content: bytes) -> list[int]:
         """Return tokens for text that the grammar forces: the tokenizer's own, if they spell it exactly."""
         tokenizer = self._tokenizer
         tokens = tokenizer.encode(content.decode(errors="ignore"), add_special_tokens=False)
-        if b"".join(self.spellings[token] for token in tokens if token < self.vocab_size) == content:
+        if b"".join(self.tokens[token] for token in tokens if token < len(self.tokens)) == content:
             return tokens
         tokens = []
         while content:
@@ -94,13 +107,6 @@ class GrammarCompiler:
             tokens.append(self._by_spelling[prefix])
             content = content[len(prefix) :]
         return tokens
-
-
-class _Vocabulary(SimpleNamespace):
-    """What `TokenizerWrapper` expects: attributes, and a call that tokenizes."""
-
-    def __call__(self, content: bytes) -> Any:
-        return self.split(content)
 
 
 class Constraint:

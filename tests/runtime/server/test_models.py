@@ -1,9 +1,11 @@
 """Several models behind one address, and plans that are replaced while they are served."""
 
+import gc
 import json
 import shutil
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -12,7 +14,7 @@ from harness import precast
 from serving import FATAL_TOKEN, HOLD_TOKEN, RIGGED, Server, wait_until
 
 from precast.runtime import Engine, SamplingParams
-from precast.runtime.engine_core import EngineOptions
+from precast.runtime.engine_core import EngineCore, EngineOptions
 from precast.runtime.plan.folder import Plan
 from precast.runtime.server.budget import Demand
 
@@ -149,6 +151,16 @@ def test_a_new_plan_that_does_not_load_gives_way_to_the_old_one(tiny_plan, agent
         (tmp_path / "next").symlink_to(tiny_plan("int8"))  # whose context is shorter than that
         (tmp_path / "next").replace(tmp_path / "plan")
         assert logprobs(server, "any") == before and "keeps its earlier plan: max_context" in server.log
+
+
+def test_an_unloaded_model_leaves_nothing_behind(agent_plan):
+    core = EngineCore(agent_plan, EngineOptions(threads=1))
+    list(core.complete([core.prepare("a", SamplingParams(regex="ab+", max_tokens=3))]))
+    parts = list(map(weakref.ref, (core.tokenizer, core.chat.grammars, core.grammars, core.loop.executor)))
+    core.close()
+    del core
+    gc.collect()
+    assert [part() for part in parts] == [None] * 4
 
 
 @pytest.mark.parametrize(
