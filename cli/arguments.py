@@ -27,6 +27,9 @@ def engine_options(
     target: Annotated[
         str | None, _engine(metavar="NAME", help="Which of the plan's targets; by default the fastest that can run.")
     ] = None,
+    gpu_layers: Annotated[
+        int | None, _engine(metavar="N", help="Layers on the GPU, with the rest on the CPU; by default all that fit.")
+    ] = None,
     threads: Annotated[int | None, _engine(metavar="N", help="By default, the physical cores available.")] = None,
     max_context: Annotated[int | None, _engine(metavar="N", help="The most tokens in a prompt and its reply.")] = None,
     kv_cache_tokens: Annotated[int | None, _engine(metavar="N", help="Room for all running requests together.")] = None,
@@ -40,6 +43,7 @@ def engine_options(
 
     return EngineOptions(
         target=target,
+        gpu_layers=gpu_layers,
         threads=threads,
         max_context=max_context,
         kv_cache_tokens=kv_cache_tokens,

@@ -24,6 +24,7 @@ from precast.compiler.plan.kernels import generate_code
 from precast.compiler.plan.notes import note_slow_paths
 from precast.compiler.plan.ownership import foreign_to_export, foreign_to_plan
 from precast.compiler.plan.restore import RestoredModel, restore_model
+from precast.compiler.plan.self_test import write_self_test
 from precast.compiler.plan.staging import check_output, staged, with_scratch
 from precast.compiler.plan.writer import pack_weights, write_plan
 from precast.compiler.progress import Progress
@@ -83,8 +84,9 @@ def build_plan(
                     for target in progress.track("Building kernels", targets)
                 ]
 
-                # 6. Write the libraries, the graph, the tokenizer and the manifest.
+                # 6. Write the libraries, the graph, the tokenizer, the manifest and any self-test.
                 write_plan(folder, model, graph, program, layouts, libraries, tokenizer_files, options.recorded(old))
+                write_self_test(folder, program)
 
         evaluator = _evaluator_for(options, model if isinstance(model, Model) else model.plan, progress)
         recipe = Recipe("none")  # a plan's weights are quantized already

@@ -39,6 +39,7 @@ class BaseEngine:
     Args:
         plan: The folder that `precast compile` wrote.
         target: Which of the plan's targets to run. By default, the fastest that this machine can.
+        gpu_layers: How many of the first layers run on the GPU, with the rest on the CPU. By default, all that fit.
         threads: By default, the physical cores that this process may use.
         max_context: The most tokens in a prompt and its reply. By default, the plan's limit.
         kv_cache_tokens: Room for all running requests together. It takes memory only as it fills.
@@ -53,6 +54,7 @@ class BaseEngine:
         plan: str | os.PathLike[str],
         *,
         target: str | None = None,
+        gpu_layers: int | None = None,
         threads: int | None = None,
         max_context: int | None = None,
         kv_cache_tokens: int | None = None,
@@ -63,6 +65,7 @@ class BaseEngine:
     ) -> None:
         options = EngineOptions(
             target=target,
+            gpu_layers=gpu_layers,
             threads=threads,
             max_context=max_context,
             kv_cache_tokens=kv_cache_tokens,

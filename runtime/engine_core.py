@@ -41,6 +41,7 @@ class EngineOptions:
     """How to load a plan. `BaseEngine` describes each field."""
 
     target: str | None = None
+    gpu_layers: int | None = None
     threads: int | None = None
     max_context: int | None = None
     kv_cache_tokens: int | None = None
@@ -85,6 +86,8 @@ class EngineCore:
         for name, limit in limits.items():
             if (value := getattr(options, name)) is not None:
                 check_number(name, value, Integral, 1, limit)
+        if options.gpu_layers is not None:
+            check_number("gpu_layers", options.gpu_layers, Integral, 0)
         if options.speculate not in (None, "ngram"):
             raise OptionError(
                 f"speculate must be 'ngram', not {options.speculate!r}. For a draft model, give its plan as draft.",
@@ -92,21 +95,28 @@ class EngineCore:
             )
         if not isinstance(options.draft, str | os.PathLike | None):
             raise OptionError(f"draft must be the path of a plan, not {options.draft!r}.", field="draft")
-        self.target = self.plan.choose_target(options.target)
+        target = self.plan.choose_target(options.target)
         self.vocab_size = manifest.vocab_size
         self.max_context = options.max_context or manifest.max_context
         self.threads = options.threads or hardware.usable_cpus()
         # Reading the tokenizer is the longest part of a start, and lets go of the GIL: TVM is imported meanwhile.
         with ThreadPoolExecutor(1, "precast-tokenizer") as background, ExitStack() as on_failure:
             tokenizer = background.submit(Tokenizer, _tokenizer_files(self.plan, options.chat_template))
+            from precast.runtime.executor.placement import place_layers
             from precast.runtime.executor.sample import load_sample_kernel
             from precast.runtime.loading import start_loop
 
             draft = (
                 None if options.draft is None else self._open_draft(options.draft, options.target, tokenizer.result())
             )
+            draft_on_gpu = draft[0] if draft and draft[1].needs.gpu else None
+            self.parts = place_layers(
+                self.plan, target, options.gpu_layers, cache_tokens=options.kv_cache_tokens, draft=draft_on_gpu
+            )
+            self.target = self.parts[0].target
             self.loop = start_loop(
-                (self.plan, self.target),
+                self.plan,
+                self.parts,
                 draft,
                 threads=self.threads,
                 cache_tokens=options.kv_cache_tokens,
@@ -116,12 +126,17 @@ class EngineCore:
                 cache_bytes=cache_bytes,
             )
             on_failure.callback(self.loop.close)
-            self._sample_kernel = load_sample_kernel(self.plan, self.target)
+            self._sample_kernel = load_sample_kernel(self.plan, self.parts[-1].target)
             self.tokenizer = tokenizer.result()
             if options.chat_template is not None:
                 self.tokenizer.chat_template.check_limits()
             on_failure.pop_all()
         self.cache_tokens = self.loop.executor.cache_size.pages * manifest.page_size
+
+    @property
+    def target_names(self) -> str:
+        """The target, for display, or each of two with its number of layers."""
+        return " + ".join(map(str, self.parts))
 
     def prepare(self, prompt: Prompt, params: SamplingParams, batching: Batching = ONE) -> Generation:
         """Return a request for a raw prompt that is known to be able to finish, or else raise an `OptionError`."""

@@ -1,17 +1,24 @@
 """Put a plan, and any draft, on their devices, under a loop that runs them."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from precast.runtime.core.hybrid import make_cache_manager
 from precast.runtime.core.loop import StepLoop
 from precast.runtime.core.packing import PackingScheduler
 from precast.runtime.core.scheduler import Scheduler
 from precast.runtime.executor.cpu.executor import CpuExecutor
+from precast.runtime.executor.cpu.threads import ThreadPool
 from precast.runtime.executor.interface import Executor
 from precast.runtime.executor.native import load_target
+from precast.runtime.executor.placement import Part
 from precast.runtime.executor.sharing import SharedCores
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import LayoutInfo, TargetInfo
+
+if TYPE_CHECKING:
+    from precast.runtime.executor.gpu.executor import GpuExecutor
 
 Loadable = tuple[Plan, TargetInfo]
 
@@ -19,7 +26,8 @@ CPU_PACKED_TOKENS = 512  # in an encoder's step: enough for full speed, and the 
 
 
 def start_loop(
-    model: Loadable,
+    plan: Plan,
+    parts: Sequence[Part],
     draft: Loadable | None,
     *,
     threads: int,
@@ -30,18 +38,17 @@ def start_loop(
     cache_bytes: int | None = None,
 ) -> StepLoop:
     """The loop owns all that is loaded."""
-    manifest = model[0].manifest
+    manifest = plan.manifest
+    target = parts[0].target
+    loader = _Loader(threads, cores)
     with ExitStack() as on_failure:
-        executor = _load(model, cache_tokens, threads, cores, room_for=draft, cache_bytes=cache_bytes)
+        executor = loader.load_model(plan, parts, cache_tokens, cache_bytes, draft)
         on_failure.callback(executor.close)
+        limits = executor.limits
         cache = make_cache_manager(
-            executor.cache_size,
-            page_size=manifest.page_size,
-            step_tokens=model[1].limits.max_tokens,
-            prefix_cache=prefix_cache,
+            executor.cache_size, page_size=manifest.page_size, step_tokens=limits.max_tokens, prefix_cache=prefix_cache
         )
-        limits = model[1].limits
-        packed = limits.max_tokens if model[1].needs.gpu else CPU_PACKED_TOKENS
+        packed = limits.max_tokens if target.needs.gpu else CPU_PACKED_TOKENS
         scheduler = Scheduler(cache, limits) if manifest.state else PackingScheduler(cache, limits, packed)
         speculator = None
         if ngram or draft:
@@ -50,53 +57,101 @@ def start_loop(
 
             drafter = None
             if draft:
-                smaller = _load(draft, executor.cache_size.pages * manifest.page_size, threads, cores, beside=executor)
-                size = _layout(draft).streamed_bytes / _layout(model).streamed_bytes
+                smaller = loader.load_whole(*draft, executor.cache_size.pages * manifest.page_size, is_draft=True)
                 drafter = DraftModel(
                     smaller,
                     draft[0].manifest,
-                    draft[1].limits,
+                    smaller.limits,
                     scheduler,
                     model_vocab_size=manifest.vocab_size,
-                    relative_size=size,
+                    relative_size=_layout(draft).streamed_bytes / _layout((plan, target)).streamed_bytes,
                 )
-            warm_up = 1 if model[1].needs.gpu else 0  # a GPU's first step also loads its kernels
+            warm_up = 1 if target.needs.gpu else 0  # a GPU's first step also loads its kernels
             speculator = Speculator(scheduler, ngram=ngram, draft=drafter, warm_up_steps=warm_up)
         on_failure.pop_all()
     return StepLoop(scheduler, executor, speculator, cores.turn if cores else None)
 
 
-def _load(
-    loadable: Loadable,
-    cache_tokens: int | None,
-    threads: int,
-    cores: SharedCores | None,
-    *,
-    cache_bytes: int | None = None,
-    room_for: Loadable | None = None,
-    beside: Executor | None = None,
-) -> Executor:
-    plan, target = loadable
-    draft = _layout(room_for) if room_for and bool(room_for[1].needs.gpu) == bool(target.needs.gpu) else None
-    if target.needs.gpu:
-        from precast.runtime.executor.gpu.executor import GpuExecutor
+class _Loader:
+    """Makes one engine's executors. Those on the CPU all use the threads of the first, or of the shared `cores`."""
 
-        return GpuExecutor(
-            plan, target, cache_tokens=cache_tokens, cache_bytes=cache_bytes, draft=draft, is_draft=beside is not None
+    def __init__(self, threads: int, cores: SharedCores | None) -> None:
+        self._threads = threads
+        self._cores = cores
+        self._pool: ThreadPool | None = None
+
+    def load_model(
+        self, plan: Plan, parts: Sequence[Part], tokens: int | None, cache_bytes: int | None, draft: Loadable | None
+    ) -> Executor:
+        """Load a model whole, or its first layers on the GPU and the rest on the CPU, leaving room for a draft."""
+        if len(parts) == 1:
+            target = parts[0].target
+            return self.load_whole(plan, target, tokens, cache_bytes=cache_bytes, draft=_beside(draft, target))
+        from precast.runtime.executor.cpu.stage import CpuStage
+        from precast.runtime.executor.pipeline import Pipeline
+
+        (gpu, first), (cpu, last) = parts
+        assert last
+        with ExitStack() as on_failure:
+            head = _gpu_executor()(
+                plan, gpu, first, cache_tokens=tokens, cache_bytes=cache_bytes, draft=_beside(draft, gpu)
+            )
+            on_failure.callback(head.close)
+            tail = CpuStage(
+                plan,
+                cpu,
+                last,
+                cache_tokens=tokens,
+                threads=self._threads,
+                pool=self._shared_pool(plan, cpu),
+                draft=_beside(draft, cpu),
+            )
+            on_failure.pop_all()
+        self._pool = tail.pool
+        return Pipeline([head, tail])
+
+    def load_whole(
+        self,
+        plan: Plan,
+        target: TargetInfo,
+        tokens: int | None,
+        *,
+        cache_bytes: int | None = None,
+        draft: LayoutInfo | None = None,
+        is_draft: bool = False,
+    ) -> Executor:
+        """Load all of a plan's layers on one target."""
+        if target.needs.gpu:
+            return _gpu_executor()(
+                plan, target, cache_tokens=tokens, cache_bytes=cache_bytes, draft=draft, is_draft=is_draft
+            )
+        executor = CpuExecutor(
+            plan,
+            target,
+            cache_tokens=tokens,
+            cache_bytes=cache_bytes,
+            threads=self._threads,
+            pool=self._shared_pool(plan, target),
+            draft=draft,
+            is_draft=is_draft,
         )
-    pool = beside.pool if isinstance(beside, CpuExecutor) else None
-    if cores:
-        pool = cores.pool(load_target(plan, target), threads)
-    return CpuExecutor(
-        plan,
-        target,
-        cache_tokens=cache_tokens,
-        cache_bytes=cache_bytes,
-        threads=threads,
-        pool=pool,
-        draft=draft,
-        is_draft=beside is not None,
-    )
+        self._pool = executor.pool
+        return executor
+
+    def _shared_pool(self, plan: Plan, target: TargetInfo) -> ThreadPool | None:
+        return self._cores.pool(load_target(plan, target), self._threads) if self._cores else self._pool
+
+
+def _gpu_executor() -> type["GpuExecutor"]:
+    """Import the GPU's executor only for a plan that runs there."""
+    from precast.runtime.executor.gpu.executor import GpuExecutor
+
+    return GpuExecutor
+
+
+def _beside(draft: Loadable | None, target: TargetInfo) -> LayoutInfo | None:
+    """Return the draft's layout, if it will be in the same memory as `target`."""
+    return _layout(draft) if draft and bool(draft[1].needs.gpu) == bool(target.needs.gpu) else None
 
 
 def _layout(loadable: Loadable) -> LayoutInfo:

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from precast.runtime.core.generation import Generation
 from precast.runtime.engine_core import EngineCore
 from precast.runtime.errors import ContextLengthError, EngineError, OptionError
+from precast.runtime.executor.interface import Row
 from precast.runtime.params import SamplingParams, check_number
 from precast.runtime.plan.tasks import Pooling, Task
 from precast.runtime.results import Classification, Piece, RankedDocument
-from precast.runtime.sampling.logits import Logits
 from precast.runtime.text.backend import Encoded
 from precast.runtime.text.tokenizer import Tokenizer
 from precast.runtime.text.truncation import Frame
@@ -39,7 +39,7 @@ class TextRun(Generation):
         self.request.num_tokens_ahead = ahead
         self._row = row
 
-    def advance(self, position: int, logits: Logits | int) -> Piece:
+    def advance(self, position: int, logits: Row) -> Piece:
         super().advance(position, logits)
         if not np.isfinite(self._row).all():
             raise EngineError("The model's output is NaN or infinite. Compile it again with --quant none, to compare.")

@@ -84,7 +84,6 @@ POSITIONS = Indices("positions")
 TABLE_STARTS = Indices("table_starts")  # where each token's sequence starts in PAGE_TABLES
 PAGE_TABLES = Indices("page_tables")  # the page tables of the step's sequences, end to end
 LOGITS_INDICES = Indices("logits_indices")  # the rows of the step whose logits are asked for
-BEST = Indices("best")  # what `Argmax` writes
 STATE_READS = Indices("state_reads")  # the slot with the state before a segment's first token; -1 at its others
 STATE_WRITES = Indices("state_writes")  # the slot for the state after each token, or -1
 LENGTHS = Indices("lengths")  # of each token's text, in a step that holds whole texts
@@ -282,14 +281,6 @@ class Pool(GatherRows):
 
     mode: str = "mean"  # or max or cls; lasttoken becomes a plain `GatherRows`
     positions: Indices = POSITIONS
-
-
-@dataclass(frozen=True)
-class Argmax(Op):
-    """Write each row's likeliest token to `best`, or `vocab_size` if the row has a NaN or a positive infinity."""
-
-    logits: Rows
-    best: Indices = BEST
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ def drivers(once):
 
 @pytest.fixture(scope="session")
 def emulated_int4(once, tiny_plan):
-    return once("emulated-int4", lambda folder: emulated.compile_plan(tiny_plan("int4"), folder))
+    return once("emulated-int4", lambda folder: emulated.compile_plan(tiny_plan("int4"), folder, self_test=True))
 
 
 def pytest_collection_modifyitems(items):

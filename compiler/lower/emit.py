@@ -39,7 +39,7 @@ def emit_module(program: Program, target: Target) -> tvm.IRModule:
     """Return a module whose function `step` computes the logits.
 
     Its signature is `step(*inputs, logits, caches, weights)`, where `step_inputs` lists the inputs.
-    A target that lists the entry also gets `select(logits, best)`, a greedy argmax.
+    Each operation's results are bound under their own names, by which `calls.py` finds them.
     """
     return _Emitter(program, target).emit()
 
@@ -66,8 +66,8 @@ class _Emitter:
 
     def emit(self) -> tvm.IRModule:
         self._emit_step()
-        if "select" in self._target.entries:
-            self._emit_select()
+        for name, kernel in self._target.sampling_kernels(self._program.vocab_size).items():
+            self._builder.add_func(kernel, name)
         return self._builder.finalize()
 
     def _emit_step(self) -> None:
@@ -115,15 +115,6 @@ class _Emitter:
             types[state] = [relax.TensorType((num_slots, *state.shape), "float32")]
         return types
 
-    def _emit_select(self) -> None:
-        rows = tirx.Var("rows", "int64")
-        vocab_size = self._program.output_size
-        logits = relax.Var("logits", relax.TensorType((rows, vocab_size), "float32"))
-        best = relax.Var("best", relax.TensorType((rows,), "int32"))
-        with self._builder.function("select", [logits, best], pure=False):
-            self._builder.emit(relax.Call(self._kernel(ops.Argmax((), ops.Rows("logits", vocab_size))), [logits, best]))
-            self._builder.emit_func_output(relax.Tuple([]))
-
     def _scratch(self, op: ops.Op) -> list[TensorType]:
         return self._target.scratch(op, self._limits.max_tokens)
 
@@ -147,8 +138,10 @@ class _Emitter:
         emit = self._builder.emit
         types = [relax.TensorType((length, output.width), "float32") for output in op.outputs]
         types += [relax.TensorType(kind.shape, kind.dtype) for kind in self._scratch(op)]
-        results = emit(relax.call_tir(self._kernel(op), self._arguments(op), types if len(types) > 1 else types[0]))
-        return [emit(relax.TupleGetItem(results, i)) for i in range(len(op.outputs))] if len(types) > 1 else [results]
+        if len(types) == 1:
+            return [emit(relax.call_tir(self._kernel(op), self._arguments(op), types[0]), op.outputs[0].name)]
+        results = emit(relax.call_tir(self._kernel(op), self._arguments(op), types))
+        return [emit(relax.TupleGetItem(results, i), output.name) for i, output in enumerate(op.outputs)]
 
     def _kernel(self, op: ops.Op) -> Any:
         """Return the operation's kernel, which is built once for all operations that differ only in names."""
@@ -179,7 +172,7 @@ class _Emitter:
             emit(relax.op.reshape(self._tensors[x][0], (length if isinstance(x, ops.Rows) else 1, *shape)))
             for x, shape in zip(op.arguments, op.shapes, strict=True)
         ]
-        return emit(relax.op.reshape(emit(op.build(*arguments)), (length, op.outputs[0].width)))
+        return emit(relax.op.reshape(emit(op.build(*arguments)), (length, op.outputs[0].width)), op.outputs[0].name)
 
 
 def _kernel_kind(op: ops.Op) -> str:

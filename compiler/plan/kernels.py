@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from precast.compiler.cache.entries import Entry
 from precast.compiler.cache.toolchain import toolchain
+from precast.compiler.lower.calls import list_calls
 from precast.compiler.lower.emit import emit_module
 from precast.compiler.lower.program import Program
 from precast.compiler.progress import Progress
@@ -13,24 +16,32 @@ from precast.targets.interface import Dump, Target
 
 @dataclass(frozen=True)
 class Library:
-    """A target's shared library, and the bytes of each scratch buffer that its `step` is to be given."""
+    """A target's shared library, the bytes of each scratch buffer that its `step` takes, and that step's calls."""
 
     target: Target
     file: str  # in the plan
     code: bytes
     scratch: tuple[int, ...]
+    calls: bytes  # a `CallList` as JSON
+
+    @property
+    def calls_file(self) -> str:
+        return f"calls/{self.target.name}.json"
 
 
 def generate_code(program: Program, target: Target, folder: Path, progress: Progress, dump: Dump | None) -> Library:
     """Return the target's library for the plan in `folder`. With `dump`, the passes run even if it is cached."""
     file = f"kernels/{target.name}.so"
 
-    def build() -> tuple[bytes, tuple[int, ...]]:
+    def build() -> tuple[bytes, tuple[int, ...], bytes]:
         (folder / file).parent.mkdir(exist_ok=True)
-        scratch = target.build(emit_module(program, target), folder / file, dump)
-        return (folder / file).read_bytes(), scratch
+        emitted = emit_module(program, target)
+        legalized = target.legalize(emitted)
+        calls = msgspec.json.encode(list_calls(program, legalized))
+        scratch = target.build(emitted if dump else legalized, folder / file, dump)
+        return (folder / file).read_bytes(), scratch, calls
 
     # Weights are arguments of `step`, so they are no part of the key.
     key = (repr(target), target.needs, program.limits(target.limits), toolchain([target.name]), repr(program.calls))
-    entry = Entry("kernels", tuple[bytes, tuple[int, ...]], *key)
+    entry = Entry("kernels", tuple[bytes, tuple[int, ...], bytes], *key)
     return Library(target, file, *entry.fetch(build, progress, rebuild=dump is not None))

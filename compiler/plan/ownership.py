@@ -7,6 +7,8 @@ from precast.runtime.errors import PlanError
 from precast.runtime.plan.folder import GRAPH, MANIFEST, REPORT, TOKENIZER, is_plan
 from precast.runtime.plan.manifest import Manifest
 
+FOLDERS = ("kernels", "calls", "weights")
+
 
 def foreign_to_plan(folder: Path) -> list[str]:
     """Return the files in a folder that are no part of a plan."""
@@ -18,7 +20,7 @@ def foreign_to_plan(folder: Path) -> list[str]:
     except (PlanError, OSError):  # a damaged plan is known by its folders
         if not all((folder / name).is_dir() for name in ("kernels", "weights")):
             return present
-        own = {name for name in present if name.partition("/")[0] in (GRAPH, TOKENIZER, "kernels", "weights")}
+        own = {name for name in present if name.partition("/")[0] in (GRAPH, TOKENIZER, *FOLDERS)}
     return [name for name in present if name not in own | {MANIFEST, REPORT}]
 
 

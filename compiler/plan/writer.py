@@ -100,6 +100,7 @@ def write_plan(
 ) -> None:
     """Write the libraries, tokenizer, graph and manifest beside the weights. `program` was lowered from `graph`."""
     write_files(folder, {library.file: library.code for library in libraries})
+    write_files(folder, {library.calls_file: library.calls for library in libraries})
     write_files(folder / TOKENIZER, tokenizer_files)
     write_graph(folder, graph, program)
     task, pooling = read_task(graph)
@@ -122,7 +123,7 @@ def write_plan(
             *(RecurrentState(x.shape, "float32") for x in program.recurrent_states),
         ),
         num_layers=program.num_layers,
-        targets=tuple(_describe_target(library, program) for library in libraries),
+        targets=tuple(describe_target(library, program) for library in libraries),
         layouts=layouts,
         files={str(path.relative_to(folder)): describe_file(path) for path in paths},
     )
@@ -153,11 +154,19 @@ def write_graph(folder: Path, graph: ir.Model, program: Program) -> None:
     (folder / GRAPH).write_bytes(serialize(graph, WEIGHTS_ELSEWHERE, dict.fromkeys(packed, 0)))
 
 
-def _describe_target(library: Library, program: Program) -> TargetInfo:
+def describe_target(library: Library, program: Program) -> TargetInfo:
+    """Return a library's entry in the manifest."""
     target = library.target
     limits = program.limits(target.limits)
     return TargetInfo(
-        target.name, target.needs, library.file, target.entries, limits, target.layout.name, library.scratch
+        target.name,
+        target.needs,
+        library.file,
+        target.entries,
+        limits,
+        target.layout.name,
+        library.scratch,
+        library.calls_file,
     )
 
 

@@ -41,6 +41,8 @@ def benchmark_plan(
     client = PlanClient(core)
     if core.loop.speculator:
         client.notes.add("With speculation a step gives several tokens, so no decode rate is predicted.")
+    if is_split := len(core.parts) > 1:
+        client.notes.add("The layers are split between two memories, so no decode rate is predicted.")
     _warm_up(client, queries, warmup)
     memory_bandwidth, probe = _bandwidth_probe(core, layout.streamed_bytes)
     results = []
@@ -48,12 +50,12 @@ def benchmark_plan(
     for load in loads:
         result = _measure(client, queries, load, requests)
         after = probe()
-        if (gap_ms := result.between_tokens_ms.p50) and not core.loop.speculator:
+        if (gap_ms := result.between_tokens_ms.p50) and not (core.loop.speculator or is_split):
             predicted = roofline.predict_decode_rate(result, manifest, layout, max(memory_bandwidth, before, after))
             result = replace(result, decode=DecodeRates(predicted, measured=1000 / gap_ms))
         results.append(result)
         before = after
-    machine = Machine(hardware.cpu_name(), core.target.name, core.threads, memory_bandwidth / 1e9)
+    machine = Machine(hardware.cpu_name(), core.target_names, core.threads, memory_bandwidth / 1e9)
     return _report(client, loads, results, machine)
 
 

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.core.request import Request
+from precast.runtime.core.request import Chunk, Request
 from precast.runtime.errors import PrecastError
+from precast.runtime.executor.interface import Row
 from precast.runtime.params import SamplingParams
 from precast.runtime.results import FinishReason, Piece, TokenLogprob
 from precast.runtime.sampling.logits import Logits
 from precast.runtime.sampling.logprobs import token_logprob
+from precast.runtime.sampling.row_sampling import RowSampling
 from precast.runtime.sampling.sampler import Sampler
 from precast.runtime.text.detokenizer import Detokenizer
 from precast.runtime.text.stream import TextStream
@@ -78,16 +80,36 @@ class Generation:
         """The most that the reply can still grow."""
         return self.num_prompt_tokens + self._max_tokens - len(self.request.tokens)
 
+    @property
+    def has_grammar(self) -> bool:
+        return self._constraint is not None
+
     def watch_logits(self, watcher: Callable[[int, Logits], None], *, start: int = 0) -> None:
         """Have `watcher(position, logits)` called once for each position from `start`. It must not keep the row."""
         self._watcher = watcher
         self.request.next_logits_position = start
         self.request.needs_logits = True
 
-    def advance(self, position: int, logits: Logits | int) -> Piece | None:
-        """Take the logits that follow `position`, and choose the next token if that is the sequence's end."""
+    def describe_sampling(self, chunk: Chunk, vocab_size: int) -> list[RowSampling]:
+        """Return how a device is to choose the token of each of a chunk's rows, or nothing if the host must."""
+        if self._watcher or (chunk.draft_tokens and (self._constraint or self.sampler.follows_reply)):
+            return []
+        tokens = self.request.tokens
+        num_generated = len(tokens) - self.num_prompt_tokens
+        num_unread = int(tokens[-1] < 0)  # a token that the device has chosen, and `advance` has yet to see
+        rows = []
+        for row in range(chunk.num_logits):
+            try:
+                allowed = self._allowed(vocab_size, may_end=num_generated + row >= self._params.min_tokens)
+            except PrecastError:  # `advance` meets it again, and ends this request alone
+                return []
+            rows.append(self.sampler.describe(num_unread + row, allowed, self._params.logprobs))
+        return rows
+
+    def advance(self, position: int, logits: Row) -> Piece | None:
+        """Take the row that follows `position`, and append the next token if that is the sequence's end."""
         tokens, params = self.request.tokens, self._params
-        if self._watcher and not isinstance(logits, int):
+        if self._watcher and isinstance(logits, np.ndarray):
             self._watcher(position, logits)
         if position < len(tokens) - 1:
             return None
@@ -125,15 +147,21 @@ class Generation:
             text += self._detokenizer.flush()
         return self._text.push(text, hidden=hidden, last=last)
 
-    def _choose(self, logits: Logits | int, *, may_end: bool) -> tuple[int, list[TokenLogprob] | None]:
-        if isinstance(logits, int):
-            return logits, None
-        allowed = self._constraint.allowed() if self._constraint else None
-        if not may_end:
-            allowed = self._without_end_tokens(np.ones(len(logits), np.bool_) if allowed is None else allowed)
-        token = self.sampler.sample(logits, allowed)
+    def _choose(self, logits: Row, *, may_end: bool) -> tuple[int, list[TokenLogprob] | None]:
+        if not isinstance(logits, np.ndarray):
+            token, logprobs = (logits, None) if isinstance(logits, int) else (logits.token_id, [logits])
+            self.sampler.accept(token)
+            return token, logprobs
+        token = self.sampler.sample(logits, self._allowed(len(logits), may_end=may_end))
         alternatives = self._params.logprobs
         return token, None if alternatives is None else [token_logprob(logits, token, alternatives)]
+
+    def _allowed(self, vocab_size: int, *, may_end: bool) -> NDArray[np.bool_] | None:
+        """Return which tokens may come next, or None if any may."""
+        allowed = self._constraint.allowed() if self._constraint else None
+        if may_end:
+            return allowed
+        return self._without_end_tokens(np.ones(vocab_size, np.bool_) if allowed is None else allowed)
 
     def _without_end_tokens(self, allowed: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Forbid the tokens that would end the reply, unless its grammar allows nothing else."""

@@ -5,16 +5,17 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Protocol
 
 from precast.runtime.core.generation import Event, Generation, is_last
+from precast.runtime.core.overlap import Overlap
 from precast.runtime.core.request import Chunk, Request
 from precast.runtime.core.scheduler import Scheduler
 from precast.runtime.errors import EngineError, PrecastError
-from precast.runtime.executor.interface import Executor, Row
+from precast.runtime.executor.interface import Executor, QueueingExecutor, Row
 
 Listener = Callable[[Generation, Event], None]
 """Called on the engine's thread, so it must return at once."""
@@ -62,6 +63,10 @@ class StepLoop:
         self.scheduler = scheduler
         self.executor = executor
         self.speculator = speculator
+        self._sampling_device = executor if isinstance(executor, QueueingExecutor) and executor.samples else None
+        # Draft tokens follow from the last step's, so speculation cannot run ahead.
+        device = None if speculator else self._sampling_device
+        self.overlap = Overlap(scheduler, device, self._find) if device else None
         self.failure: EngineError | None = None  # why the loop has ended, once it has
         self._active: dict[Request, tuple[Generation, Listener]] = {}
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -143,15 +148,22 @@ class StepLoop:
         self._step_began = None
 
     def _step(self) -> None:
+        if self.overlap:
+            self._postprocess(*self.overlap.run(), {})
+            return
         chunks = self.scheduler.schedule()
         if self.speculator:
             rows, drafts = self.speculator.run(self.executor, chunks)
         else:
             rows, drafts = self.executor.run(self.scheduler.make_step(chunks)), {}
         self.scheduler.commit(chunks)
+        self._postprocess(chunks, rows, drafts)
+
+    def _postprocess(self, chunks: list[Chunk], rows: Sequence[Row], drafts: Mapping[Request, list[int]]) -> None:
         row = 0
         for chunk in chunks:
-            self._deliver(chunk, rows[row : row + chunk.num_logits])
+            if chunk.request in self._active:  # it may have ended since its step was queued
+                self._deliver(chunk, rows[row : row + chunk.num_logits])
             row += chunk.num_logits
             if own := drafts.get(chunk.request):
                 self._verify(chunk.request, own, rows[row : row + len(own)])
@@ -179,9 +191,15 @@ class StepLoop:
                 return
             self._deliver(self.scheduler.accept(request), [row])
 
+    def _find(self, request: Request) -> Generation | None:
+        return self._active[request][0] if request in self._active else None
+
     def _add(self, generations: Sequence[Generation], listener: Listener) -> None:
         for generation in generations:
             self._active[generation.request] = generation, listener
+            if self._sampling_device and generation.request.needs_logits:
+                vocab_size = self._sampling_device.vocab_size
+                generation.request.describe_sampling = partial(generation.describe_sampling, vocab_size=vocab_size)
             self.scheduler.add(generation.request)
             if self.speculator:
                 self.speculator.add(generation)
@@ -190,6 +208,7 @@ class StepLoop:
         for generation in generations:
             if not self.failure and generation.request in self._active:
                 del self._active[generation.request]
+                generation.request.describe_sampling = None  # which would keep both alive in a cycle
                 self.scheduler.remove(generation.request)
                 if self.speculator:
                     self.speculator.remove(generation.request)

@@ -1,10 +1,11 @@
 """A sequence as the scheduler sees it, and the part of it that one step computes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from precast.runtime.core.pages import page_key
+from precast.runtime.sampling.row_sampling import RowSampling
 
 
 @dataclass(eq=False)
@@ -24,6 +25,7 @@ class Request:
     num_shared_tokens: int = 0  # that an earlier prompt also began with, if it could not be resumed there
     token_types: Sequence[int] = ()  # for an encoder: which text of a pair each token is in
     num_tokens_ahead: int = 0  # for an encoder: in the texts that came before it in the same call
+    describe_sampling: Callable[["Chunk"], Sequence[RowSampling]] | None = None  # set if the device samples
     num_prompt_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:

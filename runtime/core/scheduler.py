@@ -45,14 +45,18 @@ class Scheduler:
             self.waiting.remove(request)
 
     def schedule(self) -> list[Chunk]:
-        """Return the next step's chunks. There are none only if there are no requests."""
+        """Return the next step's chunks. There are none only if no request has a token to compute."""
         self._grow_running()
         self._admit_waiting()
         return self._share_budget()
 
     def make_step(self, chunks: list[Chunk]) -> Step:
         """Return what the executor needs to know of these chunks, which it must then run."""
-        return list(map(self.cache.begin_step, chunks))
+        step = list(map(self.cache.begin_step, chunks))
+        for number, chunk in enumerate(chunks):
+            if describe := chunk.request.describe_sampling:
+                step[number] = step[number]._replace(samplings=describe(chunk))
+        return step
 
     def make_draft_step(self, chunks: list[Chunk]) -> Step:
         """Return the same for a draft model, all of whose layers use the page tables of full attention."""

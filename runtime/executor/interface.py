@@ -1,8 +1,8 @@
 """The interface that every device's executor has, and the inputs that `step` takes."""
 
 from array import array
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,22 +11,60 @@ from precast.runtime.executor.step import Step
 from precast.runtime.plan.cache_size import CacheSize
 from precast.runtime.plan.manifest import ALIGNMENT, Manifest, table_starts_name
 from precast.runtime.plan.step_limits import StepLimits
+from precast.runtime.results import TokenLogprob
 from precast.runtime.system.memory import reserve
 
-Row = NDArray[np.float32] | int
-"""A position's logits or, for a request that does not need them, maybe just its best token."""
+Row = NDArray[np.float32] | int | TokenLogprob
+"""A position's logits or, from a device that samples, the token that it chose."""
+
+Activations = Mapping[str, NDArray[np.float32]]
+"""What crosses a cut between layers: [tokens, features] for each value, by a name that every target shares."""
 
 
 class Executor(Protocol):
     """One loaded target, with its weights and its pools of pages and slots. One thread at a time calls it."""
 
     cache_size: CacheSize
+    limits: StepLimits
 
     def run(self, step: Step) -> Sequence[Row]:
         """Compute a step, and return the rows that its segments ask for, in order. The next step overwrites them."""
 
     def close(self) -> None:
         """End any threads and give back the memory."""
+
+
+class QueuedStep(Protocol):
+    """A step that a device has been given, and may not have run yet."""
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the device chooses a token for every row. Only then may another step be queued before `wait`."""
+
+    @property
+    def wait(self) -> Callable[[], Sequence[Row]]:
+        """A function that waits for the step, and returns what `run` would."""
+
+
+@runtime_checkable
+class QueueingExecutor(Executor, Protocol):
+    """An executor whose device runs one step while the host prepares the next."""
+
+    samples: bool  # whether the device chooses tokens, as it does unless the plan is old or generates none
+    vocab_size: int
+
+    def queue(self, step: Step) -> QueuedStep:
+        """Start a step. Every step but the one before it must have been waited for."""
+
+
+class Stage(Executor, Protocol):
+    """An executor for a range of layers. The first stage reads tokens, and each other the activations before it."""
+
+    def forward(self, step: Step, activations: Activations | None = None) -> Activations:
+        """Compute these layers of a step, and return what the next stage needs."""
+
+    def run(self, step: Step, activations: Activations | None = None) -> Sequence[Row]:
+        """Compute the last layers of a step, and return its rows."""
 
 
 class StepInputs:
@@ -37,12 +75,13 @@ class StepInputs:
         table_entries = -(-manifest.max_context // manifest.page_size)
         for window in manifest.windows:  # its pages, and the most padding that `_append_window_tables` adds
             table_entries += (window + limits.max_tokens) // manifest.page_size + 2 + limits.max_sequences
-        capacities = {
+        self._lengths = {x.name: str(x.shape[0]) for x in manifest.inputs}
+        self.capacities = {
             "num_tokens": limits.max_tokens,
             "num_logits": limits.max_logits,
             "num_table_entries": limits.max_sequences * table_entries,
         }
-        sizes = {x.name: capacities[str(x.shape[0])] for x in manifest.inputs}
+        sizes = {name: self.capacities[length] for name, length in self._lengths.items()}
         offsets = {}
         end = 0
         for name in sorted(sizes, key=lambda name: name == "page_tables"):  # last, since most of it goes unused
@@ -84,6 +123,11 @@ class StepInputs:
             lengths[name] = length = len(lists[name])
             view[:length] = array("i", lists[name])
         return lengths
+
+    def named_lengths(self, used: Mapping[str, int]) -> dict[str, int]:
+        """Return `num_tokens` and `num_logits` of the step that `fill` gave this for. Page tables are passed whole."""
+        named = {self._lengths[name]: length for name, length in used.items()}
+        return named | {"num_table_entries": self.capacities["num_table_entries"]}
 
     def used_memory(self, lengths: dict[str, int]) -> NDArray[np.int32]:
         """Return the start of `memory`, as far as it holds a step."""

@@ -4,17 +4,19 @@ import ctypes
 import importlib.util
 import threading
 from collections.abc import Callable
+from ctypes import byref, c_void_p
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tvm_ffi
 from numpy.typing import NDArray
 
 from precast.runtime.errors import PlanError
 from precast.runtime.plan.folder import Plan
-from precast.runtime.plan.manifest import TargetInfo
+from precast.runtime.plan.manifest import TargetInfo, TensorType
 from precast.runtime.system import libraries
 
 TVM_ABI = "0.27"
@@ -100,3 +102,44 @@ def runtime_folder() -> Path:
 def share(array: NDArray[Any]) -> Any:
     """Return a TVM tensor over the same memory, which must be 64-byte aligned and may be read-only."""
     return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+
+
+CAPSULE_NAME = b"dltensor"
+
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+
+
+class _DlpackTensor(ctypes.Structure):
+    """DLManagedTensor, with no deleter."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("unused", c_void_p * 4),  # strides, byte offset, context and deleter
+    )
+
+
+class TensorViews:
+    """Makes TVM tensors over addresses in one kind of device, and keeps them."""
+
+    def __init__(self, device_type: int) -> None:
+        self._place = (device_type, 0)
+        self._tensors: dict[tuple[int, TensorType], tuple[Any, _DlpackTensor]] = {}
+
+    def tensor(self, address: int, kind: TensorType) -> Any:
+        """Return a TVM tensor over the memory at an address."""
+        if (found := self._tensors.get((address, kind))) is None:
+            dtype = np.dtype(kind.dtype)
+            shape = (ctypes.c_int64 * len(kind.shape))(*kind.shape)
+            code = "iuf".index(dtype.kind)
+            described = _DlpackTensor(address, self._place, len(shape), code, 8 * dtype.itemsize, 1, shape)
+            tensor = tvm_ffi.from_dlpack(_new_capsule(byref(described), CAPSULE_NAME, None))
+            found = self._tensors[address, kind] = tensor, described  # the tensor points into its description
+        return found[0]

@@ -3,15 +3,16 @@
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from precast.runtime.errors import OptionError
 from precast.runtime.plan.cache_size import MARGIN_PAGES, SNAPSHOTS_PER_SEQUENCE, CacheSize
-from precast.runtime.plan.manifest import LayoutInfo, Manifest, TargetInfo, TensorType
+from precast.runtime.plan.manifest import LayoutInfo, Manifest, RecurrentState, TargetInfo, TensorType
 
 CPU_CACHE_TOKENS = 32768
 CPU_CACHE_SHARE = 0.5  # of the memory that the weights leave
+GPU_CACHE_TOKENS = 1 << 24  # the host keeps a list of the pages, even of those that take no memory
 GPU_CACHE_SHARE = 0.85  # the rest is for graphs, the driver and other programs
 MAX_DRAFT_SEQUENCES = 16  # that a draft model's slots are sized for: drafting does not pay in a larger batch
 
@@ -28,16 +29,25 @@ class CacheCosts:
     max_sequences: int
 
     @classmethod
-    def of(cls, manifest: Manifest, target: TargetInfo, *, is_draft: bool = False) -> "CacheCosts":
-        """Describe a plan's pools. A draft model has one of pages, since it borrows the model's page tables."""
+    def of(
+        cls, manifest: Manifest, target: TargetInfo, *, is_draft: bool = False, only: Collection[int] | None = None
+    ) -> "CacheCosts":
+        """Describe a plan's pools. A draft model has one of pages, since it borrows the model's page tables.
+
+        A range of layers has `only` some entries of the manifest's `state`.
+        """
         layout = manifest.layouts[target.layout]
         windows = Counter(dict.fromkeys(() if is_draft else manifest.windows, 0))
-        for cache, page in zip(manifest.caches, layout.pages, strict=True):
-            if cache.window is not None and cache.window in windows:
-                windows[cache.window] += page.nbytes
-        slot_bytes = sum(state.nbytes for state in manifest.recurrent_states)
+        page_bytes = 0
+        slot_bytes = 0
+        for number in range(len(manifest.state)) if only is None else only:
+            if isinstance(state := manifest.state[number], RecurrentState):
+                slot_bytes += state.nbytes
+            elif state.window is not None and state.window in windows:
+                windows[state.window] += layout.pages[number].nbytes
+            else:
+                page_bytes += layout.pages[number].nbytes
         sequences = MAX_DRAFT_SEQUENCES if is_draft else target.limits.max_sequences
-        page_bytes = layout.page_bytes - windows.total()
         return cls(page_bytes, windows, slot_bytes, manifest.page_size, target.limits.max_tokens, sequences)
 
     def size(self, pages: int, sequences: int) -> CacheSize:
@@ -107,7 +117,7 @@ class CacheCosts:
 def default_cache_tokens(manifest: Manifest, target: TargetInfo) -> int:
     """Return the tokens that a KV cache gets room for, if none are asked for and memory allows."""
     if target.needs.gpu:
-        return target.limits.max_sequences * manifest.max_context
+        return min(target.limits.max_sequences * manifest.max_context, GPU_CACHE_TOKENS)
     return max(CPU_CACHE_TOKENS, manifest.max_context)
 
 

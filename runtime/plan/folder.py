@@ -4,20 +4,24 @@ import logging
 import mmap
 import os
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
+import xxhash
+
 from precast.runtime.errors import OptionError, PlanError
-from precast.runtime.plan.manifest import FileInfo, Manifest, TargetInfo
+from precast.runtime.plan.manifest import FileInfo, Manifest, StoredTensor, TargetInfo
 from precast.runtime.plan.report import Report
 from precast.runtime.plan.tasks import Task, require_task
-from precast.runtime.system.memory import map_file
+from precast.runtime.system.memory import map_file, map_huge
 from precast.runtime.system.pinning import map_pinned
 
 MANIFEST = "plan.json"
 REPORT = "report.json"
 GRAPH = "graph.onnx"
 TOKENIZER = "tokenizer"
+READ_BYTES = 8 << 20
 
 Content = TypeVar("Content", bound=mmap.mmap | bytes)
 
@@ -98,6 +102,22 @@ class Plan:
         """Return a file's checked content, which stays as it is even if the file is then overwritten."""
         size, descriptor = self._size(name), self._descriptors[name]
         return self._checked(name, map_pinned(descriptor, size) if size else b"")
+
+    def copy_parts(self, name: str, tensors: Iterable[StoredTensor]) -> mmap.mmap:
+        """Check a file, and return a copy of it that has only these tensors. The rest takes up no memory."""
+        size = self._size(name)
+        parts = [(x.offset, x.offset + x.nbytes) for x in tensors]
+        copy = map_huge(size)
+        digest = xxhash.xxh3_128()
+        for offset in range(0, size, READ_BYTES):
+            block = memoryview(os.pread(self._descriptors[name], READ_BYTES, offset))
+            digest.update(block)
+            for start, stop in ((max(start, offset), min(stop, offset + len(block))) for start, stop in parts):
+                if start < stop:
+                    copy[start:stop] = block[start - offset : stop - offset]
+        if digest.hexdigest() != self.manifest.files[name].xxh3:
+            raise self._damaged(f"{name} is not the file that it was built with")
+        return copy
 
     def read(self, name: str) -> bytes:
         """Return a checked copy of a file's content."""

@@ -59,6 +59,11 @@ class LayoutInfo(Struct, frozen=True):
     pages: tuple[TensorType, ...]
 
     @property
+    def tensors(self) -> list[StoredTensor]:
+        """Every tensor of every weight."""
+        return [tensor for weight in self.weights for tensor in weight.tensors]
+
+    @property
     def page_bytes(self) -> int:
         """The bytes of one KV page, over all layers."""
         return sum(page.nbytes for page in self.pages)
@@ -79,6 +84,7 @@ class TargetInfo(Struct, frozen=True):
     limits: StepLimits
     layout: str
     scratch: tuple[int, ...]  # the bytes of each buffer that the runtime allocates for `step`
+    calls: str | None = None  # the file that lists `step`'s kernel calls
 
 
 class Argument(Struct, frozen=True):

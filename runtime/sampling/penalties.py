@@ -1,6 +1,7 @@
 """Change logits by a request's `logit_bias` and its repetition, presence and frequency penalties."""
 
-from collections import Counter
+import functools
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from precast.runtime.params import SamplingParams
 from precast.runtime.sampling.logits import Logits
+from precast.runtime.sampling.row_sampling import RowSampling
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class Bias:
         bias = params.logit_bias
         return cls(np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)) if bias else None
 
+    @functools.cached_property
+    def pairs(self) -> bytes:
+        """The bias as `RowSampling` holds it."""
+        return np.stack([self.tokens.astype(np.int32), self.values.view(np.int32)], axis=1).tobytes()
+
 
 class Penalties:
     """Keeps the tokens that one request has seen, and applies its bias and penalties."""
@@ -33,30 +40,42 @@ class Penalties:
         self._repetition = params.repetition_penalty or 1
         self._presence = params.presence_penalty or 0
         self._frequency = params.frequency_penalty or 0
-        self._seen = set(prompt) if self._repetition != 1 else None  # in the prompt or the reply
-        self._counts: Counter[int] | None = Counter() if self._presence or self._frequency else None  # in the reply
+        self.follows_reply = self._repetition != 1 or bool(self._presence or self._frequency)
+        # Only the repetition penalty applies to the prompt's tokens.
+        self._places = {token: i for i, token in enumerate(set(prompt) if self._repetition != 1 else ())}
+        self._seen = array("i", [word for token in self._places for word in (token, 0)])  # as in `RowSampling`
 
     @property
     def is_neutral(self) -> bool:
         """Whether it will never change a logit."""
-        return self._bias is None and self._seen is None and self._counts is None
+        return self._bias is None and not self.follows_reply
 
     def apply(self, logits: Logits) -> Logits:
         """Return a changed copy of `logits`."""
         logits = logits.copy()
         if self._bias:
             logits[self._bias.tokens] += self._bias.values
-        if self._seen:
-            seen = np.fromiter(self._seen, np.intp)
+        seen, counts = np.array(self._seen, np.intp).reshape(-1, 2).T
+        if self._repetition != 1:
             logits[seen] *= np.where(logits[seen] > 0, 1 / self._repetition, self._repetition)
-        if self._counts:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            logits[list(self._counts)] -= counts * self._frequency + self._presence
+        if self._presence or self._frequency:
+            logits[seen[counts > 0]] -= counts[counts > 0].astype(np.float32) * self._frequency + self._presence
         return logits
+
+    def describe(self, row: RowSampling) -> RowSampling:
+        """Return `row` with what a device needs in order to do as `apply` does."""
+        return row._replace(
+            repetition_penalty=self._repetition,
+            presence_penalty=self._presence,
+            frequency_penalty=self._frequency,
+            bias=self._bias.pairs if self._bias else b"",
+            seen=self._seen.tobytes(),
+        )
 
     def record(self, token: int) -> None:
         """Count a token of the reply."""
-        if self._seen is not None:
-            self._seen.add(token)
-        if self._counts is not None:
-            self._counts[token] += 1
+        if self.follows_reply:
+            if token not in self._places:
+                self._places[token] = len(self._places)
+                self._seen.extend((token, 0))
+            self._seen[2 * self._places[token] + 1] += 1

@@ -122,7 +122,7 @@ class Model:
 def describe_engine(core: EngineCore) -> str:
     """Return what the log says of a model that has been loaded."""
     cache = f", {core.cache_tokens} tokens of KV cache" if core.plan.manifest.state else ""
-    return f"{core.target.name}, {core.threads} threads{cache}"
+    return f"{core.target_names}, {core.threads} threads{cache}"
 
 
 def _warm_up(core: EngineCore) -> None:

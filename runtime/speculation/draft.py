@@ -11,6 +11,7 @@ from precast.runtime.executor.interface import Executor, Row
 from precast.runtime.plan.folder import TOKENIZER, Plan
 from precast.runtime.plan.manifest import Manifest
 from precast.runtime.plan.step_limits import StepLimits
+from precast.runtime.sampling.logits import Logits
 from precast.runtime.speculation.draft_slots import DraftSlots
 from precast.runtime.text.tokenizer import Tokenizer
 
@@ -76,7 +77,7 @@ class DraftModel:
             request.num_draft_computed_tokens = (number + 1) * self._page_size
         return len(request.tokens) - request.num_draft_computed_tokens
 
-    def run(self, drafts: Mapping[Request, list[int]]) -> tuple[dict[Request, Row], int]:
+    def run(self, drafts: Mapping[Request, list[int]]) -> tuple[dict[Request, Logits | int], int]:
         """Return the rows that follow these draft tokens, as far as one step gets, and how many tokens it computed."""
         chunks = []
         slots = []
@@ -128,9 +129,10 @@ class DraftModel:
             page = self._scheduler.cache.page_table(request, (number + 1) * self._page_size)[-1]
             self._keys[page] = request.page_keys[number]
 
-    def _match_vocab_size(self, row: Row) -> Row:
+    def _match_vocab_size(self, row: Row) -> Logits | int:
         """Return a row of the model's `vocab_size`, since the two embeddings may be padded differently."""
         if isinstance(row, int):
             return min(row, self._model_vocab_size - 1)
+        assert isinstance(row, np.ndarray), "a draft is asked for no log-probabilities"
         missing = self._model_vocab_size - len(row)
         return np.pad(row, (0, missing), constant_values=-np.inf) if missing > 0 else row[: self._model_vocab_size]

@@ -14,6 +14,7 @@ from precast.runtime.core.loop import Speculation
 from precast.runtime.core.request import Chunk, Request
 from precast.runtime.core.scheduler import Scheduler
 from precast.runtime.executor.interface import Executor, Row
+from precast.runtime.sampling.logits import Logits
 from precast.runtime.speculation.acceptance import AcceptanceRates, DraftKind
 from precast.runtime.speculation.costs import DRAFT, StepCosts
 from precast.runtime.speculation.draft import DraftModel
@@ -66,7 +67,7 @@ class _Sequence:
         """Add a draft token after the others."""
         self.drafts.append(_DraftToken(token, kind, self.rates.rate(kind) * self.chance_so_far))
 
-    def append_from(self, row: Row) -> bool:
+    def append_from(self, row: Logits | int) -> bool:
         """Add the draft model's choice and return True, unless its logits are not numbers."""
         if isinstance(row, int):
             self.append(row, ANY_DRAFT)

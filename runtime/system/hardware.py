@@ -22,6 +22,11 @@ class Needs(msgspec.Struct, frozen=True):
     gpu: str | None = None  # such as sm_90 or gfx942
     os: str = sys.platform
 
+    @property
+    def is_self_tested(self) -> bool:
+        """Whether a plan proves its kernels each time that they are loaded, as few build machines can run them."""
+        return self.gpu is not None or "asimd" in self.cpu_features
+
     def unmet(self) -> str | None:
         """Return what this machine lacks, in words, or None if it can run the kernels."""
         if self.os != sys.platform:

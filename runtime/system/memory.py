@@ -26,7 +26,7 @@ def map_file(descriptor: int, size: int) -> mmap.mmap:
 
 def map_huge(size: int) -> mmap.mmap:
     """Map zeroed memory, in huge pages where the kernel has them."""
-    return with_huge_pages(mmap.mmap(-1, size, flags=ANONYMOUS))
+    return with_huge_pages(mmap.mmap(-1, size, flags=ANONYMOUS | NO_RESERVE))
 
 
 def with_huge_pages(memory: mmap.mmap) -> mmap.mmap:

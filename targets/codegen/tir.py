@@ -30,7 +30,7 @@ class Arguments:
         self.tokens = tirx.Var("tokens", "int64")  # the rows of every output
         self._layout = layout
         self._buffers = {operand: self._declare(operand, op) for operand in (*ops.inputs(op), *op.outputs)}
-        self.scratch = [_parameter(f"scratch_{i}", kind.shape, kind.dtype) for i, kind in enumerate(scratch)]
+        self.scratch = [parameter(f"scratch_{i}", kind.shape, kind.dtype) for i, kind in enumerate(scratch)]
 
     def __getitem__(self, operand: ops.Operand) -> Buffer:
         (buffer,) = self._buffers[operand]
@@ -46,18 +46,18 @@ class Arguments:
         match operand:
             case ops.Rows(width=width):
                 shrinks = isinstance(op, ops.GatherRows) and operand == op.input
-                return [_parameter(name, (own_length if shrinks else self.tokens, width), "float32")]
+                return [parameter(name, (own_length if shrinks else self.tokens, width), "float32")]
             case ops.Array(shape=shape):
-                return [_parameter(name, shape, "float32")]
+                return [parameter(name, shape, "float32")]
             case ops.MatrixOperand():
                 tensors = self._layout.matrix_tensors(operand)
-                return [_parameter(f"{name}_{i}", tensor.shape, tensor.dtype) for i, tensor in enumerate(tensors)]
+                return [parameter(f"{name}_{i}", tensor.shape, tensor.dtype) for i, tensor in enumerate(tensors)]
             case ops.Cache():
                 page = self._layout.page(operand)
-                return [_parameter(name, (own_length, *page.shape), page.dtype)]
+                return [parameter(name, (own_length, *page.shape), page.dtype)]
             case ops.RecurrentState(shape=shape):
-                return [_parameter(name, (own_length, *shape), "float32")]
-        return [_parameter(name, (own_length if operand == ops.PAGE_TABLES else self.tokens,), "int32")]
+                return [parameter(name, (own_length, *shape), "float32")]
+        return [parameter(name, (own_length if operand == ops.PAGE_TABLES else self.tokens,), "int32")]
 
 
 def build_kernel(
@@ -71,7 +71,8 @@ def build_kernel(
     return builder.get()
 
 
-def _parameter(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:
+def parameter(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:
+    """Declare the next parameter of the function being built."""
     return T.arg(name, T.buffer([index(extent) for extent in shape], dtype, buffer_name=name))
 
 

@@ -98,12 +98,17 @@ class CpuTarget:
 
         return build_kernel(op, self.layout, body)
 
+    def sampling_kernels(self, vocab_size: int) -> dict[str, tirx.PrimFunc]:
+        return {SAMPLE_ENTRY: sample_kernel()}
+
+    def legalize(self, module: tvm.IRModule) -> tvm.IRModule:
+        return relax.transform.LegalizeOps()(module)
+
     def build(self, module: tvm.IRModule, library: Path, dump: Dump | None = None) -> tuple[int, ...]:
         triple = f"{self.needs.architecture}-unknown-linux-gnu"
         options: dict[str, Any] = {"kind": "llvm", "mtriple": triple, "mcpu": self.isa.llvm_cpu}
         if self.isa.llvm_features:
             options["mattr"] = list(self.isa.llvm_features)
-        module[SAMPLE_ENTRY] = sample_kernel()
         config = {**PASS_CONFIG, "tirx.disable_assert": True}  # `step` checks its inputs, and the rest is hashed
         with tvm.transform.PassContext(config=config, disabled_pass=DISABLED_PASSES):
             stamp = tirx.transform.prim_func_pass(_stamp, opt_level=0, name="Stamp")

@@ -151,28 +151,3 @@ def embed(op: ops.Embed, args: Arguments, vendor: Vendor) -> None:
         for i in range(GROUP):
             with when(group * GROUP + i < table.inputs):
                 store(args[op.outputs[0]], thread.block[0], group * GROUP + i, value=weights.code(i) * weights.scale)
-
-
-def argmax(op: ops.Argmax, args: Arguments, vendor: Vendor) -> None:
-    """Write the kernel that finds the first token with the largest logit, as `np.argmax` does."""
-    logits = args[op.logits]
-    vocab_size = op.logits.width
-    with launch(vendor, [args.tokens], vendor.max_threads) as thread:
-        row = thread.block[0]
-        none = splat(vocab_size, 1, "int32")
-        max_logit = Variable(splat(LOWEST, 1))
-        best = Variable(none)
-        invalid = Variable(splat(0, 1, "int32"))
-        with thread.strided(vocab_size) as token:
-            logit = let(load(logits, row, token))
-            bits = tirx.reinterpret("int32", logit)
-            with when(tirx.all(bits & 0x7FFFFFFF >= 0x7F800000, bits != 0xFF800000 - 2**32)):  # NaN or +infinity
-                invalid.set(splat(1, 1, "int32"))
-            with when(logit > max_logit.get()):
-                max_logit.set(logit)
-                best.set(cast("int32", token))
-        highest = block_reduce(thread, tirx.max, max_logit.get())
-        first = block_reduce(thread, tirx.min, tirx.Select(max_logit.get() == highest, best.get(), none))
-        any_invalid = block_reduce(thread, tirx.max, invalid.get())
-        with when(thread.number == 0):
-            store(args[op.best], row, value=tirx.Select(any_invalid == 1, none, first))

@@ -18,7 +18,7 @@ from precast.targets import ops
 from precast.targets.catalog import NEEDS
 from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
 from precast.targets.codegen.tir import Arguments, build_kernel, when
-from precast.targets.gpu import attention, gemm, gemv, head_linear, moe, recurrent, rowwise, whole_texts
+from precast.targets.gpu import attention, gemm, gemv, head_linear, moe, recurrent, rowwise, sample, whole_texts
 from precast.targets.gpu.device import Vendor
 from precast.targets.gpu.scratch import pass_in_scratch
 from precast.targets.interface import Dump, Layout
@@ -34,8 +34,8 @@ class GpuTarget(ABC):
     name: str
     gpu: str  # the vendor's name for the architecture
     vendor: Vendor
-    entries = ("step", "select")
-    limits = StepLimits(max_tokens=256, max_sequences=256, max_logits=256)
+    entries = ("step", "sample", "feed")
+    limits = StepLimits(max_tokens=2048, max_sequences=1024, max_logits=1024)
 
     @property
     def needs(self) -> Needs:
@@ -70,6 +70,15 @@ class GpuTarget(ABC):
                     _KERNELS[type(op)](op, args, self.vendor)
 
         return build_kernel(op, self.layout, body, self.scratch(op, max_tokens))
+
+    def sampling_kernels(self, vocab_size: int) -> dict[str, tirx.PrimFunc]:
+        return {
+            "sample": sample.sample_kernel(self.vendor, vocab_size),
+            "feed": sample.feed_kernel(self.vendor, vocab_size),
+        }
+
+    def legalize(self, module: tvm.IRModule) -> tvm.IRModule:
+        return relax.transform.LegalizeOps(_SINGLE_LAUNCHES)(module)
 
     def build(self, module: tvm.IRModule, library: Path, dump: Dump | None = None) -> tuple[int, ...]:
         scratch: list[int] = []
@@ -110,7 +119,6 @@ _KERNELS: dict[type, Any] = {
     ops.GatherRows: rowwise.gather_rows,
     ops.AttendWhole: whole_texts.attend_whole,
     ops.Pool: whole_texts.pool,
-    ops.Argmax: rowwise.argmax,
 }
 
 

@@ -5,7 +5,7 @@ import pickle
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -18,6 +18,7 @@ from precast.targets.registry import TARGETS
 from precast.targets.rocm.target import Amd
 
 HERE = Path(__file__).parent
+LARGE = bool(os.environ.get("PRECAST_LARGE_TESTS"))
 ZIG = Path(ziglang.__file__).parent
 # The kernels as ROCm gets them, with no tensor cores and smaller blocks, but spelled in CUDA so that they can be run.
 VENDORS = {"cuda": Nvidia(), "rocm-shaped": Nvidia(Amd().max_threads, Amd().tensor_cores)}
@@ -74,8 +75,10 @@ def standing_in(library, vendor="cuda"):
         yield
 
 
-def compile_plan(model, folder, vendor="cuda"):
-    with standing_in(folder.with_name(f"{folder.name}.so"), vendor):
+def compile_plan(model, folder, vendor="cuda", *, self_test=LARGE):
+    """A self-test takes a second set of kernels to build, so most plans have one only in the large tests."""
+    leaving_out = nullcontext() if self_test else mock.patch("precast.compiler.pipeline.write_self_test")
+    with standing_in(folder.with_name(f"{folder.name}.so"), vendor), leaving_out:
         return compile_model(model, folder, targets=["cuda-sm90"])
 
 

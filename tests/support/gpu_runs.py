@@ -1,15 +1,19 @@
 """What the tests do in a process that has a stand-in GPU."""
 
+import collections
 import ctypes
 import math
 import struct
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 from code_objects import AMDGPU, amd_metadata, embedded_image
 
 from precast.runtime import Engine, PrecastError, SamplingParams
 from precast.runtime.engine_core import EngineCore, EngineOptions
+from precast.runtime.executor.self_test import SelfTest
+from precast.runtime.plan.step_limits import StepLimits
 from precast.runtime.system.hardware import Needs
 
 
@@ -17,9 +21,10 @@ def counter(library, name, kind=ctypes.c_int):
     return kind.in_dll(ctypes.CDLL(library), name).value
 
 
-def mixed_batch(plan, prompts, lengths):
+def mixed_batch(plan, prompts, lengths, gpu_layers=None):
     """Sample from each prompt on scattered pages. Returns each whole sequence, its logits, and each step's shape."""
-    with closing(EngineCore(plan, EngineOptions(kv_cache_tokens=640))) as core:
+    with closing(EngineCore(plan, EngineOptions(kv_cache_tokens=640, gpu_layers=gpu_layers))) as core:
+        core.loop.scheduler.limits = StepLimits(256, 256, 256)  # so that the last prompt takes two steps
         for seed, pool in enumerate(core.loop.scheduler.cache.pools):
             np.random.default_rng(seed).shuffle(pool._blank)
         steps, step = [], core.loop.scheduler.make_step
@@ -34,7 +39,7 @@ def mixed_batch(plan, prompts, lengths):
             assert not isinstance(outcome, PrecastError), outcome
         sequences = [generation.request.tokens[:-1] for generation in generations]
         return (
-            core.target.name,
+            core.target_names,
             sequences,
             list(map(np.stack, rows)),
             steps,
@@ -42,11 +47,26 @@ def mixed_batch(plan, prompts, lengths):
         )
 
 
+def traffic():
+    sizes = {name: counter("libcudart.so.13", name, ctypes.c_size_t) for name in ("bytes_to_host", "bytes_to_device")}
+    return collections.Counter(sizes, pageable_copies=counter("libcudart.so.13", "pageable_copies"))
+
+
+def run_on_host(core, prompts, each):
+    """Watching a request's logits brings them to the host, which then samples."""
+    generations = list(map(core.prepare, prompts, each))
+    for generation in generations:
+        generation.watch_logits(lambda *_: None, start=generation.num_prompt_tokens - 1)
+    return list(core.complete(generations))
+
+
 def greedy(plan, prompts):
     with Engine(plan, prefix_cache=False) as engine:
-        chosen = engine.generate(prompts, SamplingParams(max_tokens=6, temperature=0, ignore_eos=True))
-        copied = counter("libcudart.so.13", "bytes_to_host", ctypes.c_size_t)
-        on_host = engine.generate(prompts, SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=0))
+        params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True)
+        before = traffic()
+        chosen = engine.generate(prompts, params)
+        copied = (traffic() - before)["bytes_to_host"]
+        on_host = run_on_host(engine._core, prompts, [params] * len(prompts))
         return (
             [done.token_ids for done in chosen],
             [done.token_ids for done in on_host],
@@ -109,7 +129,11 @@ def checked_rocm_run(plan, target, prompts):
 
     for name, check in (("check_image", check_image), ("check_launch", check_launch)):
         ctypes.c_void_p.in_dll(hip, name).value = ctypes.cast(check, ctypes.c_void_p).value
-    with Engine(plan, target=target) as engine:
+    assert "fails its self-test" in error_from(plan, {"target": target})  # since nothing here runs AMD's code
+    launched.clear()
+    with mock.patch.object(SelfTest, "__bool__", lambda _: False), mock.patch.object(SelfTest, "run"):
+        engine = Engine(plan, target=target)
+    with engine:
         for batch in prompts:
             engine.generate(batch, SamplingParams(max_tokens=3, temperature=0, ignore_eos=True))
     return launched, set(kernels), problems, counter("libamdhip64.so.7", "graph_launches")

@@ -26,11 +26,12 @@ HALF_TOLERANCE = 3e-3  # mean relative error of a row of logits: a few roundings
 LENGTHS = [3, 5, 3, 5, 7]
 
 
-def assert_matches(drivers, plan, tolerance, float_graph=None):
+def assert_matches(drivers, plan, tolerance, float_graph=None, gpu_layers=None):
     target, sequences, logits, steps, replays = emulated.on_fake_gpu(
-        drivers, "sm_90", gpu_runs.mixed_batch, plan, PROMPTS, LENGTHS
+        drivers, "sm_90", gpu_runs.mixed_batch, plan, PROMPTS, LENGTHS, gpu_layers
     )
-    assert target == "cuda-sm90" and replays >= 2 and any(min(step) == 1 and max(step) > 8 for step in steps)
+    assert target.startswith(f"cuda-sm90 ({gpu_layers} layer") if gpu_layers else target == "cuda-sm90"
+    assert replays >= 2 and any(min(step) == 1 and max(step) > 8 for step in steps)
     for sequence, actual in zip(sequences, logits, strict=True):
         assert_close(plan_logits(plan, sequence, target="cpu"), actual, tolerance)
         if float_graph:
@@ -62,7 +63,14 @@ def test_every_format_matches_the_cpu_plan(quant, vendor, drivers, tiny_plan, ti
 def test_recurrent_layers_match_the_cpu_plan(family, vendor, drivers, tmp_path):
     model = families.write_checkpoint(tmp_path / "model", family)
     cpu = compile_model(model, tmp_path / "cpu", quant="none", evaluate=False)
-    assert_matches(drivers, emulated.compile_plan(cpu, tmp_path / "plan", vendor), HALF_TOLERANCE)
+    plan = emulated.compile_plan(cpu, tmp_path / "plan", vendor)
+    assert_matches(drivers, plan, HALF_TOLERANCE)
+    if family == "qwen3_5_text":  # the other has one layer
+        assert_matches(drivers, plan, HALF_TOLERANCE, gpu_layers=1)
+
+
+def test_layers_split_between_the_gpu_and_the_cpu_match_the_cpu_plan(drivers, emulated_int4):
+    assert_matches(drivers, emulated_int4, 0.04, gpu_layers=1)
 
 
 def test_a_residual_outlier_of_30000_does_no_harm(drivers, tmp_path):
@@ -104,8 +112,8 @@ def test_greedy_choice_stays_on_the_device_and_the_pool_follows_free_memory(driv
     chosen, on_host, copied, cache_tokens = emulated.on_fake_gpu(
         drivers, "sm_90", gpu_runs.greedy, emulated_int4, PROMPTS[:3]
     )
-    assert chosen == on_host and copied == 4 * 3 * 6
-    assert 0.75 < cache_tokens * summarize(emulated_int4)["kv_bytes_per_token"] / 2**26 < 0.85
+    assert chosen == on_host and copied == 16 * 3 * 6
+    assert 0.75 < cache_tokens * summarize(emulated_int4)["kv_bytes_per_token"] / 2**27 < 0.85
 
 
 def test_a_pool_that_does_not_fit_is_a_clear_error(drivers, emulated_int4):

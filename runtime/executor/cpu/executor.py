@@ -43,6 +43,11 @@ class CpuExecutor(Executor):
         memory = hardware.available_memory()
         stored = plan.pin(layout.file)
         self.library = native.load_target(plan, target)
+        self.limits = target.limits
+        if target.needs.is_self_tested:
+            from precast.runtime.executor.self_test import SelfTest
+
+            SelfTest(plan, target).run_on_cpu(self.library, np.frombuffer(stored, np.uint8), threads)
 
         self.cache_size = CacheCosts.of(manifest, target, is_draft=is_draft).fit(
             cache_tokens,
@@ -52,8 +57,7 @@ class CpuExecutor(Executor):
             default_share=CPU_CACHE_SHARE,
             limit=cache_bytes,
         )
-        tensors = [tensor for weight in layout.weights for tensor in weight.tensors]
-        self.weights = [np.ndarray(tensor.shape, tensor.dtype, stored, tensor.offset) for tensor in tensors]
+        self.weights = [np.ndarray(tensor.shape, tensor.dtype, stored, tensor.offset) for tensor in layout.tensors]
         self.caches = [reserve(x.shape, x.dtype) for x in state_tensors(manifest, layout, self.cache_size)]
         self._state = [tvm_ffi.Array(list(map(native.share, arrays))) for arrays in (self.caches, self.weights)]
         self._step = self.library.start_vm()["step"]

@@ -1,12 +1,15 @@
 // Stands in for libcudart and libcuda or, with -DHIP, for libamdhip64. Device memory is host memory that starts as NaN
-// and ends at a page that cannot be touched. Work runs only when its stream is waited for, as it might on a GPU.
+// and ends at a page that cannot be touched. Work runs only when it is waited for, as it might on a GPU: waiting for an
+// event runs nothing that was queued after it.
 
 #include <stddef.h>
 #include <stdint.h>
 
 void *mmap(void *, size_t, int, int, int, long), *calloc(size_t, size_t), *memcpy(void *, const void *, size_t);
 void *memset(void *, int, size_t), *dlopen(const char *, int), *dlsym(void *, const char *), abort(void);
-int strncmp(const char *, const char *, size_t);
+int strncmp(const char *, const char *, size_t), clock_gettime(int, long *);
+size_t strlen(const char *);
+void free(void *);
 char *getenv(const char *), *strcpy(char *, const char *), *strdup(const char *);
 int mprotect(void *, size_t, int), atoi(const char *), dprintf(int, const char *, ...), sprintf(char *, const char *, ...);
 
@@ -16,7 +19,7 @@ int mprotect(void *, size_t, int), atoi(const char *), dprintf(int, const char *
 #define API(name) int cuda##name
 #endif
 
-enum { OK, INVALID, OUT_OF_MEMORY, PAGE = 4096, MAX_ARGUMENTS = 64 };
+enum { OK, INVALID, OUT_OF_MEMORY, PAGE = 4096, MAX_ARGUMENTS = 64, MAX_STREAMS = 1024 };
 
 typedef struct Job {
   struct Job *next;
@@ -28,67 +31,126 @@ typedef struct Job {
 } Job;
 
 typedef struct { Job *first, *last; } Queue;
-static Queue stream, *capture;
-static size_t used, capacity = 64 << 20;
-int graph_launches, kernel_launches;
-size_t bytes_to_host;
+typedef struct { Queue *stream; Job *pending; double milliseconds; int is_timed; } Event;
+static Queue streams[MAX_STREAMS], *capture, *captured_stream;
+static int stream_count;
+static size_t used;
 
-static Job *enqueue(void *on, void (*run)(Job *)) {
-  if (on != &stream) dprintf(2, "work was queued on another stream\n"), abort();
-  Queue *queue = capture ? capture : &stream;
+// The tests set these two, and read the rest.
+size_t capacity = 128 << 20;
+char skipped_kernel[100];  // kernels whose names start with it do nothing
+int graph_launches, kernel_launches, pageable_copies;
+size_t bytes_to_host, bytes_to_device;
+
+static Job *enqueue(Queue *on, void (*run)(Job *)) {
+  if ((size_t)(on - streams) >= stream_count) dprintf(2, "work was queued on another stream\n"), abort();
+  Queue *queue = capture && on == captured_stream ? capture : on;
   Job *job = calloc(1, sizeof *job);
   job->run = run;
   queue->last = *(queue->first ? &queue->last->next : &queue->first) = job;
   return job;
 }
 
-static void run_all(Queue *queue) { for (Job *job = queue->first; job; job = job->next) job->run(job); }
-static void run_copy(Job *job) { memcpy(job->to, job->from, job->size); }
-static void run_graph(Job *job) { run_all(job->from); }
-
-static struct { char *start; size_t size; } allocations[1 << 14];
-static int allocation_count;
-
-int is_device_memory(char *address) {
-  for (int i = 0; i < allocation_count; i++) if ((size_t)(address - allocations[i].start) < allocations[i].size) return 1;
-  return 0;
+// Run a stream's work up to and with `last`, and nothing after it.
+static void run_until(Queue *stream, Job *last) {
+  for (int done = !last; !done;) {
+    Job *job = stream->first;
+    stream->first = job->next, done = job == last;
+    job->run(job), free(job);
+  }
 }
 
-API(Malloc)(char **address, size_t size) {
+static void run_copy(Job *job) { memcpy(job->to, job->from, job->size); }
+static void run_graph(Job *job) { for (job = ((Queue *)job->from)->first; job; job = job->next) job->run(job); }
+
+static void run_event(Job *job) {
+  Event *event = job->to;
+  long now[2];
+  clock_gettime(1, now);
+  event->milliseconds = now[0] * 1e3 + now[1] * 1e-6;
+  if (event->pending == job) event->pending = NULL;
+}
+
+enum { PAGEABLE, DEVICE, PINNED };
+static struct { char *start; size_t size; int kind; } allocations[1 << 14];
+static int allocation_count;
+
+static int memory_kind(char *address) {
+  for (int i = 0; i < allocation_count; i++) if ((size_t)(address - allocations[i].start) < allocations[i].size) return allocations[i].kind;
+  return PAGEABLE;
+}
+
+int is_device_memory(char *address) { return memory_kind(address) == DEVICE; }
+
+static int allocate(char **address, size_t size, int kind) {
   if (capture) return INVALID;
-  if ((size = (size + 255) & -256) > capacity - used) return OUT_OF_MEMORY;
+  size = (size + 255) & -256;
+  if (kind == DEVICE && size > capacity - used) return OUT_OF_MEMORY;
   size_t pages = (size + PAGE - 1) & -PAGE;
   char *memory = mmap(NULL, pages + PAGE, 3, 0x22, -1, 0);
   mprotect(memory + pages, PAGE, 0);
-  allocations[allocation_count].start = *address = memset(memory + pages - size, 255, size);
-  used += allocations[allocation_count++].size = size;
-  return OK;
+  *address = memset(memory + pages - size, 255, size);
+  allocations[allocation_count++] = (typeof(*allocations)){*address, size, kind};
+  return used += kind == DEVICE ? size : 0, OK;
 }
 
-API(Free)(char *address) {
-  for (int i = 0; i < allocation_count; i++) if (allocations[i].start == address) used -= allocations[i].size, allocations[i].size = 0;
-  return OK;
+// Freed memory cannot be touched again, by work that was still queued either.
+static int release(char *address) {
+  for (int i = 0; i < allocation_count; i++) {
+    if (allocations[i].start != address) continue;
+    mmap((void *)((size_t)address & -PAGE), allocations[i].size, 0, 0x32, -1, 0);
+    used -= allocations[i].kind == DEVICE ? allocations[i].size : 0;
+    return allocations[i] = allocations[--allocation_count], OK;
+  }
+  return INVALID;
 }
 
-API(MemcpyAsync)(void *to, void *from, size_t size, int direction, void *on) {
-  if (is_device_memory(to) != (direction != 2) || is_device_memory(from) != (direction != 1)) return INVALID;
+API(Malloc)(char **address, size_t size) { return allocate(address, size, DEVICE); }
+API(Free)(char *address) { return release(address); }
+#ifdef HIP
+API(HostMalloc)(char **address, size_t size) { return allocate(address, size, PINNED); }
+API(HostFree)(char *address) { return release(address); }
+#else
+API(HostAlloc)(char **address, size_t size) { return allocate(address, size, PINNED); }
+API(FreeHost)(char *address) { return release(address); }
+#endif
+
+// A copy reads its source as late as it can, and spoils a destination on the host as early as it can.
+API(MemcpyAsync)(char *to, char *from, size_t size, int direction, void *on) {
+  if (!size) return OK;
+  for (size_t end = 0; end < 2; end++) {
+    size_t at = end * (size - 1);
+    if (is_device_memory(to + at) != (direction != 2) || is_device_memory(from + at) != (direction != 1)) return INVALID;
+  }
   Job *job = enqueue(on, run_copy);
   job->to = to, job->from = from, job->size = size;
-  bytes_to_host += direction == 2 ? size : 0;
+  if (direction == 2) memset(to, 255, size), bytes_to_host += size;
+  if (direction == 1) bytes_to_device += size;
+  pageable_copies += memory_kind(to) == PAGEABLE || memory_kind(from) == PAGEABLE;
   return OK;
 }
 
 API(MemGetInfo)(size_t *available, size_t *total) { return *available = capacity - used, *total = capacity, OK; }
 API(SetDevice)(int number) { return number ? INVALID : OK; }
-API(StreamCreateWithFlags)(void **handle) { return *handle = &stream, OK; }
-API(StreamSynchronize)(void) { return capture ? INVALID : (run_all(&stream), stream.first = NULL, OK); }
-API(StreamBeginCapture)(void) { return capture = calloc(1, sizeof *capture), OK; }
+API(StreamCreateWithFlags)(Queue **on) { return stream_count == MAX_STREAMS ? INVALID : (*on = &streams[stream_count++], OK); }
+API(StreamSynchronize)(Queue *on) { return capture ? INVALID : (run_until(on, on->first ? on->last : NULL), OK); }
+API(StreamBeginCapture)(Queue *on) { return captured_stream = on, capture = calloc(1, sizeof *capture), OK; }
 API(StreamEndCapture)(void *on, Queue **graph) { return *graph = capture, capture = NULL, OK; }
 API(GraphInstantiateWithFlags)(Queue **runnable, Queue *graph) { return *runnable = graph, OK; }
 API(GraphLaunch)(Queue *graph, void *on) { return graph_launches++, enqueue(on, run_graph)->from = graph, OK; }
 API(StreamDestroy)(void) { return OK; }
 API(GraphDestroy)(void) { return OK; }
 API(GraphExecDestroy)(void) { return OK; }
+
+API(EventCreateWithFlags)(Event **event, unsigned flags) { return (*event = calloc(1, sizeof **event))->is_timed = !(flags & 2), OK; }
+API(EventRecord)(Event *event, Queue *on) { return capture ? INVALID : ((event->pending = enqueue(event->stream = on, run_event))->to = event, OK); }
+API(EventSynchronize)(Event *event) { return run_until(event->stream, event->pending), OK; }
+API(EventDestroy)(void) { return OK; }
+
+API(EventElapsedTime)(float *milliseconds, Event *start, Event *end) {
+  if (!start->is_timed || !end->is_timed || !start->stream || !end->stream || start->pending || end->pending) return INVALID;
+  return *milliseconds = end->milliseconds - start->milliseconds, OK;
+}
 
 #ifdef HIP
 
@@ -102,14 +164,14 @@ API(ModuleLoadData)(const void **module, const void *image) { return check_image
 API(ModuleUnload)(void) { return OK; }
 API(ModuleGetFunction)(char **kernel, void *module, const char *name) { return *kernel = strdup(name), OK; }
 
-// The argmax of `select` is the one kernel whose result the host reads, and token 0 is always a token.
-static void run_select(Job *job) { memset(job->to, 0, job->size); }
+// The sampler is the one kernel whose result the host reads, and token 0 is always a token.
+static void run_sample(Job *job) { memset(job->to, 0, job->size); }
 
 API(ModuleLaunchKernel)(char *kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                         unsigned shared, void *on, void **parameters, void **extra) {
   if (shared || parameters || extra[0] != (void *)1 || extra[2] != (void *)2 || extra[4] != (void *)3) return INVALID;
-  Job *job = enqueue(on, run_select);
-  if (!strncmp(kernel, "argmax_", 7)) job->to = *(void **)extra[1], job->size = 4 * gx;
+  Job *job = enqueue(on, run_sample);
+  if (!strncmp(kernel, "sample_", 7)) job->to = *(void **)extra[1], job->size = 16 * gx;
   kernel_launches++;
   return check_launch(kernel, (unsigned[]){gx, gy, gz, bx, by, bz}, extra[1], *(size_t *)extra[3]);
 }
@@ -120,6 +182,8 @@ API(ModuleLaunchKernel)(char *kernel, unsigned gx, unsigned gy, unsigned gz, uns
 typedef struct { void (*launch)(const unsigned *shape, uint64_t *arguments); int sizes[MAX_ARGUMENTS]; } Kernel;
 typedef struct { unsigned shape[6], shared; void *stream; } LaunchConfig;
 
+static void do_nothing(const unsigned *shape, uint64_t *arguments) {}
+static Kernel skipped = {do_nothing};
 static void run_kernel(Job *job) { ((Kernel *)job->from)->launch(job->shape, job->arguments); }
 
 int cuLaunchKernelEx(const LaunchConfig *config, Kernel *kernel, void **parameters) {
@@ -134,6 +198,7 @@ int cuLaunchKernelEx(const LaunchConfig *config, Kernel *kernel, void **paramete
 int cuModuleLoadData(void **module, const char *image) { return capture || !(*module = dlopen(image, 2)); }
 int cuModuleGetFunction(void **kernel, void *module, const char *name) {
   char symbol[200];
+  if (*skipped_kernel && !strncmp(name, skipped_kernel, strlen(skipped_kernel))) return *kernel = &skipped, OK;
   return sprintf(symbol, "emulated_%s", name), !(*kernel = dlsym(module, symbol));
 }
 
@@ -149,8 +214,7 @@ API(GetDevice)(int *device) { return *device = 0, OK; }
 // TVM's CUDA library links against these, but running a plan must never need them.
 #define UNUSED(name) int name(void) { dprintf(2, #name " was called\n"), abort(); }
 UNUSED(cuDeviceGetName) UNUSED(cuFuncSetAttribute) UNUSED(cuGetErrorString) UNUSED(cuTensorMapEncodeTiled)
-UNUSED(cudaDeviceGetAttribute) UNUSED(cudaEventCreate) UNUSED(cudaEventDestroy) UNUSED(cudaEventElapsedTime)
-UNUSED(cudaEventRecord) UNUSED(cudaEventSynchronize) UNUSED(cudaFreeHost) UNUSED(cudaGetDeviceCount)
+UNUSED(cudaDeviceGetAttribute) UNUSED(cudaEventCreate) UNUSED(cudaGetDeviceCount)
 UNUSED(cudaGetDeviceProperties) UNUSED(cudaGetErrorName) UNUSED(cudaGetLastError) UNUSED(cudaGraphInstantiate)
 UNUSED(cudaMallocHost) UNUSED(cudaMemcpyPeerAsync) UNUSED(cudaPeekAtLastError) UNUSED(cudaStreamCreate)
 UNUSED(cudaStreamWaitEvent)
