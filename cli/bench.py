@@ -93,6 +93,7 @@ def command(
         found = benchmark_server(client, queries, loads, requests=requests, warmup=warmup)
     else:
         with contextlib.closing(EngineCore(plan_for(subject, quant), engine)) as core:
+            core.plan.require_task("generate")
             found = benchmark_plan(core, queries, loads, requests=requests, warmup=warmup)
     return _report(found, html, as_json)
 

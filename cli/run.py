@@ -54,7 +54,9 @@ def command(
         raise OptionError("--output holds the records of --input. Give that too, or redirect the reply with >.")
     path = plan_for(plan, quant, in_default_folder=quant is None)
     with contextlib.closing(EngineCore(path, engine)) as core:
-        if not (raw or system or core.tokenizer.has_chat_template):
+        if input_file is None or not any(job.request for job in jobs):
+            core.plan.require_task("generate")
+        if core.plan.manifest.task == "generate" and not (raw or system or core.tokenizer.has_chat_template):
             print("note: this model has no chat template, so it continues the text.", file=sys.stderr)
             raw = True
         prompter = Prompter(core, params, raw=raw, system=system)

@@ -38,6 +38,7 @@ def profile_plan(
     """Profile the last step of a prompt, and then a step of decoding for each number of sequences in `levels`."""
     room = max(levels) * (prompt_tokens + PAGE_SIZE)
     with closing(EngineCore(path, replace(options, kv_cache_tokens=min(room, MAX_CACHE_TOKENS)))) as core:
+        core.plan.require_task("generate")
         executor = _require_cpu_executor(core, prompt_tokens, max(levels))
         manifest = core.plan.manifest
         target = core.target

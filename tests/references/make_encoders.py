@@ -1,6 +1,7 @@
 """Record what sentence-transformers and transformers make of the tiny encoders, into `encoders/`.
 
 python make_encoders.py          needs sentence-transformers
+python make_encoders.py real     the same, for the real models
 python make_encoders.py onnx     afterwards; needs torch, transformers and onnx
 """
 
@@ -14,6 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 import encoders
+import numpy as np
 import torch
 import transformers
 
@@ -48,6 +50,23 @@ def record(root):
             rows = torch.tensor([[own[label] for label in config["id2label"].values()] for own in labelled])
         found["outputs"][name] = rows.tolist()
     (encoders.REFERENCES / "recorded.json.xz").write_bytes(lzma.compress(json.dumps(found).encode()))
+
+
+def record_real(_):
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+
+    texts = encoders.real_texts()
+    found = {}
+    for name, task in encoders.REAL.items():
+        if task == "embed":
+            rows = SentenceTransformer(name).encode([*texts, encoders.REAL_QUERY], batch_size=1)
+        elif task == "rerank":
+            rows = CrossEncoder(name).predict([(encoders.REAL_QUERY, text) for text in texts], batch_size=1)[:, None]
+        else:
+            labelled = transformers.pipeline("text-classification", name, top_k=None)(texts, truncation=True)
+            rows = [[x["score"] for x in sorted(own, key=lambda x: x["label"])] for own in labelled]
+        found[name.rpartition("/")[2]] = np.array(rows, np.float32)
+    np.savez_compressed(encoders.REFERENCES / "real.npz", **found)
 
 
 class Exported(torch.nn.Module):
@@ -92,4 +111,4 @@ def export(root):
 if __name__ == "__main__":
     encoders.REFERENCES.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        (export if sys.argv[1:] == ["onnx"] else record)(Path(scratch))
+        {"": record, "real": record_real, "onnx": export}["".join(sys.argv[1:])](Path(scratch))

@@ -10,7 +10,6 @@ import string
 from pathlib import Path
 from types import SimpleNamespace
 
-import msgspec
 import numpy as np
 import tiny
 
@@ -78,6 +77,35 @@ _WORDS = [
 TEXTS = [" ".join((_WORDS * 20)[start : start + count]) for start, count in enumerate((1, 4, 15, 9, 0, 23, 200, 2))]
 QUERY = "which way do the boats in the harbour swing when the tide turns, and why do they"
 """The last text but one is too long for every model. With the query, so are others for some."""
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+REAL = {
+    MINILM: "embed",
+    "intfloat/e5-small-v2": "embed",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": "embed",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "rerank",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "classify",
+}
+REAL_QUERY = "Why does a prism split white light into colours?"
+
+
+def real_texts():
+    """Model-written sentences, some odd, and passages of Newton's, of which the last is too long for any model."""
+    words = (Path(__file__).parents[2] / "benchmarks/data/opticks.txt").read_text(encoding="utf-8").split()
+    return [
+        "Glass bends blue light more than red, so a prism fans white light out into a spectrum.",
+        "A rainbow forms when sunlight is refracted and reflected inside raindrops.",
+        "The lamp in the hall is white and too bright.",
+        "What a wonderful film: I left the cinema grinning.",
+        "Dull, overlong and badly acted.",
+        "Ein Prisma zerlegt weißes Licht in seine Farben.",
+        "棱镜把白光分解成各种颜色。",
+        "Призма разлагает белый свет в спектр 🌈",
+        "  def area(r):\n\treturn 3.14 * r ** 2  ",
+        "CAFÉ naïve ﬁ ½ [SEP] </s>",
+        "",
+        *(" ".join(words[start : start + count]) for start, count in ((300, 25), (900, 70), (1500, 160), (2000, 700))),
+    ]
 
 
 def write_model(folder, name, shapes=None):
@@ -155,13 +183,13 @@ def expected(name):
     return np.array(recorded()["outputs"][name])
 
 
-def outputs(engine, texts=TEXTS):
+def outputs(engine, texts=TEXTS, query=QUERY):
     """The same from a plan."""
     if engine.task == "embed":
         return engine.embed(texts, truncate=True)
     if engine.task == "classify":
         return np.array([found.scores for found in engine.classify(texts, truncate=True)])
-    return np.array([[x.score] for x in sorted(engine.rerank(QUERY, texts, truncate=True), key=lambda x: x.index)])
+    return np.array([[x.score] for x in sorted(engine.rerank(query, texts, truncate=True), key=lambda x: x.index)])
 
 
 def plan_outputs(plan, **options):
@@ -173,6 +201,7 @@ def plan_outputs(plan, **options):
 
 def graph_outputs(path):
     """The same from ONNX Runtime on an exported graph, with the runtime's own preparation of the texts."""
+    import msgspec
     import oracles  # noqa: F401  (turns ONNX Runtime's telemetry off)
     from onnxruntime import InferenceSession
 

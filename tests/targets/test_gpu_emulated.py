@@ -1,9 +1,12 @@
 """Whole models through the real engine and TVM's real CUDA runtime, with the kernels' source run on the CPU."""
 
+import functools
+import os
 import platform
 
 import edits
 import emulated
+import encoders
 import families
 import gpu_runs
 import ml_dtypes
@@ -126,3 +129,12 @@ def test_code_runs_on_its_own_architecture_and_later_minor_ones(drivers):
     assert cuda == [None, *(f"needs an NVIDIA sm_{number} GPU, and this one is sm_86" for number in (89, 90))]
     rocm = emulated.on_fake_gpu(drivers, "gfx90a:xnack-", gpu_runs.unmet, platform.machine(), ["gfx90a", "gfx942"])
     assert rocm == [None, "needs an AMD gfx942 GPU, and this one is gfx90a"]
+
+
+@pytest.mark.parametrize(
+    "name", encoders.MODELS if os.environ.get("PRECAST_LARGE_TESTS") else ["modernbert-classifier"]
+)
+def test_an_encoder_matches_sentence_transformers(name, drivers, encoder_plan, tmp_path):
+    plan = emulated.compile_plan(encoder_plan(name), tmp_path / "plan")
+    found = emulated.on_fake_gpu(drivers, "sm_90", functools.partial(encoders.plan_outputs, target="cuda"), plan)
+    assert_close(encoders.expected(name), found, HALF_TOLERANCE)
