@@ -94,7 +94,10 @@ def node_signature(node: ir.Node) -> tuple[bytes, int]:
 
 @functools.lru_cache(maxsize=256)
 def _evaluator(node: bytes, opset: int) -> ReferenceEvaluator:
-    return ReferenceEvaluator(onnx.NodeProto.FromString(node), opsets={"": opset})
+    """Return what runs a node, as a graph of its own: given a bare node, ONNX would take the newest opset."""
+    proto = onnx.NodeProto.FromString(node)
+    outputs = [onnx.ValueInfoProto(name=name) for name in proto.output]
+    return ReferenceEvaluator(onnx.GraphProto(node=[proto], output=outputs), opsets={"": opset})
 
 
 def _run(node: ir.Node) -> list[NDArray[Any]]:

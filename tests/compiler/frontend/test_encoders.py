@@ -5,11 +5,13 @@ import shutil
 
 import encoders
 import numpy as np
+import onnx_ir as ir
 import pytest
 import tiny
 from safetensors.numpy import load_file, save_file
 
 from precast.compiler import export_model
+from precast.compiler.graph.fold import run_node
 from precast.runtime import ModelError
 
 
@@ -76,3 +78,11 @@ def test_an_unknown_module_and_a_decoder_with_no_pooling_are_refused(encoder, tm
     (folder / "modules.json").unlink()
     with pytest.raises(ModelError, match=r"Qwen3Model.*needs its modules\.json"):
         export_model(folder, tmp_path / "out")
+
+
+def test_a_node_is_evaluated_as_its_graphs_opset_defines_it():
+    """Older exports, such as most of those for transformers.js, give axes as attributes."""
+    x = ir.val("x")
+    node = ir.node("Unsqueeze", [x], {"axes": [1]})
+    ir.Graph([x], node.outputs, nodes=[node], opset_imports={"": 11})
+    assert run_node(node, {x: np.zeros(3)})[0].shape == (3, 1)

@@ -13,8 +13,8 @@ from serving import Server
 SHORT = TEXTS[:4]
 NAMES = {"embedder": "bert", "reranker": "bert-reranker", "classifier": "modernbert-classifier"}
 
-# The command, with a letter in its log for each step: e for an encoder's, and g for one that generates. An encoder's step
-# lasts until a running chat has asked for its turn, however late a busy machine lets it.
+# The command, with a letter in its log for each step: e for an encoder's, and g for one that generates.
+# An encoder's step lasts until a running chat has asked for its turn, however late a busy machine lets it.
 LOGGING_STEPS = """
 import os, sys, time
 from precast.cli.main import main
