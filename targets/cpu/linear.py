@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 
 from precast.quantize.formats import GROUP, count_groups
 from precast.targets import ops
-from precast.targets.codegen.tir import Arguments, Buffer, Expr, allocate, let, load, loop, splat, store, when
+from precast.targets.codegen.tir import Arguments, Buffer, Expr, allocate, let, load, loop, opaque, splat, store, when
 from precast.targets.cpu import float_matmul, integer_matmul, rotated_matmul
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.quantized_activations import QuantizedActivations
 from precast.targets.cpu.rotated_activations import Reader, RotatedActivations
 from precast.targets.cpu.rowwise import inverse_rms, write_epilogue
-from precast.targets.cpu.split import BLOCK_TOKENS, MAX_STRIPS, STRIP, Part, parts
+from precast.targets.cpu.split import BLOCK_TOKENS, GEMV_MAX_TOKENS, MAX_STRIPS, STRIP, Part, parts
 from precast.targets.cpu.vector import allocate_lines, load_padded, parallel
 from precast.targets.layout.arrays import PANEL
 from precast.targets.layout.tiling import round_up
@@ -27,17 +27,21 @@ from precast.targets.layout.tiling import round_up
 def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int) -> None:
     """Write the body of the matmul kernel."""
     with when(args.tokens > 0):
-        prepared = PreparedInput(ops.matrices(op), args[op.input], args.tokens, max_tokens, args, isa, norm=op.norm)
+        few = opaque(args.tokens <= GEMV_MAX_TOKENS)
+        prepared = PreparedInput(
+            ops.matrices(op), args[op.input], args.tokens, max_tokens, args, isa, norm=op.norm, for_gemv=few
+        )
         widths = [output.width for output in op.outputs]
         for number, part in parts(widths, args.tokens, strip_tokens=prepared.strip_tokens):
-            _write_part(op.outputs[number], op.epilogues[number], part, prepared, args, isa.lanes)
+            _write_part(op.outputs[number], op.epilogues[number], part, prepared, args)
 
 
 class PreparedInput:
     """`count` rows of a matmul's input: quantized for integer weights, and padded float32 for the others.
 
     Each of the first `count // copies` of `rows` is normalized if there is a `norm`, and becomes the `copies` rows
-    that `places` gives for it. `expert` says whose smoothing scales it takes.
+    that `places` gives for it. `expert` says whose smoothing scales it takes. Unless `for_gemv`, no part may be a
+    lone strip of a rotated matrix.
     """
 
     def __init__(
@@ -53,6 +57,7 @@ class PreparedInput:
         copies: int = 1,
         places: Callable[[Expr], list[Expr]] = lambda row: [row],
         expert: Callable[[Expr], Expr] = lambda row: 0,
+        for_gemv: Expr = True,
     ) -> None:
         self._width = matrices[0].inputs
         self._isa = isa
@@ -64,7 +69,7 @@ class PreparedInput:
         sums = integer_matmul.sums_needed(grouped, isa)
         self._quantized = QuantizedActivations(count, max_count, self._width, sums) if grouped else None
         formats = [matrix.format for matrix in rotated]
-        self._rotated = RotatedActivations(formats, count, max_count, self._width, isa) if rotated else None
+        self._rotated = RotatedActivations(formats, count, max_count, self._width, isa, for_gemv) if rotated else None
         padded = count_groups(self._width) * GROUP
         self._floats = allocate((max_count, padded), "float32", "global") if any_float else None
         with parallel(count // copies) as token:
@@ -119,15 +124,10 @@ class PreparedInput:
         return products
 
 
-def _write_part(
-    output: ops.Rows, epilogue: ops.Epilogue, part: Part, prepared: PreparedInput, args: Arguments, lanes: int
-) -> None:
+def _write_part(output: ops.Rows, epilogue: ops.Epilogue, part: Part, prepared: PreparedInput, args: Arguments) -> None:
     products = {matrix: prepared.multiply(matrix, args.packed(matrix), part) for matrix in ops.matrices(epilogue)}
-    with loop(part.tokens) as token, loop(part.strips) as strip, loop(STRIP // lanes) as v:
-        column = let(part.panel(strip) * PANEL + part.column(strip) + v * lanes)
+    with loop(part.tokens) as token, loop(part.strips) as strip:
+        column = let(part.panel(strip) * PANEL + part.column(strip))
         with when(column < output.width):
-            known = {
-                matrix: load(product, token, strip * STRIP + v * lanes, lanes=lanes)
-                for matrix, product in products.items()
-            }
-            write_epilogue(output, epilogue, known, args, part.first_token + token, column, lanes)
+            known = {matrix: load(product, token, strip * STRIP, lanes=STRIP) for matrix, product in products.items()}
+            write_epilogue(output, epilogue, known, args, part.first_token + token, column, STRIP)

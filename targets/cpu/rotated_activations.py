@@ -4,11 +4,11 @@
     scales    [token] float32
     totals    [token, span] int32: the sum of a span's codes
 
-Groups come first because they are the matmul's outer loop. Each width of weights has records of its own.
+Groups come first because they are the matmul's outer loop. Each format and method has records of its own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from tvm import tirx
 
@@ -30,6 +30,7 @@ from precast.targets.codegen.tir import (
     magnitude_bits,
     splat,
     store,
+    when,
 )
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.rotated_dots import Method, choose_methods
@@ -95,7 +96,7 @@ class Records:
     def _starts(self, words: Expr, lanes: int) -> Expr:
         """Return minus what the codes' offset adds to each of a block's sums."""
         dot = self._method.dot
-        dtype = self._method.sum_type()
+        dtype = self._method.sum_type
         offsets = splat(self._offset * 0x01010101, lanes, "int32")
         firsts = range(0, lanes_of(words), lanes)
         shares = [dot.start(lanes) - dot.add(dot.start(lanes), offsets, take_lanes(words, i, lanes)) for i in firsts]
@@ -107,17 +108,18 @@ class Records:
 
 
 class RotatedActivations:
-    """The buffers of rotated activations for `count` rows."""
+    """The buffers of rotated activations for `count` rows. A GEMV's records are written only `for_gemv`."""
 
     def __init__(
-        self, formats: Sequence[Format], count: Expr, max_count: int, inputs: int, isa: InstructionSet
+        self, formats: Sequence[Format], count: Expr, max_count: int, inputs: int, isa: InstructionSet, for_gemv: Expr
     ) -> None:
+        self.for_gemv = for_gemv
         self._inputs = inputs
         self._lanes = isa.lanes
         methods = {format: choose_methods(format, isa) for format in formats}
-        self.records = {
-            format: Records(format, gemv, count, max_count, inputs) for format, (gemv, _) in methods.items()
-        }
+        self._gemm = {(format, gemm) for format, (_, gemm) in methods.items()}
+        keys = dict.fromkeys((format, method) for format, own in methods.items() for method in own)
+        self.records = {key: Records(*key, count, max_count, inputs) for key in keys}
         self.scales = allocate((max_count,), "float32", "global")
         self.totals = None  # only a method with an offset needs them
         if any(gemm.offset for _, gemm in methods.values()):
@@ -134,8 +136,9 @@ class RotatedActivations:
             with loop(blocks) as i:
                 values = load(rotated, (first + i) * BLOCK, lanes=BLOCK)
                 codes = let(nearest_integer(values * splat(inverse_scale, BLOCK)))
-                for records in self.records.values():
-                    records.write(tokens, first + i, codes, self._lanes)
+                for key, records in self.records.items():
+                    with nullcontext() if key in self._gemm else when(self.for_gemv):
+                        records.write(tokens, first + i, codes, self._lanes)
                 if self.totals is not None:
                     total.set(total.get() + reduce_lanes(tirx.Add, codes, self._lanes))
             for token in tokens if self.totals is not None else ():

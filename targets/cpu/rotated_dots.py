@@ -6,19 +6,21 @@ Each gives the same exact integer, so the choice changes only the speed. A *run*
     ByRun        each run's codes, and then its sum by its step  a few tokens; 6 bits on x86 without VNNI
     BothRuns     one run in each int16 half of a lane            up to 5 bits on x86 without VNNI
     Expanded     `code * step` as bytes, with no work after it   8 bits, and many tokens, given a byte dot product
-    Widened      codes and activations as int16                  8 bits on x86 without VNNI
+    Signed       the inputs' magnitudes by signed codes          8 bits on x86 without VNNI, for a few tokens
+    Widened      codes and activations as int16                  the same, for many
 
 The stored codes are unsigned, so a run's sum starts from minus the offset's share. That keeps every partial sum within
 the bound of the signed codes: 16 * 16 * 127 in `BothRuns`, and 8 * 32 * 127 in each half of `ByRun`. Both fit an int16.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from precast.quantize.formats import GROUP, STEP_GROUP, Format, Packing
 from precast.targets.codegen.tir import Buffer, Expr, bitcast, cast, lanes_of, let, load, splat
-from precast.targets.cpu.isa import UNSIGNED_OFFSET, Dot, InstructionSet, X86NibbleDot
-from precast.targets.cpu.vector import shuffle
+from precast.targets.cpu.isa import UNSIGNED_OFFSET, Dot, InstructionSet
+from precast.targets.cpu.vector import pinned, shuffle
 from precast.targets.layout.rotated import code_offset, planes
 
 QUADS = GROUP // 4
@@ -61,11 +63,10 @@ class Block:
             word, field = divmod(pair // 2, 8 // width)
             first = self.word(half, low + word)
             second = first >> self.ints(RUN_QUADS) if width == 1 else self.word(half, low + word + width // 2)
-            if pair % 2:
-                both = first >> self.ints(16) & self.ints(0xFFFF) | second & self.ints(0xFFFF0000)
-            else:
-                both = first & self.ints(0xFFFF) | second << self.ints(16)
-            fields.append(self._field(both, field, low, width))
+            first, second = (first >> self.ints(16), second) if pair % 2 else (first, second << self.ints(16))
+            order = [i + i % 2 * 2 * self.lanes for i in range(2 * self.lanes)]
+            both = shuffle([bitcast("int16", first), bitcast("int16", second)], order)
+            fields.append(self._field(bitcast("int32", both), field, low, width))
         return fields[0] | fields[1] if fields[1:] else fields[0]
 
     def steps(self, dot: Dot) -> Expr:
@@ -111,6 +112,7 @@ class Method:
     input_type: ClassVar[str] = "int8"
     words: ClassVar[int] = QUADS  # of weights, and of activations
     sums: ClassVar[int] = 0  # that the words are shared among, each with a start and a step; 0 adds to the row's own
+    gemv_tokens: ClassVar[int] = 2  # up to here, unpacking for each pair costs less than the GEMM's method does
 
     @property
     def offset(self) -> int:
@@ -121,13 +123,14 @@ class Method:
         """Return a group's `words` of weights and then the step of each of its `sums`, all as int32 lanes."""
         raise NotImplementedError
 
-    def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
-        """Return `total` plus the products in each lane."""
-        return self.dot.add(total, weights, inputs)
+    def add(self, totals: Sequence[Expr], weights: Sequence[Expr], inputs: Expr) -> list[Expr]:
+        """Return each total plus the products of its word of weights with one word of inputs."""
+        return [pinned(self.dot.add(total, word, inputs)) for total, word in zip(totals, weights, strict=True)]
 
+    @property
     def sum_type(self) -> str:
         """Return the type of the lanes that the dot product adds in."""
-        return "int16" if isinstance(self.dot, X86NibbleDot) else "int32"
+        return "int16" if self.dot.halves else "int32"
 
 
 class ByRun(Method):
@@ -136,7 +139,7 @@ class ByRun(Method):
     sums = 2
 
     def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
-        own = [bitcast("int32", step) for step in run_steps(steps, half, self.sum_type())]
+        own = [bitcast("int32", step) for step in run_steps(steps, half, self.sum_type)]
         return [block.quad(half, quad) for quad in range(QUADS)] + own
 
 
@@ -150,6 +153,9 @@ class BothRuns(Method):
         both = bitcast("int16", _to_odd_bytes(steps, half)) >> splat(8, 2 * block.lanes, "int16")
         return [block.pairs(half, pair) for pair in range(QUADS)] + [bitcast("int32", both)]
 
+    def add(self, totals: Sequence[Expr], weights: Sequence[Expr], inputs: Expr) -> list[Expr]:
+        return _add_afterwards(totals, [self.dot.add(self.dot.start(lanes_of(x)), x, inputs) for x in weights])
+
 
 class Expanded(Method):
     """The method that leaves nothing but dot products in the loop over tokens."""
@@ -160,7 +166,7 @@ class Expanded(Method):
 
     def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
         quads = [block.quad(half, quad) for quad in range(QUADS)]
-        if steps is None:
+        if not block.format.steps:
             return [quad ^ block.ints(self.offset * 0x01010101) for quad in quads]
         # x86 cannot multiply bytes, but each result is an unsigned byte, so an int16 carries nothing between its two.
         bits, each_byte = (16, 0x0101) if self.dot.unsigned else (8, 1)
@@ -176,8 +182,20 @@ class Expanded(Method):
         return words
 
 
+class Signed(Method):
+    """The method for bytes that would saturate `vpmaddubsw`: each input's sign moves to its weight, never -128."""
+
+    gemv_tokens = 8
+
+    def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
+        return [block.quad(half, quad) for quad in range(QUADS)]
+
+    def add(self, totals: Sequence[Expr], weights: Sequence[Expr], inputs: Expr) -> list[Expr]:
+        return [pinned(self.dot.add(total, inputs, word)) for total, word in zip(totals, weights, strict=True)]
+
+
 class Widened(Method):
-    """The method for bytes that would saturate `vpmaddubsw`. It beats moving each weight's sign to its input."""
+    """The method that has as many instructions as `Signed`, of which fewer need a multiplier."""
 
     order = tuple(quad + i for quad in range(0, GROUP, 4) for i in (0, 2, 1, 3))
     input_type = "int16"
@@ -188,14 +206,24 @@ class Widened(Method):
         quads = [bitcast("int16", block.quad(half, quad)) for quad in range(QUADS)]
         return [bitcast("int32", high >> eight) for quad in quads for high in (quad << eight, quad)]
 
-    def add(self, total: Expr, weights: Expr, inputs: Expr) -> Expr:
-        return total + self.dot.multiply(weights, inputs)
+    def add(self, totals: Sequence[Expr], weights: Sequence[Expr], inputs: Expr) -> list[Expr]:
+        return _add_afterwards(totals, [self.dot.multiply(word, inputs) for word in weights])
+
+
+def _add_afterwards(totals: Sequence[Expr], products: Sequence[Expr]) -> list[Expr]:
+    """Compute two products and then add both, which keeps Zen's multipliers busier than taking turns does."""
+    added = []
+    for i in range(0, len(totals), 2):
+        both = [pinned(product) for product in products[i : i + 2]]
+        added += [pinned(total + product) for total, product in zip(totals[i : i + 2], both, strict=True)]
+    return added
 
 
 def choose_methods(format: Format, isa: InstructionSet) -> tuple[Method, Method]:
-    """Return the methods for a GEMV and for a GEMM. The second can read the first's activations."""
+    """Return the methods for a GEMV and for a GEMM."""
     dot = isa.dots[Packing.PLANES]
-    if isinstance(dot, X86NibbleDot):
-        method = {8: Widened, 6: ByRun}.get(format.bits, BothRuns)(dot)
-        return method, method
-    return (ByRun if format.steps else Expanded)(dot), Expanded(dot)
+    if not dot.halves:
+        return (ByRun if format.steps else Expanded)(dot), Expanded(dot)
+    if not format.steps:
+        return Signed(isa.dots[Packing.BYTES]), Widened(dot)
+    return ByRun(dot), (BothRuns if format.bits <= 5 else ByRun)(dot)

@@ -74,7 +74,8 @@ def inverse_rms(rows: Buffer, token: Expr, start: Expr, norm: ops.Norm, lanes: i
         value = let(value if mean is None else value - splat(mean, lanes_of(value)))
         return fma(value, value, total)
 
-    squares = sum_features(rows, token, start, size, lanes, add_square)
+    chains = 1 if size % (4 * lanes) else 4  # in one, each addition would wait for the last
+    squares = sum_features(rows, token, start, size, chains * lanes, add_square)
     return let(splat(1.0, 1) / tirx.sqrt(squares / splat(size, 1) + splat(norm.epsilon, 1)))
 
 
