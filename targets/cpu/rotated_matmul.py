@@ -112,7 +112,7 @@ class _Task:
             self._add_group(method, 2 * block + half, [vector], 0, column, [token])
 
     def gemv(self, method: Method, block: Expr) -> None:
-        """Add one block to whole panels' sums in the fewest instructions, since a core then has most loads in flight."""
+        """Add one block to whole panels' sums in the fewest instructions, to keep the most loads in flight."""
         part = self._part
         lanes = self._isa.lanes
         columns = range(0, PANEL, lanes)

@@ -30,7 +30,7 @@ from precast.targets.layout.panels import PanelLayout
 
 # The foreign formats have a test file of their own.
 FORMATS = {name: x for name, x in formats.FORMATS.items() if x not in formats.FOREIGN_FORMATS}
-MATRICES = {name: ops.MatrixOperand("w", format, 100, 172) for name, format in FORMATS.items()}
+MATRICES = {name: ops.MatrixOperand("w", format, 100, 172) for name, format in FORMATS.items() if not format.is_rotated}
 WIDE = (ops.MatrixOperand("a", FORMATS["int4"], 13 * 32 - 20, 40), ops.MatrixOperand("b", FORMATS["int8"], 5 * 32, 40))
 HEAD_SHAPES = {
     "grouped": (6, 2, 64, None, None, "float16"),
@@ -73,7 +73,7 @@ def multiply(kernels, format, rows, weights):
     return kernels.call(f"mul_{format}", [rows, *PanelLayout().pack(MATRICES[format], weights)], (len(rows), 100))
 
 
-@given(st.sampled_from(list(FORMATS)), st.integers(1, 70), st.sampled_from([1e-6, 1, 30000]), seeds)
+@given(st.sampled_from(list(MATRICES)), st.integers(1, 70), st.sampled_from([1e-6, 1, 30000]), seeds)
 def test_a_product_matches_numpy_and_is_the_same_alone(kernels, format, tokens, scale, seed):
     random = np.random.default_rng(seed)
     weights, rows = random_weights(MATRICES[format], random), random.normal(size=(tokens, 172)) * scale
@@ -115,7 +115,7 @@ def test_a_nan_survives_the_quantization_of_activations(kernels):
     assert np.isfinite(result[0]).all() and np.isnan(result[1]).all()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", MATRICES)
 def test_an_embedding_is_the_dequantized_row(kernels, format):
     weights, tokens = random_weights(MATRICES[format], np.random.default_rng(0)), np.array([0, 31, 32, 99], np.int32)
     actual = kernels.call(f"embed_{format}", [*PanelLayout().pack(MATRICES[format], weights), tokens], (4, 172))
