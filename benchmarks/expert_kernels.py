@@ -47,7 +47,7 @@ def dense_mlp(format: Format) -> list[ops.Op]:
 
 def moe_block(format: Format, experts: int, top_k: int, hidden_size: int, size: int) -> list[ops.Op]:
     x, y, routing = ops.Rows("x", hidden_size), ops.Rows("y", hidden_size), ops.Rows("routing", experts)
-    down = ops.MatrixOperand("down", format, experts * hidden_size, size)
+    down = ops.MatrixOperand("down", format, experts * hidden_size, size, experts if format.is_rotated else 1)
     hidden = swiglu(format, experts * size, hidden_size)
     route = ops.Route((routing,), ops.Rows("scores", experts), top_k, normalized=True)
     return [route, ops.MoE((y,), x, routing, top_k, hidden, down, down)]
@@ -63,7 +63,7 @@ def random_tensors(operand: ops.Operand, random: np.random.Generator) -> list[np
     codes[:] = random.integers(-(2**31), 2**31, codes.shape[1:], np.int32)
     scales[:] = 120 if operand.format.codebook else 0.002
     for array in zeros:
-        array[:] = 0x88
+        array[:] = 1 if array.dtype.kind == "f" else 0x88
     return [codes, scales, *zeros]
 
 

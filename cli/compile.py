@@ -25,7 +25,10 @@ def command(
     ] = None,
     quant: Annotated[
         str | None,
-        Option(metavar="FORMAT", help="none, int8 (the default), int4, fp8, or auto: the smallest mix in --max-kld."),
+        Option(
+            metavar="FORMAT",
+            help="int3 to int6, int8 (the default), fp8, none, or auto: a mix in --max-kld.",
+        ),
     ] = None,
     target: Annotated[
         list[str] | None, Option(metavar="NAME", help="See `precast targets`; may be repeated. By default, cpu.")

@@ -11,7 +11,7 @@ def command(
     model: Annotated[str, Argument(metavar="MODEL", help=arguments.MODEL_HELP)],
     output: arguments.OutputFolder,
     revision: arguments.Revision = None,
-    quant: Annotated[str, Option(metavar="FORMAT", help="none, int8, int4 or fp8.")] = "none",
+    quant: Annotated[str, Option(metavar="FORMAT", help="none, int8, int6, int5, int4, int3 or fp8.")] = "none",
     as_json: arguments.Json = False,
 ) -> None:
     from precast.compiler import export_model

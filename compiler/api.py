@@ -35,8 +35,8 @@ def compile_model(
         model: A hub name, a checkpoint folder, a GGUF file, an ONNX file with its tokenizer beside it, or a plan. That
             is lowered again from its own weights, and keeps its targets and options unless they are given.
         output: By default `artifacts/<model>-<quant>`, or the plan that was given.
-        quant: `int8` (the default), `int4`, `fp8`, `none`, or `auto` for the smallest mix that meets `max_kld`.
-            Weights that are already quantized keep their values.
+        quant: `int8` (the default), `int6`, `int5`, `int4`, `int3`, `fp8`, `none`, or `auto` for the smallest mix that
+            meets `max_kld`. Weights that are already quantized keep their values.
         targets: What to build kernels for. The default is `cpu`, this machine's CPU.
         kv_dtype: `fp16` (the default) or `int8`, which holds about twice the tokens in the same memory.
         max_context: The most tokens in a prompt and its reply. By default, the model's limit.

@@ -18,7 +18,7 @@ from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.tasks import Task, describe_task
 from precast.targets.catalog import resolve_targets
 
-QUANTS = ("none", "int8", "int4", "fp8", "auto")
+QUANTS = ("none", "int8", "int6", "int5", "int4", "int3", "fp8", "auto")
 KV_DTYPES = {"fp16": "float16", "int8": "int8"}  # each option's element type
 DEFAULT_QUANT = "int8"
 DEFAULT_KV_DTYPE = "fp16"
@@ -159,7 +159,7 @@ class CompileOptions:
         ways = ["Raise the budget"]
         if self.kv_dtype != DEFAULT_KV_DTYPE:
             ways.append(f"use --kv-dtype {DEFAULT_KV_DTYPE}")
-        if self.quant in ("int4", "fp8") and not self.calibrates:
+        if self.quant not in ("int8", "auto", "none") and not self.calibrates:
             ways.append("add --calibrate")
         if self.quant not in ("auto", "none"):
             ways.append("use --quant auto")

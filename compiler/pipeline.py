@@ -1,6 +1,7 @@
 """The stages of a build, in order. Each one takes what it can from the cache."""
 
 import time
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import msgspec
@@ -12,6 +13,7 @@ from precast.compiler.evaluate.trials import TrialPlans
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint
 from precast.compiler.frontend.model import Model, read_graph, read_model
 from precast.compiler.frontend.tokenizer import read_tokenizer_files
+from precast.compiler.graph.context import MAX_POSITIONS, ContextLimits
 from precast.compiler.graph.dump import IrDump
 from precast.compiler.graph.export_folder import MODEL_FILE
 from precast.compiler.graph.onnx_file import save_onnx
@@ -63,10 +65,12 @@ def build_plan(
             dump.graph("read", graph)
 
             # 3. Quantize. This rewrites the graph; each weight's numbers are computed when stage 5 reads them.
-            if not old:
+            quantizing: AbstractContextManager[None] = nullcontext()  # a plan's weights are quantized already
+            if isinstance(model, Model):
                 regroup_weights(graph)
                 dump.graph("regrouped", graph)
-            with apply_recipe(graph, recipe, scratch, progress):
+                quantizing = apply_recipe(model, graph, recipe, scratch, progress)
+            with quantizing:
                 dump.graph("quantized", graph)
 
                 # 4. Lower the graph to fused operations, which are the same for every target.
@@ -89,7 +93,7 @@ def build_plan(
                 write_self_test(folder, program)
 
         evaluator = _evaluator_for(options, model if isinstance(model, Model) else model.plan, progress)
-        recipe = Recipe("none")  # a plan's weights are quantized already
+        recipe = Recipe("none")
         if isinstance(model, Model):
             trials = TrialPlans(model, options, compile_into, evaluator, scratch, progress)
             recipe = choose_recipe(model, options, trials, progress)
@@ -121,7 +125,9 @@ def export_onnx(options: CompileOptions, output: Path, progress: Progress) -> Pa
     source = find_source(options.model, options.revision, vet=describe_checkpoint, progress=progress.visible)
     graph = read_graph(source, progress)
     formats = default_formats(graph, options.quant or "none")
-    with quantized(graph, formats, progress), staged(output, foreign_to_export) as folder:
+    limits = ContextLimits.from_metadata(graph.metadata_props)  # an export's context is not cut, and may be unstated
+    model = Model(source, graph, limits.default if limits else MAX_POSITIONS)
+    with quantized(model, graph, formats, progress), staged(output, foreign_to_export) as folder:
         write_files(folder, read_tokenizer_files(source.folder))
         save_onnx(graph, folder, progress)
     return output / MODEL_FILE

@@ -2,158 +2,197 @@
 
 The text goes through the float model and the quantized one side by side. Each matrix is first refitted so that, from
 the quantized model's input, it comes closer to the float model's output; where that output joins the residual stream,
-it also takes back some of the stream's drift. It then gets smoothing scales, and is quantized by GPTQ.
+it also takes back some of the stream's drift. It is then quantized by GPTQ. No other tensor changes.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
 
 from precast.quantize.constants import initializer_of
-from precast.quantize.formats import Format, QuantizeError
+from precast.quantize.experts import ExpertBlock, find_experts
+from precast.quantize.formats import FLOAT32, Format, QuantizeError
+from precast.quantize.forward import Batch, Forward, Loader, routed_tokens, split_at_matrices
 from precast.quantize.gptq import FactoredHessian, quantize_gptq
 from precast.quantize.graph import WeightSite
-from precast.quantize.rtn import Floats, require_quantizable, round_scales
-from precast.quantize.smoothing import Fold, choose_smoothing_scales, find_fold
-from precast.quantize.stages import Stage, StageRunner, State, first_state, split_stages
-from precast.quantize.weight import Weight
+from precast.quantize.rtn import Floats, Smoothing, require_quantizable
+from precast.quantize.smoothing import token_weights
+from precast.quantize.stages import Stage
+from precast.quantize.weight import Weight, concatenate
 
 DAMPING = 0.08  # added to each element of the Hessian's diagonal, as a share of it
+ENOUGH_TOKENS = 3  # for each input. An expert that met fewer is damped more
 REFIT_DAMPING = 0.5  # the refit has as many unknowns as the matrix, so it trusts the sample less
 REFIT_SHARE = 0.5  # of the least-squares step that is taken
 OUTLIER_NORM = 4.0  # times the median; a sequence's first token can be a thousand times larger, and would decide all
-BATCH_SEQUENCES = 8  # enough rows for the Hessian's products to run at full speed
+BATCH_SEQUENCES = 8  # enough rows for the products to run at full speed
+SLAB_OUTPUTS = 8192  # of a matrix that are in float32 at a time
+
+
+@dataclass(frozen=True)
+class _Refit:
+    """The Hessian of the drifted input, and the change to a matrix that undoes some of the drift."""
+
+    hessian: Floats
+    step: Floats  # [inputs, outputs] to add if `is_shift`, or else [inputs, inputs] to mix the matrix's columns by
+    is_shift: bool
+
+    def apply(self, matrix: Floats, rows: slice) -> Floats:
+        """Return these rows of an [outputs, inputs] matrix, refitted."""
+        own = matrix[rows].astype(np.float32)
+        return own + (self.step.T[rows] if self.is_shift else own @ self.step.T)
 
 
 class Calibrator:
-    """Fills `results` for the weights in `formats`, and folds the smoothing scales into the graph's norms."""
+    """Fills `results` for the weights in `formats`."""
 
     def __init__(
         self,
         graph: ir.Graph,
         formats: Mapping[WeightSite, Format],
         results: MutableMapping[WeightSite, Weight],
+        smoothing: Mapping[WeightSite, Smoothing],
         rtn: Callable[[WeightSite, Format], Weight],
-        threads: int,
+        load: Loader,
     ) -> None:
-        self.stages = split_stages(graph)
+        self.stages = split_at_matrices(graph)
         self._graph = graph
         self._formats = formats
         self._results = results
+        self._smoothing = smoothing
         self._rtn = rtn
-        self._threads = threads
-        self._sites = {site.initializer: site for site in formats}
-        uses = Counter(initializer_of(x) for stage in self.stages for x in stage.constants for _ in x.uses())
-        # A matrix with two uses has no one input to be fitted to.
-        self._fitted = {x for x, site in self._sites.items() if uses[x] == 1 and not site.at_edge}
+        self._load = load
+        # A matrix with two inputs has no one input to be fitted to.
+        self._fitted = {x.products[0]: x for x in formats if [node.op_type for node in x.products] == ["MatMul"]}
+        self._tables = {initializer_of(x) for node in graph if node.op_type == "Gather" and (x := node.inputs[0])}
 
     def run(self, sequences: Sequence[Sequence[int]], on_stage: Callable[[], object]) -> None:
         """Calibrate on these token ids."""
-        exact = [first_state(self._graph, tokens) for tokens in sequences]  # the float model's states
+        starts = range(0, len(sequences), BATCH_SEQUENCES)
+        exact = [Batch.of(self._graph, sequences[i : i + BATCH_SEQUENCES]) for i in starts]  # the float model's
         drifted = list(exact)  # the quantized model's
+        for site, format in self._formats.items():
+            if site in self._fitted.values():
+                matrix = site.read()
+                for start in range(0, len(matrix), SLAB_OUTPUTS):  # a damaged one is named before it spoils others
+                    require_quantizable(matrix[start : start + SLAB_OUTPUTS].astype(np.float32), site.name)
+            else:
+                self._results[site] = self._rtn(site, format)
         for stage in self.stages:
-            sites = [self._sites[x] for x in map(initializer_of, stage.constants) if x in self._sites]
-            matrices = self._fit(stage, exact, drifted)
-            for site in sites:
-                if site not in self._results:
-                    self._results[site] = self._rtn(site, self._formats[site])
+            if block := find_experts(stage.nodes[-1]):
+                self._fit_experts(stage, block, exact, drifted)
+            elif nodes := [node for node in stage.matmuls if node in self._fitted]:
+                self._fit(nodes, exact, drifted)
             if stage is not self.stages[-1]:
-                matrices |= {site: self._results[site].dequantize() for site in sites if site not in matrices}
-                replaced = {site.initializer: site.as_stored(matrix) for site, matrix in matrices.items()}
-                runner = StageRunner(stage, self._threads)
-                for i in range(len(sequences)):
-                    (exact[i],) = runner.run([exact[i]])
-                    (drifted[i],) = runner.run([drifted[i]], replaced)
+                for batches, replaced in ((exact, {}), (drifted, self._quantized(stage))):
+                    forward = Forward(stage, self._load, np.float32, replaced)
+                    for i, batch in enumerate(batches):
+                        batches[i] = forward.run(batch)
             on_stage()
 
-    def _fit(self, stage: Stage, exact: list[State], drifted: list[State]) -> dict[WeightSite, Floats]:
-        """Quantize the stage's matrices by GPTQ, and return what they then multiply the unsmoothed input by."""
-        opening = [node for node in stage.matmuls if node.inputs[0] in stage.inputs]  # the states hold their input
-        roots = {node: initializer_of(x) for node in opening if (x := node.inputs[1]) is not None}
-        sites = {node: self._sites[root] for node, root in roots.items() if root in self._fitted}
-        if not sites:
-            return {}
-        parts = [site.read().astype(np.float32) for site in sites.values()]
-        for site, part in zip(sites.values(), parts, strict=True):
-            require_quantizable(part, site.name)
-        hessian, matrix = _refit(list(sites), np.concatenate(parts).T, exact, drifted)
-        smoothing = np.ones(len(matrix), np.float32)
-        if fold := find_fold(list(sites), len(matrix), self._fitted):
-            by_channel = choose_smoothing_scales(hessian.diagonal(), matrix, fold)
-            self._divide(fold, by_channel)
-            smoothing = by_channel[fold.channels]
-        factored = FactoredHessian.of(_damped(hessian, DAMPING) / np.outer(smoothing, smoothing))
-        smoothed = np.split(matrix * smoothing[:, None], np.cumsum([len(part) for part in parts])[:-1], axis=1)
-        effective = {}
-        for site, part in zip(sites.values(), smoothed, strict=True):
-            weight = quantize_gptq(np.ascontiguousarray(part), self._formats[site], factored)
-            self._results[site] = weight
-            effective[site] = weight.dequantize() / smoothing
-        return effective
+    def _quantized(self, stage: Stage) -> dict[ir.Node, Weight]:
+        """Return the weights of the stage's matmuls that are quantized so far. Only experts' are too many to widen."""
+        sites = {node: site for node in stage.matmuls if (site := self._fitted.get(node)) and site in self._results}
+        if find_experts(stage.nodes[-1]):
+            return {node: self._results[site] for node, site in sites.items()}
+        return {node: Weight.of(FLOAT32, self._results[site].dequantize()) for node, site in sites.items()}
 
-    def _divide(self, fold: Fold, smoothing: Floats) -> None:
-        """Divide an activation by its smoothing scales. Its stage has already run, so the states keep their meaning."""
-        if site := self._sites.get(fold.initializer):
-            weight = self._results[site]
-            before = weight.parts["scales"]()
-            after = round_scales(before.astype(np.float32) / smoothing[:, None], weight.format).astype(before.dtype)
-            self._results[site] = replace(weight, scales=lambda: after)
-        else:
-            norm = fold.initializer.const_value
-            assert norm is not None
-            fold.initializer.const_value = ir.Tensor(norm.numpy() / smoothing, name=fold.initializer.name)
+    def _fit(self, matmuls: list[ir.Node], exact: list[Batch], drifted: list[Batch]) -> None:
+        """Quantize the matrices that multiply one input."""
+        sites = [self._fitted[node] for node in matmuls]
+        refit = _refit(sites, exact, drifted, _find_residual(sites, exact[0]))
+        factor = self._factors(_damped(refit.hessian, DAMPING), sites[0])
+        for site in sites:
+            matrix = site.read()
+            format = self._formats[site]
+            slabs = []
+            for rows in (slice(start, start + SLAB_OUTPUTS) for start in range(0, len(matrix), SLAB_OUTPUTS)):
+                is_tied = site.initializer in self._tables  # so its rows must stay the embeddings
+                target = matrix[rows].astype(np.float32) if is_tied else refit.apply(matrix, rows)
+                slabs.append(quantize_gptq(target, format, factor(format.is_rotated)))
+            self._results[site] = concatenate(slabs, axis=0)
+
+    def _fit_experts(self, stage: Stage, block: ExpertBlock, exact: list[Batch], drifted: list[Batch]) -> None:
+        """Quantize each expert's matrices with the Hessian of the tokens that are routed to it."""
+        rows = np.concatenate([batch.state[block.input][0] for batch in drifted])
+        routing = np.concatenate([batch.state[block.routing][0] for batch in drifted])
+        routing /= np.sqrt(np.square(routing).sum() / max(np.count_nonzero(routing), 1)) or 1
+        unvisited = dict.fromkeys(range(block.num_experts), (np.zeros(0, np.intp), np.zeros((0, 1), np.float32)))
+        routed = unvisited | {expert: (tokens, weights) for expert, tokens, weights in routed_tokens(routing)}
+        if sites := [self._fitted[node] for node in block.matmuls if node in self._fitted]:
+            refit = _refit(sites, exact, drifted, None)
+            prior = refit.hessian * (rows.shape[1] / len(rows))  # worth as many tokens as there are inputs
+            matrices = {site: site.read() for site in sites}
+            shares: dict[WeightSite, list[Weight]] = {site: [] for site in sites}
+            for expert, (tokens, weights) in routed.items():
+                factor = self._factors(_damped(prior + _hessian(rows[tokens] * weights), DAMPING), sites[0])
+                for site, matrix in matrices.items():
+                    format = self._formats[site]
+                    target = refit.apply(matrix, block.share(expert))
+                    shares[site].append(quantize_gptq(target, format, factor(format.is_rotated)))
+            matrices.clear()
+            for site in sites:
+                self._results[site] = concatenate(shares.pop(site), axis=0)
+        if down := self._fitted.get(block.down):
+            forward = Forward(stage, self._load, np.float32, self._quantized(stage))
+            format = self._formats[down]
+            segments = []
+            for expert, (tokens, weights) in routed.items():
+                hessian = _hessian(forward.expert_features(expert, rows[tokens], weights))
+                _require_finite(down, hessian)
+                damping = DAMPING * max(ENOUGH_TOKENS * block.size / max(len(tokens), 1), 1)
+                factor = self._factors(_damped(hessian, damping), down, expert)
+                target = forward.weights[block.down].take_segment(expert, block.num_experts).dequantize()
+                segments.append(quantize_gptq(target, format, factor(format.is_rotated)))
+            self._results[down] = concatenate(segments, axis=1)
+
+    def _factors(self, hessian: Floats, site: WeightSite, segment: int = 0) -> Callable[[bool], FactoredHessian]:
+        """Return a function that factors the Hessian once, for rotated formats or for the others."""
+        factor = partial(FactoredHessian.of, hessian)
+        return cache(lambda is_rotated: factor(self._smoothing[site][segment, None] if is_rotated else None))
 
 
-def _refit(matmuls: list[ir.Node], matrix: Floats, exact: list[State], drifted: list[State]) -> tuple[Floats, Floats]:
-    """Return the Hessian of the drifted input, and the [inputs, outputs] matrix moved towards undoing the drift."""
-    source = matmuls[0].inputs[0]
+def _refit(sites: list[WeightSite], exact: list[Batch], drifted: list[Batch], residual: ir.Value | None) -> _Refit:
+    source = sites[0].input
     assert source is not None
-    inputs, outputs = matrix.shape
-    residual = _find_residual(matmuls, exact[0], outputs)
-    project_first = residual is not None or outputs < inputs
+    inputs = sites[0].shape[1]
+    matrix = None if residual is None else sites[0].read().astype(np.float32).T
     hessian = np.zeros((inputs, inputs), np.float32)
-    correlation = np.zeros((inputs, outputs if project_first else inputs), np.float32)  # of the input with the drift
-    for start in range(0, len(exact), BATCH_SEQUENCES):
-        batch = slice(start, start + BATCH_SEQUENCES)
-        x = _rows(drifted[batch], source)
-        drift = _rows(exact[batch], source)
-        token_weights = _token_weights(drift)
-        drift -= x
-        if project_first:
-            drift = drift @ matrix
+    correlation = np.zeros(hessian.shape if matrix is None else matrix.shape, np.float32)  # of the input with the drift
+    for own, other in zip(exact, drifted, strict=True):
+        weights = token_weights(own.state[source][0], OUTLIER_NORM)
+        drift = own.state[source][0] - other.state[source][0]
         if residual is not None:
-            stream = _rows(exact[batch], residual)
-            token_weights = np.minimum(token_weights, _token_weights(stream))
-            drift = drift + (stream - _rows(drifted[batch], residual))
-        x *= token_weights
+            weights = np.minimum(weights, token_weights(own.state[residual][0], OUTLIER_NORM))
+            drift = drift @ matrix + (own.state[residual][0] - other.state[residual][0])
+        x = other.state[source][0] * weights
         hessian += x.T @ x
-        correlation += x.T @ (drift * token_weights)
-    if not (np.isfinite(hessian).all() and np.isfinite(correlation).all()):
-        raise QuantizeError(f"The input of {matmuls[0].name} is NaN or infinite on the calibration text")
-    step = np.linalg.solve(_damped(hessian, REFIT_DAMPING), correlation).astype(np.float32)
-    return hessian, matrix + REFIT_SHARE * (step if project_first else step @ matrix)
+        correlation += x.T @ (drift * weights)
+    _require_finite(sites[0], hessian, correlation)
+    step = REFIT_SHARE * np.linalg.solve(_damped(hessian, REFIT_DAMPING), correlation).astype(np.float32)
+    return _Refit(hessian, step, is_shift=residual is not None)
 
 
-def _find_residual(matmuls: list[ir.Node], state: State, outputs: int) -> ir.Value | None:
+def _find_residual(sites: list[WeightSite], batch: Batch) -> ir.Value | None:
     """Return the residual stream that a lone matmul's result is added to, if there is one."""
-    users = matmuls[0].outputs[0].consumers()
-    if len(matmuls) > 1 or len(users) != 1 or users[0].op_type != "Add":
+    users = sites[0].products[0].outputs[0].consumers()
+    if len(sites) > 1 or len(users) != 1 or users[0].op_type != "Add":
         return None
-    return next((x for x in users[0].inputs if x is not None and x in state and state[x].shape[2:] == (outputs,)), None)
+    streams = [x for x in users[0].inputs if x is not None and x in batch.state]
+    return next((x for x in streams if batch.state[x].shape[2:] == sites[0].shape[:1]), None)
 
 
-def _rows(states: list[State], value: ir.Value) -> Floats:
-    return np.concatenate([state[value][0] for state in states])
+def _hessian(rows: Floats) -> Floats:
+    x = rows * token_weights(rows, OUTLIER_NORM) if len(rows) else rows
+    return x.T @ x
 
 
-def _token_weights(rows: Floats) -> Floats:
-    """Return a factor for each token, which brings an outlier's norm down to `OUTLIER_NORM` medians."""
-    norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None] + np.float32(1e-20)
-    weights: Floats = np.minimum(1, OUTLIER_NORM * np.median(norms) / norms)
-    return weights
+def _require_finite(site: WeightSite, *arrays: Floats) -> None:
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise QuantizeError(f"The input of {site.name} is NaN or infinite on the calibration text")
 
 
 def _damped(hessian: Floats, share: float) -> Floats:

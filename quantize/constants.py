@@ -1,4 +1,4 @@
-"""Compute a weight that a graph holds as a chain of casts, transposes and dequantization, with few copies."""
+"""Recognize a weight that a graph holds as a chain of nodes, and compute it with few copies."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,44 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
+
+from precast.quantize.formats import FORMAT_LABEL
+
+KEPT = ("Cast", "Transpose", "Identity", "DequantizeLinear")  # folding these would widen or copy a weight
+UNROTATING = ("Reshape", "MatMul", "Mul", "Slice")  # these follow a rotated weight's `DequantizeLinear`
+
+
+def is_constant(value: ir.Value) -> bool:
+    """Whether a value is an initializer, or a chain of nodes that makes a weight of initializers."""
+    if (node := value.producer()) is None:
+        return value.const_value is not None
+    in_chain = node.domain == "" and (is_kept(node) or _unrotates(node))
+    return in_chain and all(is_constant(x) for x in node.inputs if x is not None)
+
+
+def is_kept(node: ir.Node) -> bool:
+    """Whether constant folding leaves a node, as it does those that are labelled with a weight's format."""
+    return node.op_type in KEPT or FORMAT_LABEL in node.metadata_props
+
+
+def _unrotates(node: ir.Node) -> bool:
+    source = node.inputs[0].producer() if node.op_type in UNROTATING and node.inputs[0] else None
+    return source is not None and (source.op_type == "DequantizeLinear" or _unrotates(source))
+
+
+def constant_shape(value: ir.Value) -> tuple[int, ...]:
+    """Return a constant's shape without reading it."""
+    node = value.producer()
+    if node is None:
+        assert value.const_value is not None
+        return tuple(value.const_value.shape.numpy())
+    first, *rest = filter(None, node.inputs)
+    if node.op_type == "Reshape":  # a rotated weight ends in one that states both sides
+        return tuple(read_constant(rest[0], {}).tolist())
+    shape = constant_shape(first)
+    if node.op_type == "Transpose":
+        return tuple(shape[axis] for axis in node.attributes.get_ints("perm", range(len(shape))[::-1]))
+    return shape
 
 
 def initializer_of(constant: ir.Value) -> ir.Value:
@@ -32,6 +70,14 @@ def read_constant(value: ir.Value, replaced: Mapping[ir.Value, NDArray[Any]]) ->
             return np.broadcast_to(node.attributes["value"].as_tensor().numpy(), tuple(first))
         case "Sub":
             return np.asarray(first - rest[0])
+        case "Reshape":
+            return first.reshape(rest[0])
+        case "MatMul":
+            return np.asarray(first @ rest[0])
+        case "Mul":
+            return np.asarray(first * rest[0])
+        case "Slice":
+            return first[..., : rest[1].item()]
     assert node.op_type == "Identity", "every other constant has been folded"
     return first
 

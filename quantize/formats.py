@@ -18,6 +18,9 @@ GROUP = 32
 STEP_GROUP = 16
 """The number of consecutive inputs that share a step, in a rotated format."""
 
+FORMAT_LABEL = "precast.format"
+"""The key under which the metadata of the nodes that dequantize a weight names its format."""
+
 
 class QuantizeError(ValueError):
     """The weights cannot be held in the format asked for."""
@@ -98,8 +101,8 @@ def unpacked_dtype(dtype: DataType) -> np.dtype[Any]:
 FLOAT32 = Format("float32", 32, DataType.FLOAT, Packing.PLAIN)
 FLOAT16 = Format("float16", 16, DataType.FLOAT16, Packing.PLAIN)
 BFLOAT16 = Format("bfloat16", 16, DataType.BFLOAT16, Packing.PLAIN)
-INT8 = Format("int8", 8, DataType.INT8, Packing.BYTES, (-127, 127), DataType.FLOAT16)
-INT4 = Format("int4", 4, DataType.UINT4, Packing.NIBBLES, (0, 15), DataType.FLOAT16, has_zeros=True)
+INT8_G32 = Format("int8-g32", 8, DataType.INT8, Packing.BYTES, (-127, 127), DataType.FLOAT16)
+INT4_G32 = Format("int4-g32", 4, DataType.UINT4, Packing.NIBBLES, (0, 15), DataType.FLOAT16, has_zeros=True)
 FP8 = Format("fp8", 8, DataType.FLOAT8E4M3FN, Packing.BYTES, (-448, 448), DataType.FLOAT16)
 MXFP4 = Format(
     "mxfp4",
@@ -154,16 +157,23 @@ ROTATED_INT6 = _rotated("int6", 6, (4, 3, 2, 1))
 ROTATED_INT8 = _rotated("int8", 8)
 ROTATED_FORMATS = (ROTATED_INT3, ROTATED_INT4, ROTATED_INT5, ROTATED_INT6, ROTATED_INT8)
 
-FORMATS = {format.name: format for format in (FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, MXFP4, *FOREIGN_FORMATS)}
+_FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
+FORMATS = {x.name: x for x in (*_FLOATS, INT8_G32, INT4_G32, FP8, MXFP4, *FOREIGN_FORMATS, *ROTATED_FORMATS)}
 """The formats that a plan can hold. Of two with one code type, the first is what an unlabelled graph means."""
 
 UNPACKED = Format("uint8", 8, DataType.UINT8, None, (0, 255), DataType.FLOAT, has_zeros=True)
 """Holds any integer weight from elsewhere exactly, in groups of any size. Lowering computes it into float32."""
 
-NEAR_LOSSLESS = INT8
-"""The format of the embedding and the head under any `--quant`, and of a plan that only samples calibration text."""
+NEAR_LOSSLESS = ROTATED_INT8
+"""The format of a plan that only samples calibration text, and of the embedding and the head unless `AT_EDGE` says."""
 
-MIXED_PRECISION = (INT4, INT8)
+AT_EDGE = {ROTATED_INT3: ROTATED_INT5, ROTATED_INT4: ROTATED_INT6, ROTATED_INT5: ROTATED_INT6}
+"""The format of the embedding and the head under a `--quant`."""
+
+SENSITIVE = {ROTATED_INT3: ROTATED_INT4, ROTATED_INT4: ROTATED_INT5, ROTATED_INT5: ROTATED_INT6}
+"""The format of the few matrices that lose the most for their size, under a `--quant`."""
+
+MIXED_PRECISION = (ROTATED_INT4, ROTATED_INT8)
 """The narrow and the wide format that `--quant auto` mixes. FP8 is the size of the wide one, and coarser."""
 
 
@@ -177,7 +187,7 @@ def find_format(name: str) -> Format:
 def format_of(code_type: DataType, scale_type: DataType | None = None) -> Format:
     """Return the format that codes, and any scales, of these ONNX types are in, where nothing names one."""
     for format in FORMATS.values():
-        if format.code_type == code_type and scale_type in (None, format.scale_type):
+        if format.code_type == code_type and scale_type in (None, format.scale_type) and not format.is_rotated:
             return format
     raise QuantizeError(f"No weight format has codes of type {code_type.name}")
 

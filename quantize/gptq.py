@@ -1,98 +1,122 @@
 """GPTQ: quantize a matrix an input at a time, and let the inputs that remain make up for each one's error.
 
 With the Hessian H = R Rᵀ and R upper triangular, the error of the outputs is ‖(W - Q) R‖², whose j-th term involves
-only the first j inputs. Act-order moves whole groups, the most active first, so that the kernels need no `g_idx` and
-each group can try several grids and keep the one that leaves the least error. Arrays here are [inputs, outputs].
+only the first j inputs. Act-order moves whole runs of inputs, the most active first, so that the kernels need no
+`g_idx` and each run can try every step and keep the one that leaves the least error. For a rotated format, the inputs
+are the smoothed and rotated ones. Arrays here are [inputs, outputs].
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.quantize.formats import GROUP, Format, count_groups
-from precast.quantize.rtn import Floats, empty_scales_and_zeros, round_scales
+from precast.quantize.formats import GROUP, STEP_GROUP, Format
+from precast.quantize.rotation import rotate
+from precast.quantize.rtn import Floats, Smoothing, group_scales, row_scales, smooth
 from precast.quantize.weight import Weight
 
-CLIP_RATIOS = np.linspace(0.86, 1.09, 16, dtype=np.float32)[:, None]  # the shares of a group's range that grids span
-SLAB_OUTPUTS = 512  # quantized at a time, so that a group on all its grids stays in cache
+SLAB_OUTPUTS = 512  # quantized at a time, so that a run under all its steps stays in cache
 
 
 @dataclass(frozen=True)
 class FactoredHessian:
     """The Cholesky factor of a Hessian, in act-order. Matrices that share an input share one."""
 
-    groups: list[NDArray[np.intp]]  # the inputs of each group, all in the order that they are quantized
+    smoothing: Smoothing | None  # one row, if the factor is for a rotated format
+    runs: list[NDArray[np.intp]]  # the inputs of each run, all in the order that they are quantized
     shares: Floats  # [i, j]: how much of the i-th input's error the j-th takes up
     costs: Floats  # [j]: the cost of a unit of squared error that the j-th input is left with
 
     @classmethod
-    def of(cls, hessian: Floats) -> "FactoredHessian":
-        """Factor a Hessian, which must be positive definite."""
+    def of(cls, hessian: Floats, smoothing: Smoothing | None) -> "FactoredHessian":
+        """Factor the Hessian of the plain inputs, which must be positive definite."""
+        size = GROUP
+        if smoothing is not None:
+            hessian = _rotate_hessian(hessian, smoothing)
+            size = STEP_GROUP
         activity = hessian.diagonal()
-        groups = [x + np.argsort(-activity[x : x + GROUP], kind="stable") for x in range(0, len(activity), GROUP)]
-        groups.sort(key=lambda group: -activity[group].mean())
-        backwards = np.concatenate(groups)[::-1]
+        runs = [x + np.argsort(-activity[x : x + size], kind="stable") for x in range(0, len(activity), size)]
+        runs.sort(key=lambda run: -activity[run].mean())
+        backwards = np.concatenate(runs)[::-1]
         root = np.linalg.cholesky(hessian[backwards][:, backwards])[::-1, ::-1]
         costs = root.diagonal() ** 2
-        return cls(groups, (root / root.diagonal()).astype(np.float32), (costs / costs.mean()).astype(np.float32))
+        shares = (root / root.diagonal()).astype(np.float32)
+        return cls(smoothing, runs, shares, (costs / costs.mean()).astype(np.float32))
+
+
+def _rotate_hessian(hessian: Floats, smoothing: Smoothing) -> Floats:
+    scales = smoothing[0].astype(np.float32)
+    filled = np.pad(hessian, (0, len(scales) - len(hessian))) * scales * scales[:, None]
+    rotated: Floats = rotate(np.ascontiguousarray(rotate(filled).T))
+    # The inputs that fill a block are always zero, and float32 loses the quietest of a block beside the busiest.
+    rotated[np.diag_indices(len(rotated))] *= 1.001
+    return rotated
 
 
 def quantize_gptq(matrix: Floats, format: Format, hessian: FactoredHessian) -> Weight:
-    """Quantize `matrix`, of shape [inputs, outputs]."""
-    inputs, outputs = matrix.shape
-    codes = np.empty((inputs, outputs), format.code_dtype)
-    by_group = empty_scales_and_zeros(format, (count_groups(inputs), outputs))
-    errors = np.empty((inputs, outputs), np.float32)
+    """Quantize `matrix`, which alone here is [outputs, inputs]."""
+    assert format.scale_type is not None
+    if hessian.smoothing is None:
+        columns = np.ascontiguousarray(matrix.T)
+        codes, scales = _quantize(columns, format, hessian, lambda run: group_scales(run, format)[None])
+        return Weight.of(format, codes, scales.astype(format.scale_type.numpy()))
+    rows = rotate(smooth(matrix, hessian.smoothing))
+    scales = row_scales(rows, format)[:, None]
+    choices = np.array(format.steps or [1], np.float32)[:, None]
+    columns = np.ascontiguousarray((rows / scales).T)
+    codes, steps = _quantize(columns, format, hessian, lambda run: choices.repeat(run.shape[1], axis=1))
+    parts = [codes, scales, *([steps.astype(np.int8)] if format.steps else []), hessian.smoothing]
+    return Weight.of(format, *parts, inputs=matrix.shape[1])
+
+
+def _quantize(
+    matrix: Floats, format: Format, hessian: FactoredHessian, grids: Callable[[Floats], Floats]
+) -> tuple[NDArray[np.generic], Floats]:
+    """Return the codes and each run's spacing, by output. `grids` gives the spacings to try, as [grids, outputs]."""
+    outputs = matrix.shape[1]
+    codes = np.empty(matrix.shape, format.code_dtype)
+    spacings = np.empty((len(hessian.runs), outputs), np.float32)
+    places = {start: place for place, start in enumerate(sorted(run.min() for run in hessian.runs))}
+    errors = np.empty_like(matrix)
     done = 0
-    for group in hessian.groups:
-        own = slice(done, done + len(group))
+    for run in hessian.runs:
+        own = slice(done, done + len(run))
         shares = hessian.shares[own, own]
         passed_on = (hessian.shares[:done, own] @ np.linalg.inv(shares)).astype(np.float32)
-        target = matrix[group] + passed_on.T @ errors[:done]
+        target = matrix[run] + passed_on.T @ errors[:done]
         for start in range(0, outputs, SLAB_OUTPUTS):
             slab = slice(start, start + SLAB_OUTPUTS)
-            levels, scales, zeros = _quantize_group(target[:, slab], format, shares, hessian.costs[own])
-            codes[group, slab] = levels + zeros
-            for whole, part in zip(by_group, (scales, zeros), strict=False):
-                whole[group[0] // GROUP, slab] = part
-            errors[own, slab] = matrix[group, slab] - levels * scales
+            levels, spacing = _quantize_run(target[:, slab], grids(target[:, slab]), format, shares, hessian.costs[own])
+            codes[run, slab] = levels
+            spacings[places[run.min()], slab] = spacing
+            errors[own, slab] = matrix[run, slab] - levels * spacing
         done = own.stop
-    return Weight.of(format, *(np.ascontiguousarray(array.T) for array in (codes, *by_group)))
+    return np.ascontiguousarray(codes.T), np.ascontiguousarray(spacings.T)
 
 
-def _quantize_group(target: Floats, format: Format, shares: Floats, costs: Floats) -> tuple[Floats, Floats, Floats]:
-    """Return each output's levels (codes less the zero point), scale and zero point, on its best grid."""
+def _quantize_run(
+    target: Floats, grids: Floats, format: Format, shares: Floats, costs: Floats
+) -> tuple[Floats, Floats]:
+    """Return each output's codes and spacing, on its best grid."""
     size, outputs = target.shape
-    scales, zeros = _grids(target, format)  # [grids, outputs]
-    lowest, highest = ((level - zeros).ravel() for level in format.levels)
-    steps = (target[:, None] / scales).reshape(size, -1)
-    levels = np.empty_like(steps)
-    residuals = np.empty_like(steps)
-    errors = np.empty_like(steps)
+    lowest, highest = format.levels
+    exact = (target[:, None] / grids).reshape(size, -1)
+    levels = np.empty_like(exact)
+    residuals = np.empty_like(exact)
+    errors = np.empty_like(exact)
     taken = np.ascontiguousarray(shares.T)
     is_integer = format.is_integer
     for j, (level, residual) in enumerate(zip(levels, residuals, strict=True)):
-        np.add(steps[j], taken[j, :j] @ errors[:j], out=residual)
-        np.minimum(np.maximum(residual, lowest, out=level), highest, out=level)
+        np.add(exact[j], taken[j, :j] @ errors[:j], out=residual)
+        residual.clip(lowest, highest, out=level)
         if is_integer:
             np.rint(level, out=level)
         else:
             level[:] = level.astype(format.code_dtype)
         residual -= level
-        np.subtract(steps[j], level, out=errors[j])
-    losses = (costs @ np.square(residuals, out=residuals)).reshape(scales.shape) * scales**2
+        np.subtract(exact[j], level, out=errors[j])
+    losses = (costs @ np.square(residuals, out=residuals)).reshape(grids.shape) * grids**2
     best = losses.argmin(axis=0) * outputs + np.arange(outputs)
-    return levels[:, best], scales.ravel()[best], zeros.ravel()[best]
-
-
-def _grids(target: Floats, format: Format) -> tuple[Floats, Floats]:
-    """Return the scales and zero points to try. A symmetric format has only one grid."""
-    top = format.levels[1]
-    if not format.has_zeros:
-        scales = round_scales(np.abs(target).max(axis=0, keepdims=True) / top, format)
-        return scales, np.zeros_like(scales)
-    low = np.minimum(target.min(axis=0), 0)
-    high = np.maximum(target.max(axis=0), 0)
-    scales = round_scales((high - low) / top * CLIP_RATIOS, format)
-    return scales, np.rint(top / 2 - (high + low) / (2 * scales)).clip(0, top)
+    return levels[:, best], grids.ravel()[best]

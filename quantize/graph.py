@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.quantize.formats import FLOAT_TYPES, NEAR_LOSSLESS, Format
+from precast.quantize.constants import is_constant
+from precast.quantize.experts import find_experts
+from precast.quantize.formats import AT_EDGE, FLOAT_TYPES, NEAR_LOSSLESS, SENSITIVE, Format
 from precast.quantize.pooling import find_pooling
 from precast.quantize.recurrent import sets_gate
 
@@ -20,6 +23,22 @@ class WeightSite:
     initializer: ir.Value
     transposed: bool  # it is stored [inputs, outputs]
     at_edge: bool  # it is the embedding or the output head, whose errors no later layer averages out
+
+    @cached_property
+    def products(self) -> list[ir.Node]:
+        """The `MatMul` and `Einsum` nodes that multiply by the matrix. Ask before the graph is rewritten."""
+        return list(_products(self.initializer))
+
+    @property
+    def input(self) -> ir.Value | None:
+        """The activation that the first of `products` takes, or None for a table that is only looked up."""
+        return self.products[0].inputs[0] if self.products else None
+
+    @cached_property
+    def segments(self) -> int:
+        """The number of experts if the matrix is their down projections, which each have scales of their own."""
+        block = find_experts(self.products[0]) if len(self.products) == 1 else None
+        return block.num_experts if block else 1
 
     @property
     def name(self) -> str:
@@ -58,6 +77,14 @@ def trace(value: ir.Value) -> tuple[ir.Value, bool]:
     return value, transposed
 
 
+def _products(matrix: ir.Value) -> Iterator[ir.Node]:
+    for node, number in matrix.uses():
+        if node.op_type in ("MatMul", "Einsum") and number == 1:
+            yield node
+        elif node.op_type in ("Transpose", "Identity", "Cast", "Reshape") and number == 0:
+            yield from _products(node.outputs[0])
+
+
 def casts_to_float32(node: ir.Node) -> bool:
     return node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.FLOAT
 
@@ -71,7 +98,7 @@ def matrix_uses(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value, bool]]:
         operand = {"MatMul": 1, "Gather": 0}.get(node.op_type)
         if node.op_type == "Reshape" and [user.op_type for user in node.outputs[0].consumers()] == ["Einsum"]:
             operand = 0
-        if operand is not None and (used := node.inputs[operand]) is not None:
+        if operand is not None and (used := node.inputs[operand]) is not None and not is_constant(node.outputs[0]):
             root, transposed = trace(used)
             yield node, root, transposed ^ (node.op_type == "MatMul")
 
@@ -122,4 +149,20 @@ def _feeds_top_k(value: ir.Value) -> bool:
 
 def default_format(site: WeightSite, requested: Format) -> Format:
     """Return the format that a weight gets when `--quant` asks for `requested`."""
-    return NEAR_LOSSLESS if site.at_edge else requested
+    if site.at_edge:
+        return AT_EDGE.get(requested, NEAR_LOSSLESS)
+    makes_values = any(_is_attended_to(node.outputs[0]) for node in site.products)
+    return SENSITIVE.get(requested, requested) if makes_values else requested
+
+
+def _is_attended_to(value: ir.Value) -> bool:
+    """Whether a value becomes attention's values. An error that all tokens share is not averaged out there."""
+
+    def passes_on(node: ir.Node) -> bool:
+        with_constants = all(x is value or x is None or is_constant(x) for x in node.inputs)
+        return with_constants and node.op_type in ("Add", "Mul", "Reshape", "RMSNormalization")
+
+    return any(
+        (node.op_type, number) == ("Attention", 2) or (passes_on(node) and _is_attended_to(node.outputs[0]))
+        for node, number in value.uses()
+    )

@@ -15,10 +15,10 @@ InputType = tuple[np.dtype[Any], tuple[int, ...] | None]  # a shape of None is a
 
 
 class StageError(RuntimeError):
-    """ONNX Runtime refused a stage."""
+    """A stage could not be run."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"ONNX Runtime cannot run the graph ({reason})")
+    def __init__(self, reason: str, runner: str = "ONNX Runtime") -> None:
+        super().__init__(f"{runner} cannot run the graph ({reason})")
         self.reason = reason
 
 

@@ -1,67 +1,111 @@
-"""Smoothing scales, as in AWQ: scale up the weights of the busiest inputs, and fold the inverse into what makes them.
+"""Smoothing scales, as in AWQ and SmoothQuant: shrink the busiest inputs, and scale their weights up to match.
 
-The graph keeps its nodes, so a calibrated plan has the same kernels as any other.
+Rotation spreads a block's error evenly over its inputs. So the error in an output is the product of two sums, of
+(weight / scale)² and of (input * scale)², which is least where scale⁴ = weight² / input².
+
+Plans must be the same on every machine, and sums in floating point are not. So the text goes through the model in
+float64, and each scale is rounded to a grid that is some 10¹² times coarser than the differences between machines.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.quantize.graph import trace
-from precast.quantize.rtn import Floats
+from precast.quantize.forward import Batch, Forward, Loader
+from precast.quantize.graph import WeightSite
+from precast.quantize.rotation import BLOCK, count_blocks
+from precast.quantize.rtn import SLAB_WEIGHTS, Smoothing
+from precast.quantize.stages import Stage
 
-LARGEST_SCALE = 8.0
-POWER = 0.15
+Doubles = NDArray[np.float64]
 
-
-@dataclass(frozen=True)
-class Fold:
-    """An initializer that an activation is proportional to: a norm's scale, or a matrix by its outputs."""
-
-    initializer: ir.Value
-    channels: NDArray[np.intp]  # for each feature of the activation; attention heads may share one
-
-
-def find_fold(matmuls: Sequence[ir.Node], inputs: int, matrices: Collection[ir.Value]) -> Fold | None:
-    """Return the norm or the one of `matrices` that can scale the matmuls' shared input with no other effect."""
-    value = matmuls[0].inputs[0]
-    channels = np.arange(inputs)
-    if value is None or set(value.consumers()) != set(matmuls) or (node := value.producer()) is None:
-        return None
-    if node.op_type == "RMSNormalization":
-        scale = node.inputs[1]
-        if scale is None or len(scale.uses()) > 1 or (tensor := scale.const_value) is None:
-            return None
-        return Fold(scale, channels) if (tensor.dtype, tensor.shape.numpy()) == (ir.DataType.FLOAT, (inputs,)) else None
-    sources = node.inputs if node.op_type == "Mul" else ()
-    rows = inputs
-    if node.op_type == "Attention":
-        heads, kv_heads = (node.attributes[name].as_int() for name in ("q_num_heads", "kv_num_heads"))
-        sources = [node.inputs[2]]
-        rows = inputs // heads * kv_heads
-        channels = np.arange(rows).reshape(kv_heads, -1).repeat(heads // kv_heads, axis=0).ravel()
-    for source in sources:
-        maker = source.producer() if source is not None and len(source.uses()) == 1 else None
-        if maker is not None and maker.op_type == "MatMul" and (operand := maker.inputs[1]) is not None:
-            root, flipped = trace(operand)
-            if root in matrices and root.const_value is not None and root.const_value.shape[not flipped] == rows:
-                return Fold(root, channels)
-    return None
+WEIGHT_POWER = 0.25
+INPUT_POWER = 0.3  # above the quarter, since the tokens that matter most have the largest outliers
+OUTLIER_NORM = 32.0  # times the median; a sequence's first token can be a thousand times larger, and would decide all
+FLOOR = 0.05  # of the median, which each input is taken to have on top of its own
+PRIOR_TOKENS = 16  # that are taken to be at the median in every input, which matters for an expert that met few
+OCTAVES = 6  # the furthest that a scale lies from 1
+GRID = np.array([1024, 1117, 1218, 1328, 1448, 1579, 1722, 1878]) / 1024  # eighths of an octave, exact in float16
 
 
-def choose_smoothing_scales(activity: Floats, matrix: Floats, fold: Fold) -> Floats:
-    """Return a factor for each channel's weights, given the Hessian's diagonal and the [inputs, outputs] matrix.
+def share_inputs(sites: Iterable[WeightSite]) -> list[list[WeightSite]]:
+    """Group the weights that multiply one input, and so have the same smoothing scales."""
+    groups: dict[object, list[WeightSite]] = defaultdict(list)
+    for site in sites:
+        groups[site.input or site.initializer].append(site)
+    return list(groups.values())
 
-    A group's step grows with the mean of (scale * weight)², and an input's error costs activity / scale². The product
-    of the two sums is least where scale⁴ = activity / weight². GPTQ already makes up for part of a busy input's
-    error, so a milder power than that quarter measures better.
-    """
-    squares = np.square(matrix)
-    sizes = squares @ (1 / np.maximum(squares.mean(axis=0), 1e-20))  # each output has scales of its own
-    activities, weights = (np.bincount(fold.channels, x) + 1e-20 for x in (activity, sizes))
-    scales = (activities / weights) ** POWER
-    bounded: Floats = (scales / np.median(scales)).clip(1 / LARGEST_SCALE, LARGEST_SCALE).astype(np.float32)
-    return bounded
+
+def measure_smoothing(
+    stages: Sequence[Stage],
+    groups: Sequence[Sequence[WeightSite]],
+    batch: Batch,
+    load: Loader,
+    on_stage: Callable[[], object],
+) -> list[Doubles]:
+    """Return the base-2 logarithm of each group's scales, as [segments, inputs of one]."""
+    by_input = {first.input: first for first, *_ in groups if first.input}
+    activities = {x: np.ones((site.segments, site.shape[1] // site.segments)) for x, site in by_input.items()}
+
+    def observe(value: ir.Value, segment: int, array: NDArray[Any]) -> None:
+        if value in activities:
+            activities[value][segment] = _activity(array.reshape(-1, array.shape[-1]))
+
+    makers = {value.producer() for value in activities}
+    needed = max((i + 1 for i, stage in enumerate(stages) if makers.intersection(stage.nodes)), default=0)
+    for i, stage in enumerate(stages):
+        if i < needed:
+            batch = Forward(stage, load, np.float64).run(batch, observe)
+        on_stage()
+    with np.errstate(all="ignore"):
+        return [
+            _balance(activities[x], group) if (x := group[0].input) else np.zeros((1, group[0].shape[1]))
+            for group in groups
+        ]
+
+
+def round_smoothing(logarithms: Doubles) -> Smoothing:
+    """Return the scales on their grid, filled to whole blocks. Their signs make the Hadamard transform a random one."""
+    filled = np.pad(logarithms, [(0, 0), (0, count_blocks(logarithms.shape[1]) * BLOCK - logarithms.shape[1])])
+    octaves, places = np.divmod(np.rint(filled.clip(-OCTAVES, OCTAVES) * len(GRID)).astype(np.int32), len(GRID))
+    signs = np.random.RandomState(0).choice([-1, 1], filled.shape[1])  # NumPy never changes this generator
+    scales: Smoothing = (np.ldexp(GRID[places], octaves) * signs).astype(np.float16)
+    return scales
+
+
+def token_weights(rows: NDArray[Any], medians: float) -> NDArray[Any]:
+    """Return a column of factors, which bring each outlier's norm down to that many medians."""
+    norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None] + 1e-20
+    weights: NDArray[Any] = np.minimum(1, medians * np.median(norms) / norms)
+    return weights
+
+
+def _activity(rows: Doubles) -> Doubles:
+    squares = np.square(rows * token_weights(rows, OUTLIER_NORM)).mean(axis=0)
+    return _with_floor(squares, FLOOR + PRIOR_TOKENS / len(rows))
+
+
+def _with_floor(squares: Doubles, share: float) -> Doubles:
+    typical = np.median(squares, axis=-1, keepdims=True) + 1e-3 * squares.mean(axis=-1, keepdims=True)
+    floored: Doubles = squares + share * typical + 1e-30
+    return floored
+
+
+def _balance(activity: Doubles, sites: Sequence[WeightSite]) -> Doubles:
+    sizes = np.zeros_like(activity)
+    for site in sites:
+        matrix = site.read()
+        step = max(SLAB_WEIGHTS // matrix.shape[1], 1)
+        for start in range(0, len(matrix), step):
+            squares = np.square(matrix[start : start + step].astype(np.float32), dtype=np.float64)
+            by_segment = squares.reshape(-1, *activity.shape).swapaxes(0, 1)  # [segment, output, input]
+            shares = 1 / (by_segment.sum(axis=2) + 1e-60)  # each output has a scale of its own
+            sizes += (shares[:, None] @ by_segment)[:, 0]
+    logarithms = WEIGHT_POWER * np.log2(_with_floor(sizes, 1e-3)) - INPUT_POWER * np.log2(activity)
+    # What is not a number comes from a damaged tensor, which is named when it is quantized or packed.
+    centred: Doubles = np.nan_to_num(logarithms - logarithms.mean(axis=1, keepdims=True), posinf=0, neginf=0)
+    return centred

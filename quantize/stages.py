@@ -21,6 +21,8 @@ from precast.quantize.session import InputType, Session
 State = dict[ir.Value, NDArray[Any]]
 """The values of one sequence that later stages need, each [1, tokens, ...]."""
 
+Grouping = Callable[[Sequence[ir.Node]], list[list[ir.Node]]]
+
 PAST = (4, 5)  # Attention's inputs; a sequence is run whole, so it has no past
 
 
@@ -80,7 +82,7 @@ def link_stages(
     return stages[::-1]
 
 
-def split_stages(graph: ir.Graph) -> list[Stage]:
+def split_stages(graph: ir.Graph, group: Grouping | None = None) -> list[Stage]:
     """Return the stages of a canonical graph that its result depends on."""
     logits = find_result(graph)
     assert logits is not None
@@ -94,7 +96,7 @@ def split_stages(graph: ir.Graph) -> list[Stage]:
         if node.outputs[0] in varying and needed.intersection(node.outputs):
             needed.update(_inputs(node))
             nodes.append(node)
-    return link_stages(_group_by_matmul(nodes[::-1]), [logits], lambda value: value not in varying, _inputs)
+    return link_stages((group or _group_by_matmul)(nodes[::-1]), [logits], lambda value: value not in varying, _inputs)
 
 
 def _group_by_matmul(nodes: Sequence[ir.Node]) -> list[list[ir.Node]]:

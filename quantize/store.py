@@ -15,13 +15,14 @@ from precast.quantize.weight import Weight
 def encode_weight(weight: Weight) -> bytes:
     """Serialize a weight, for a file or the build cache."""
     arrays = [(array.dtype.name, array.shape, array.tobytes()) for array in weight.arrays()]
-    return msgspec.msgpack.encode((weight.format.name, arrays))
+    return msgspec.msgpack.encode((weight.format.name, weight.shape[1], arrays))
 
 
 def decode_weight(content: bytes) -> Weight:
     """Return the weight that `encode_weight` serialized. Its arrays are read-only."""
-    name, arrays = msgspec.msgpack.decode(content)
-    return Weight.of(find_format(name), *(np.ndarray(shape, dtype, data) for dtype, shape, data in arrays))
+    name, inputs, parts = msgspec.msgpack.decode(content)
+    arrays = [np.ndarray(shape, dtype, data) for dtype, shape, data in parts]
+    return Weight.of(find_format(name), *arrays, inputs=inputs)
 
 
 class WeightStore(MutableMapping[WeightSite, Weight]):

@@ -1,7 +1,7 @@
 """The one type for a weight's numbers, in any format and from any source."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -108,6 +108,11 @@ class Weight:
         count = len(np.arange(self.shape[0])[rows])
         return self.map(lambda array: array[rows], (count, self.shape[1]))
 
+    def take_segment(self, index: int, count: int) -> "Weight":
+        """Return one of `count` equal runs of the inputs. Each part must have whole columns for it."""
+        shares = [np.split(array, count, axis=1)[index] for array in self.arrays()]
+        return Weight.of(self.format, *shares, inputs=self.shape[1] // count)
+
     def dequantize(self) -> NDArray[np.float32]:
         """Return the matrix that the parts stand for."""
         if self.smoothing is not None:
@@ -148,6 +153,18 @@ class Weight:
         if self.g_idx is not None:
             return by_run[:, self.g_idx]
         return by_run.repeat(self.format.run, axis=1)[:, : self.shape[1]]
+
+
+def concatenate(weights: Sequence[Weight], axis: int) -> Weight:
+    """Join weights of one format: by their outputs (axis 0) if they have the same smoothing scales, or as segments."""
+    first = weights[0]
+    arrays = [
+        first.parts[role]()
+        if role == "smoothing" and axis == 0
+        else np.concatenate([weight.parts[role]() for weight in weights], axis)
+        for role in first.parts
+    ]
+    return Weight.of(first.format, *arrays, inputs=first.shape[1] * (len(weights) if axis else 1))
 
 
 def _roles(format: Format) -> tuple[str, ...]:

@@ -47,7 +47,7 @@ def cut_stage(stage: Stage, threads: int) -> list[Callable[[], Runner]]:
         else:
             rest.append(node)
     for block in blocks:
-        if block.nodes.issubset(rest):
+        if set(block.nodes).issubset(rest):
             end = rest.index(block.down) + 1
             parts.append(([node for node in rest[:end] if node not in block.nodes], StageRunner))
             parts.append(([node for node in rest if node in block.nodes], partial(ExpertRunner, block=block)))

@@ -15,6 +15,7 @@ from precast.compiler.graph.context import limit_context
 from precast.compiler.graph.onnx_file import load_onnx
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import Source
+from precast.compiler.source.kinds import TEXT_KINDS
 from precast.runtime.plan.manifest import FileInfo
 from precast.targets.catalog import resolve_targets
 
@@ -38,6 +39,10 @@ class Model:
     def source_files(self) -> dict[str, FileInfo]:
         """Return the size and hash of each file used so far, or raise if one has changed since."""
         return self.source.folder.describe()
+
+    def weights_key(self) -> str:
+        """Return the key for results that the graph and its weights alone decide, on any machine."""
+        return digest({name: x for name, x in self.source_files().items() if name not in TEXT_KINDS}, self.max_context)
 
     def cache_key(self) -> str:
         """Return the key for results computed from the whole model, which are the same only on one kind of CPU."""

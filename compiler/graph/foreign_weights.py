@@ -12,8 +12,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.compiler.graph.fold import constant_shape, evaluate
+from precast.compiler.graph.fold import evaluate
 from precast.compiler.graph.onnx_file import tensor_of
+from precast.quantize.constants import constant_shape
 from precast.quantize.formats import FOREIGN_FORMATS, FORMATS, GROUP, UNPACKED, Format, format_of
 from precast.quantize.weight import Reader, Weight
 from precast.runtime.errors import ModelError
@@ -41,7 +42,8 @@ def integer_weight(
     if not _has_whole_groups(g_idx):
         return unpacked
     middle = np.uint8(1 << bits - 1)
-    wide_enough = (x for x in FORMATS.values() if x.is_integer and x.bits >= bits and not _is_kept_whole(x))
+    grouped = (x for x in FORMATS.values() if not x.is_rotated and not _is_kept_whole(x))
+    wide_enough = (x for x in grouped if x.is_integer and x.bits >= bits)
     for format in sorted(wide_enough, key=lambda format: format.bits):
         if format.has_zeros:
             return replace(unpacked, format=format)

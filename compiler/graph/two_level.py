@@ -12,8 +12,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import FORMAT_LABEL, constant_shape, evaluate, is_constant
-from precast.quantize.formats import Format
+from precast.compiler.graph.fold import evaluate
+from precast.quantize.constants import constant_shape, is_constant
+from precast.quantize.formats import FORMAT_LABEL, Format
 from precast.quantize.graph import trace
 from precast.quantize.weight import Weight
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import msgspec
 
-from precast.compiler.frontend.tokenizer import checked_tokenizer_files
+from precast.compiler.frontend.tokenizer import checked_tokenizer_files, read_tokenizer_files
 from precast.compiler.incremental.freshness import Change, all_changes
 from precast.compiler.options import CompileOptions
 from precast.compiler.plan.files import copy_plan
 from precast.compiler.plan.ownership import foreign_to_plan
 from precast.compiler.plan.staging import check_output, staged
 from precast.compiler.progress import Progress
+from precast.compiler.quantization.excerpts import tokenize_excerpts
 from precast.compiler.source.adapter import BASE
 from precast.compiler.source.find import identify, local_source
 from precast.compiler.source.kinds import TEXT_KINDS
@@ -44,7 +45,7 @@ def make_plan(options: CompileOptions, progress: Progress, *, made_by_run: bool 
 
     if old and not changes:
         progress.say(f"{output} is up to date.")
-    elif old and kinds <= set(TEXT_KINDS.values()) and _can_replace_text_files(old, options):
+    elif old and kinds <= set(TEXT_KINDS.values()) and _can_replace_text_files(old, options, kinds):
         _replace_text_files(old, options, made_by_run)
         progress.say("Reused the graph, the weights and the kernels.")
     elif old and kinds == {"targets"}:
@@ -88,10 +89,18 @@ def _compare(output: Path, options: CompileOptions) -> tuple[Plan | None, list[C
     return old, changes
 
 
-def _can_replace_text_files(old: Plan, options: CompileOptions) -> bool:
-    """Return False if the tokenizer shaped the weights or the context, or if it may be that of an adapter's base."""
+def _can_replace_text_files(old: Plan, options: CompileOptions, kinds: set[str]) -> bool:
+    """Return False if the new files may change the weights or the context, or may be those of an adapter's base."""
     has_base = any(name.startswith(BASE) for name in old.manifest.source)
-    return not (options.calibrates or options.quant == "auto" or has_base or old.manifest.pooling)
+    if options.calibrates or options.quant == "auto" or has_base or old.manifest.pooling:
+        return False
+    if options.quant == "none" or "tokenizer" not in kinds:
+        return True
+    source = local_source(options.model, options.revision)
+    assert source, "a hub model changes by its revision, never by its files"
+    both = (old.tokenizer_files(), read_tokenizer_files(source.folder))
+    before, after = (tokenize_excerpts(files, old.manifest.max_context) for files in both)
+    return before == after
 
 
 def _replace_text_files(old: Plan, options: CompileOptions, made_by_run: bool) -> None:

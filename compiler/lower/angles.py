@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import constant_shape
 from precast.compiler.lower.context import Node
+from precast.quantize.constants import constant_shape
 from precast.targets import ops
 
 EXPECTED_FORM = "position_ids should go through Unsqueeze, Cast to float, Mul by a vector, and then Cos, Sin or Floor"

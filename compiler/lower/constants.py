@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import constant_shape, evaluate
+from precast.compiler.graph.fold import evaluate
 from precast.compiler.graph.weights import find_initializers
+from precast.quantize.constants import constant_shape
 from precast.quantize.formats import FLOAT32
 from precast.quantize.graph import trace
 from precast.quantize.weight import Weight
@@ -23,6 +24,7 @@ class Origin:
     read: Callable[[], Weight]
     initializers: tuple[ir.Value, ...] = ()
     transposed: bool = False
+    smoothing: ir.Value | None = None  # of a rotated weight
 
 
 class Constants:
@@ -57,9 +59,10 @@ class Constants:
         if (root, transposed) not in self._operands:
             stored = find_initializers(root, transposed)
             format = stored.format if stored else FLOAT32
+            segments = stored.segments if stored else 1
             rows, columns = constant_shape(root)
             outputs, inputs = (columns, rows) if transposed else (rows, columns)
-            operand = ops.MatrixOperand(f"constant{len(self._operands)}", format, outputs, inputs)
+            operand = ops.MatrixOperand(f"constant{len(self._operands)}", format, outputs, inputs, segments)
 
             def compute() -> Weight:
                 array = evaluate(root).astype(np.float32)
@@ -67,7 +70,9 @@ class Constants:
 
             self._operands[root, transposed] = operand
             self.origins[operand] = (
-                Origin(stored.load, stored.values, transposed) if stored else Origin(compute, (), transposed)
+                Origin(stored.load, stored.values, transposed, stored.smoothing)
+                if stored
+                else Origin(compute, (), transposed)
             )
         found: ops.MatrixOperand = self._operands[root, transposed]
         return found

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import constant_shape, describe_node, evaluate, is_constant
+from precast.compiler.graph.fold import describe_node, evaluate
 from precast.compiler.lower.constants import Constants
+from precast.quantize.constants import constant_shape, is_constant
 from precast.runtime.errors import ModelError
 from precast.targets import ops
 
@@ -34,10 +35,24 @@ class Context:
         # The values that hold the positions, each with the RoPE frequencies that it has been multiplied by, if any.
         self.angles: dict[ir.Value | None, ops.Array | None] = {}
         self.caches: dict[ir.Value | None, ops.Cache] = {}  # by the past keys that each stands for
+        self._smoothed: dict[ops.Rows, dict[ir.Value, ops.Rows]] = {}
 
     def new_rows(self, width: int) -> ops.Rows:
         """Return a fresh operand for the output of the next operation."""
         return ops.Rows(f"value{len(self.ops)}", width)
+
+    def input_for(self, rows: ops.Rows, matrix: ops.MatrixOperand) -> ops.Rows:
+        """Return `rows`, or a copy if they already meet a matrix with other smoothing scales than this one's.
+
+        A kernel smooths its input once, and passes only join matmuls of one input.
+        """
+        if (smoothing := self.constants.origins[matrix].smoothing) is None:
+            return rows
+        by_smoothing = self._smoothed.setdefault(rows, {smoothing: rows})
+        if smoothing not in by_smoothing:
+            by_smoothing[smoothing] = self.new_rows(rows.width)
+            self.ops.append(ops.Map((by_smoothing[smoothing],), rows))
+        return by_smoothing[smoothing]
 
 
 class Node:

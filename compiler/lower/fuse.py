@@ -133,7 +133,8 @@ def fuse_moe(program: Ops) -> Ops:
             down = split_matrix(whole, num_experts)
             epilogue = ops.substitute(last.epilogues[0], {whole: down})
             fused = ops.MoE(last.outputs, up.input, route.outputs[0], route.top_k, up.epilogues[0], down, epilogue)
-            if last.input not in ops.inputs(fused) and kept[made_at[features]] is up:
+            splits = whole.experts == num_experts or not whole.format.is_rotated  # or else blocks span two experts
+            if splits and last.input not in ops.inputs(fused) and kept[made_at[features]] is up:
                 kept[users[0]] = fused
                 del kept[i], kept[made_at[features]]
     return list(kept.values())

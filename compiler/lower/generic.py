@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from precast.compiler.graph.fold import constant_shape
 from precast.compiler.lower.context import Node
+from precast.quantize.constants import constant_shape
 from precast.targets import ops
 from precast.targets.layout.tiling import ceil_div
 

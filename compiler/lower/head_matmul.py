@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import constant_shape, is_constant
 from precast.compiler.lower.context import Node
 from precast.compiler.lower.matching import Matcher, MismatchError, Rule, numbers, require, skip
+from precast.quantize.constants import constant_shape, is_constant
 from precast.targets import ops
 from precast.targets.layout.arrays import PANEL
 

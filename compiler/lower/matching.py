@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import evaluate, is_constant
+from precast.compiler.graph.fold import evaluate
 from precast.compiler.lower.context import Node
+from precast.quantize.constants import is_constant
 
 Rule = Callable[[Node], None]
 

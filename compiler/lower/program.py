@@ -5,14 +5,14 @@ from itertools import groupby
 
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import is_constant
 from precast.compiler.lower import angles, fuse, head_matmul, pooling, sigmoid_routing, sinks
-from precast.compiler.lower.by_expert import split_origin
+from precast.compiler.lower.by_expert import split_origin, widen_unsplit
 from precast.compiler.lower.constants import Origin
 from precast.compiler.lower.context import Context, Node
 from precast.compiler.lower.listing import format_ops
 from precast.compiler.lower.recurrent import FUNCTION_RULES
 from precast.compiler.lower.rules import RULES
+from precast.quantize.constants import is_constant
 from precast.quantize.pooling import find_result
 from precast.quantize.recurrent import is_recurrent
 from precast.runtime.errors import ModelError
@@ -96,6 +96,7 @@ def read_program(model: ir.Model, max_context: int, kv_dtype: str = "float16", d
         calls = rewrite(calls)
         if dump:
             dump(rewrite.__name__, format_ops(calls))
+    calls = widen_unsplit(calls, context.constants.origins)
     if pools:
         rows = [op.table.outputs for op in calls if isinstance(op, ops.Embed) and op.tokens == ops.TOKENS]
         longest_text = 0 if any(map(ops.is_stateful, calls)) else max_context

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from precast.compiler.graph.fold import constant_shape
 from precast.compiler.lower.context import Node
+from precast.quantize.constants import constant_shape
 from precast.quantize.recurrent import CAUSAL_CONV, GATED_DELTA_RULE, SELECTIVE_SCAN
 from precast.targets import ops
 from precast.targets.layout.tiling import ceil_div

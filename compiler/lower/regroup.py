@@ -5,9 +5,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from precast.compiler.graph.fold import is_constant
 from precast.compiler.graph.foreign_weights import Conversion, convert, read_dequantize_linear
 from precast.compiler.graph.weights import find_initializers, write_weight
+from precast.quantize.constants import is_constant
 from precast.quantize.formats import UNPACKED
 from precast.quantize.graph import matrix_uses
 

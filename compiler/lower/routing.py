@@ -5,9 +5,10 @@ Together they become one `Route`, which the rule for `ScatterElements` emits.
 
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import evaluate, is_constant
+from precast.compiler.graph.fold import evaluate
 from precast.compiler.lower import generic
 from precast.compiler.lower.context import Node
+from precast.quantize.constants import is_constant
 from precast.targets import ops
 
 EXPECTED_FORM = "it should weight experts: TopK, with a Softmax before or after it, scattered into zeros"

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import constant_shape, evaluate
+from precast.compiler.graph.fold import evaluate
 from precast.compiler.lower import generic, routing
 from precast.compiler.lower.context import Activation, Node
+from precast.quantize.constants import constant_shape
 from precast.targets import ops
 from precast.targets.ops import Apply, Epilogue
 
@@ -35,7 +36,8 @@ def _matmul(node: Node) -> None:
     x = node.flat(0)
     matrix = node.matrix(1, transposed=True)
     node.require(x.width == matrix.inputs, f"it multiplies {x.width} features by a matrix of {matrix.inputs} rows")
-    node.emit([matrix.outputs], lambda outputs: ops.Linear(outputs, x, (matrix,)))
+    rows = node.context.input_for(x, matrix)
+    node.emit([matrix.outputs], lambda outputs: ops.Linear(outputs, rows, (matrix,)))
 
 
 def _normalization(node: Node) -> None:

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import constant_shape, is_constant
 from precast.compiler.lower.context import Node
 from precast.compiler.lower.matching import Matcher, MismatchError, Rule, made_by, number, numbers, require, skip
+from precast.quantize.constants import constant_shape, is_constant
 from precast.targets import ops
 
 EXCLUDED = -1e20  # a mask must be at least this far below any score

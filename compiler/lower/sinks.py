@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from precast.compiler.graph.fold import constant_shape, is_constant
 from precast.compiler.lower.context import Activation, Node
 from precast.compiler.lower.matching import Matcher, MismatchError, Rule, made_by, numbers, require, skip
 from precast.compiler.lower.rules import RULES
+from precast.quantize.constants import constant_shape, is_constant
 from precast.targets import ops
 
 SCORES = 3  # which output of `Attention` they are

@@ -64,15 +64,14 @@ def restore_graph(plan: Plan) -> ir.Model:
     content = plan.map(info.file)
     model = ir.from_proto(onnx.load_model_from_string(bytes(plan.map(GRAPH))))
 
-    @functools.lru_cache(maxsize=1)
+    @functools.lru_cache(maxsize=2)  # a weight, and the sibling that its smoothing scales are read from
     def unpack(weight: WeightRecord) -> Weight:
         tensors = [np.ndarray(tensor.shape, tensor.dtype, content, tensor.offset) for tensor in weight.tensors]
         if not weight.packed:
             return Weight.of(FORMATS[weight.format], tensors[0])
         weights = layout.unpack(MatrixOperand("", FORMATS[weight.format], *weight.shape), tensors)
         shape = tensor_of(model.graph.initializers[weight.initializers[0]]).shape.numpy()
-        shape = shape[::-1] if weight.transposed else shape
-        return weights if shape == weight.shape else rejoin(weights, *shape)
+        return rejoin(weights, shape[weight.transposed])
 
     def read(weight: WeightRecord, part: int) -> NDArray[Any]:
         return list(unpack(weight).parts.values())[part]()

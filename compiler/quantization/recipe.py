@@ -8,6 +8,7 @@ from typing import Protocol
 
 import onnx_ir as ir
 
+from precast.compiler.frontend.model import Model
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.weights import Calibration, Sequences, default_formats, quantized
 from precast.quantize.formats import Format
@@ -36,11 +37,13 @@ class Trials(Protocol):
         """Build the plan that a recipe gives, and return its mean KL divergence from the model."""
 
 
-def apply_recipe(graph: ir.Model, recipe: Recipe, scratch: Path, progress: Progress) -> AbstractContextManager[None]:
-    """Rewrite the graph's float weights as quantized ones, which can be read until the block ends."""
+def apply_recipe(
+    model: Model, graph: ir.Model, recipe: Recipe, scratch: Path, progress: Progress
+) -> AbstractContextManager[None]:
+    """Quantize the float weights in a copy of the model's graph. They can be read until the block ends."""
     if isinstance(recipe.formats, str):
         formats = default_formats(graph, recipe.formats)
     else:
         formats = {site: recipe.formats[site.name] for site in find_weights(graph.graph) if site.name in recipe.formats}
     calibration = Calibration(recipe.calibration, recipe.model_key, scratch) if recipe.calibration else None
-    return quantized(graph, formats, progress, calibration)
+    return quantized(model, graph, formats, progress, calibration)

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +14,9 @@ import xxhash
 
 from precast.compiler.cache.entries import Entry, digest
 from precast.compiler.frontend.model import Model
-from precast.compiler.graph.onnx_file import tensor_of
-from precast.compiler.graph.weights import replace_weight
+from precast.compiler.graph.weights import replace_weights
 from precast.compiler.progress import Progress
+from precast.compiler.quantization.smoothing import ModelSmoothing, load_matrix
 from precast.quantize.calibrate import Calibrator
 from precast.quantize.formats import Format, QuantizeError, find_format
 from precast.quantize.graph import WeightSite, default_format, find_weights
@@ -51,15 +51,20 @@ class Calibration:
 
 @contextmanager
 def quantized(
-    model: ir.Model, formats: Formats, display: Progress, calibration: Calibration | None = None
+    model: Model, graph: ir.Model, formats: Formats, display: Progress, calibration: Calibration | None = None
 ) -> Iterator[None]:
-    """Rewrite the graph. Its weights are quantized as the block reads them, or beforehand if there is `calibration`."""
-    with _rtn_quantizer(display) as rtn, ExitStack() as stack:
+    """Rewrite a copy of the model's graph. Without `calibration`, weights are quantized as the block reads them."""
+    if not formats:
+        yield
+        return
+    smoothing = ModelSmoothing(model, graph.graph, display)
+    with _rtn_quantizer(smoothing, display) as rtn, ExitStack() as stack:
         makers: dict[WeightSite, Callable[[], Weight]] = {x: partial(rtn, x, formats[x]) for x in formats}
         if calibration:
             store = WeightStore(Path(stack.enter_context(tempfile.TemporaryDirectory(dir=calibration.scratch))))
-            _calibrate(model, formats, calibration, store, rtn, display)
-            makers |= {site: partial(store.__getitem__, site) for site in store}
+            calibrator = Calibrator(graph.graph, formats, store, smoothing.scales, rtn, load_matrix)
+            _calibrate(calibrator, formats, calibration, store, display)
+            makers = {site: partial(store.__getitem__, site) for site in formats}
         latest: dict[WeightSite, Weight] = {}  # a weight's parts are read one after another, so one is enough to keep
         stack.callback(latest.clear)
 
@@ -69,45 +74,33 @@ def quantized(
                 latest[site] = makers[site]()
             return latest[site]
 
-        for site, format in formats.items():
-            replace_weight(model.graph, site, Weight.deferred(format, site.shape, partial(make, site)))
+        def deferred(site: WeightSite, format: Format) -> Weight:
+            if not format.is_rotated:
+                return Weight.deferred(format, site.shape, partial(make, site))
+            weight = Weight.deferred(format, site.shape, partial(make, site), site.segments)
+            return replace(weight, smoothing=smoothing.readers[site])
+
+        replace_weights(graph.graph, {site: deferred(site, format) for site, format in formats.items()})
         yield
 
 
 def _calibrate(
-    model: ir.Model,
-    formats: Formats,
-    calibration: Calibration,
-    store: WeightStore,
-    rtn: Quantizer,
-    display: Progress,
+    calibrator: Calibrator, formats: Formats, calibration: Calibration, store: WeightStore, display: Progress
 ) -> None:
-    """Fill `store`, and change the norms that calibration folds scales into. The cache gives all or none."""
-    sites = {site.name: site for site in formats}
-    initializers = model.graph.initializers
-    key = digest(calibration.model_key, calibration.sequences, {name: formats[x].name for name, x in sites.items()})
-    index = Entry("calibration", tuple[list[str], dict[str, np.ndarray]], key)
-    listed = index.read()
-    names, norms = listed or ([], {})
-    for name in names:
-        if arrays := Entry("calibration", list[np.ndarray], key, name).read():
-            store[sites[name]] = Weight.of(formats[sites[name]], *arrays)
-    reused = listed is not None and len(store) == len(names)
-    display.count("calibration", reused=reused)
-    if reused:
-        for name, array in norms.items():
-            initializers[name].const_value = ir.Tensor(array, name=name)
-        return
-    store.clear()
-    before = {name: value.const_value for name, value in initializers.items()}
-    calibrator = Calibrator(model.graph, formats, store, rtn, hardware.usable_cpus())
-    with display.bar("Calibrating", len(calibrator.stages)) as bar:
-        calibrator.run(calibration.sequences, bar.update)
-    for site, weight in store.items():
-        Entry("calibration", list[np.ndarray], key, site.name).write(list(weight.arrays()))
-    changed = {name: value for name, value in initializers.items() if value.const_value is not before[name]}
-    norms = {name: tensor_of(value).numpy() for name, value in changed.items()}
-    index.write(([site.name for site in store], norms))
+    """Fill `store`. The cache gives all of its weights or none."""
+    key = digest(calibration.model_key, calibration.sequences, {x.name: format.name for x, format in formats.items()})
+    entries = {site: Entry("calibration", list[np.ndarray], key, site.name) for site in formats}
+    for site, entry in entries.items():
+        if (arrays := entry.read()) is None:
+            break
+        store[site] = Weight.of(formats[site], *arrays, inputs=site.shape[1])
+    display.count("calibration", reused=len(store) == len(formats))
+    if len(store) < len(formats):
+        store.clear()
+        with display.bar("Calibrating", len(calibrator.stages)) as bar:
+            calibrator.run(calibration.sequences, bar.update)
+        for site, entry in entries.items():
+            entry.write(store[site].arrays())
 
 
 def measure_weights(model: Model, sequences: Sequences, display: Progress) -> dict[WeightSite, float]:
@@ -117,7 +110,8 @@ def measure_weights(model: Model, sequences: Sequences, display: Progress) -> di
     sites = find_weights(graph)
 
     def measure() -> dict[str, float]:
-        with _rtn_quantizer(display) as rtn, display.bar("Measuring sensitivity", len(layers)) as bar:
+        smoothing = ModelSmoothing(model, graph, display)
+        with _rtn_quantizer(smoothing, display) as rtn, display.bar("Measuring sensitivity", len(layers)) as bar:
             found = measure_sensitivity(layers, sites, sequences, rtn, hardware.usable_cpus(), bar.update)
         return {site.name: float(kld) for site, kld in found.items()}
 
@@ -127,25 +121,21 @@ def measure_weights(model: Model, sequences: Sequences, display: Progress) -> di
 
 
 @contextmanager
-def _rtn_quantizer(display: Progress) -> Iterator[Quantizer]:
+def _rtn_quantizer(smoothing: ModelSmoothing, display: Progress) -> Iterator[Quantizer]:
     with ThreadPoolExecutor(hardware.usable_cpus()) as workers:
 
         def rtn(site: WeightSite, format: Format) -> Weight:
             matrix = np.ascontiguousarray(site.read())
-            entry = Entry(
-                "weights",
-                list[np.ndarray],
-                format.name,
-                matrix.shape,
-                matrix.dtype.name,
-                xxhash.xxh3_128_hexdigest(matrix.view(np.uint8).data),
-            )
+            scales = smoothing.scales[site] if format.is_rotated else None
+            hashes = [
+                (x.shape, xxhash.xxh3_128_hexdigest(x.view(np.uint8).data)) for x in (matrix, scales) if x is not None
+            ]
+            entry = Entry("weights", list[np.ndarray], format.name, matrix.dtype.name, hashes)
             try:
-                return Weight.of(
-                    format, *entry.fetch(lambda: list(quantize_rtn(matrix, format, workers).arrays()), display)
-                )
+                arrays = entry.fetch(lambda: quantize_rtn(matrix, format, scales, workers).arrays(), display)
             except QuantizeError as error:
                 raise QuantizeError(f"{site.name} {error}") from None
+            return Weight.of(format, *arrays, inputs=matrix.shape[1])
 
         try:
             yield rtn

@@ -5,7 +5,13 @@ from typing import Any
 
 def migrate(fields: dict[str, Any]) -> dict[str, Any]:
     """Return a manifest's fields in today's format. `format` still says which one the file has."""
-    return _from_format_1(fields) if fields.get("format") == 1 else fields
+    fields = _from_format_1(fields) if fields.get("format") == 1 else fields
+    for layout in fields.get("layouts", {}).values():
+        for weight in layout["weights"]:
+            # These names once meant the formats with a float16 scale for each group. A rotated one's are float32.
+            if weight["format"] in ("int4", "int8") and weight["tensors"][1]["dtype"] == "float16":
+                weight["format"] += "-g32"
+    return fields
 
 
 def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:

@@ -87,7 +87,7 @@ def test_export_compile_and_inspect_need_no_other_program(checkpoint, tmp_path):
     exported = json.loads(precast("export", checkpoint, "-o", "onnx", "--quant", "int4", "--json", **bare).stdout)
     built = precast("compile", exported["model"], "-o", "plan", "--target", "cpu-portable", "--json", **bare)
     summary = json.loads(built.stdout)
-    assert list(summary["formats"]) == ["int4", "int8"] and summary["layers"] == 2
+    assert list(summary["formats"]) == ["int4", "int6", "int5"] and summary["layers"] == 2
     assert json.loads(precast("inspect", "plan", "--json", **bare).stdout) == summary
     assert "cpu-portable: runs here" in precast("inspect", "plan", **bare).stdout
     bare["env"]["PYTHONIOENCODING"] = "ascii"

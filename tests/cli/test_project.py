@@ -99,7 +99,7 @@ def test_a_file_from_windows_works_from_any_folder(project, monkeypatch):
         (TOML.replace("plans", "plan"), "Did you mean 'plans'?"),
         (TOML + 'max_context = "long"', "max_context"),
         (TOML + 'targets = ["tpu"]', "no target 'tpu'"),
-        (TOML.replace("int4", "int3"), "[plans.small]: There is no quantization 'int3'"),
+        (TOML.replace("int4", "int2"), "[plans.small]: There is no quantization 'int2'"),
         (TOML.replace("models/tiny", "models/gone"), "models/gone does not exist"),
         (TOML + TOML.replace("small", "twin") + 'output = "artifacts/small"', "two plans"),
         (TOML.replace("models/tiny", r"models\tiny"), "single quotes"),
@@ -129,9 +129,8 @@ def test_a_plan_over_its_size_replaces_nothing_and_the_others_are_built(project,
 def test_diff_lists_what_changed(tiny_plan, capsys):
     assert main(["diff", str(tiny_plan("int4")), str(tiny_plan("int8")), "--speed", "--json"]) == 0
     rows = {row["name"]: (row["old"], row["new"]) for row in json.loads(capsys.readouterr().out)}
-    assert (
-        rows["quant"] == rows["model.layers.0.mlp.up_proj.weight"] == ("int4", "int8") and "lm_head.weight" not in rows
-    )
+    assert rows["quant"] == rows["model.layers.0.mlp.up_proj.weight"] == ("int4", "int8")
+    assert rows["lm_head.weight"] == ("int6", "int8") and "kv_dtype" not in rows
     assert rows["weights, MiB"][0] < rows["weights, MiB"][1] and min(rows["decode, tokens/s"]) > 0
 
 

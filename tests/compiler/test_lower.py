@@ -84,7 +84,7 @@ def test_other_forms_of_quantized_weights_keep_their_values_and_their_width(tiny
     expected, model = onnx_logits(edit.save(), tiny.TOKENS), load_onnx(ModelFolder(edit.path.parent), "model.onnx")
     regroup_weights(model)
     formats = [x.format.name for x in read_program(model, 1024).constants if isinstance(x, ops.MatrixOperand)]
-    assert formats == ["int8", "int4", "int4", "int8", *["float32"] * 11, "int8"]
+    assert formats == ["int8-g32", "int4-g32", "int4-g32", "int8-g32", *["float32"] * 11, "int8-g32"]
     save_onnx(model, tmp_path, Progress(visible=False))
     assert divergence(expected, onnx_logits(tmp_path / "model.onnx", tiny.TOKENS)).max() < 1e-8
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,7 +26,7 @@ from oracles import onnx_logits  # noqa: E402
 
 from precast.compiler import compile_model, export_model  # noqa: E402
 from precast.compiler.frontend.model import read_model  # noqa: E402
-from precast.compiler.graph.weights import replace_weight  # noqa: E402
+from precast.compiler.graph.weights import replace_weights  # noqa: E402
 from precast.compiler.lower.program import read_program  # noqa: E402
 from precast.compiler.plan import writer  # noqa: E402
 from precast.compiler.plan.kernels import generate_code  # noqa: E402
@@ -33,6 +34,7 @@ from precast.compiler.plan.package import copy_runtime  # noqa: E402
 from precast.compiler.progress import Progress  # noqa: E402
 from precast.compiler.quantization.weights import default_formats  # noqa: E402
 from precast.compiler.source.find import local_source  # noqa: E402
+from precast.quantize.smoothing import share_inputs  # noqa: E402
 from precast.quantize.weight import Weight  # noqa: E402
 from precast.runtime.system.gpus import cuda_package  # noqa: E402
 from precast.targets.registry import find_targets  # noqa: E402
@@ -70,8 +72,11 @@ def write_weightless_plan(folder, shapes, quant, targets, scratch):
     tiny.write_hollow_checkpoint(scratch / "large", shapes)
     model = read_model(local_source(scratch / "large", None))
     graph = model.copy_graph()
-    for site, format in default_formats(graph, quant).items():
-        replace_weight(graph.graph, site, Weight.deferred(format, site.shape, None))
+    formats, weights = default_formats(graph, quant), {}
+    for group in share_inputs(formats):
+        own = [Weight.deferred(formats[site], site.shape, None) for site in group]
+        weights |= {site: replace(x, smoothing=own[0].smoothing) for site, x in zip(group, own, strict=True)}
+    replace_weights(graph.graph, weights)
     folder.mkdir(parents=True)
     program = read_program(graph, model.max_context)
     quiet = Progress(visible=False)

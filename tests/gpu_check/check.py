@@ -66,7 +66,7 @@ def give_weights(plan):
         for tensor in weight.tensors:
             content = stored[tensor.offset : tensor.offset + tensor.nbytes]
             if tensor.dtype.startswith("float"):
-                content.view(tensor.dtype)[:] = {"int4": 2e-3, "int8": 2e-4, "fp8": 1e-4, "float32": 0.7}[weight.format]
+                content.view(tensor.dtype)[:] = {"fp8": 1e-4, "float32": 0.7}.get(weight.format, 0.015)
             else:
                 content[:] = np.resize(noise & 0xFE if weight.format == "fp8" else noise, content.size)  # 0x7F is NaN
     files = {**manifest.files, layout.file: FileInfo.of(stored)}

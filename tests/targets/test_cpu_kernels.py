@@ -28,10 +28,13 @@ from precast.targets.cpu import isa
 from precast.targets.cpu.target import CpuTarget
 from precast.targets.layout.panels import PanelLayout
 
-# The foreign formats have a test file of their own.
-FORMATS = {name: x for name, x in formats.FORMATS.items() if x not in formats.FOREIGN_FORMATS}
-MATRICES = {name: ops.MatrixOperand("w", format, 100, 172) for name, format in FORMATS.items() if not format.is_rotated}
-WIDE = (ops.MatrixOperand("a", FORMATS["int4"], 13 * 32 - 20, 40), ops.MatrixOperand("b", FORMATS["int8"], 5 * 32, 40))
+# The foreign and the rotated formats have test files of their own.
+FORMATS = {name: x for name, x in formats.FORMATS.items() if x not in formats.FOREIGN_FORMATS and not x.is_rotated}
+MATRICES = {name: ops.MatrixOperand("w", format, 100, 172) for name, format in FORMATS.items()}
+WIDE = (
+    ops.MatrixOperand("a", FORMATS["int4-g32"], 13 * 32 - 20, 40),
+    ops.MatrixOperand("b", FORMATS["int8-g32"], 5 * 32, 40),
+)
 HEAD_SHAPES = {
     "grouped": (6, 2, 64, None, None, "float16"),
     "odd": (2, 2, 20, 5.0, 270, "float16"),
@@ -90,9 +93,11 @@ def test_a_product_matches_numpy_and_is_the_same_alone(kernels, format, tokens, 
         assert np.array_equal(multiply(kernels, format, rows[token : token + 1], weights)[0], actual[token])
 
 
-@pytest.mark.parametrize(("format", "code"), [("int8", np.int8(-128)), ("int8", np.int8(127)), ("int4", np.uint8(15))])
+@pytest.mark.parametrize(
+    ("format", "code"), [("int8-g32", np.int8(-128)), ("int8-g32", np.int8(127)), ("int4-g32", np.uint8(15))]
+)
 def test_the_largest_codes_do_not_saturate(kernels, format, code):
-    zeros = [np.zeros((100, 6), np.uint8)] if format == "int4" else []
+    zeros = [np.zeros((100, 6), np.uint8)] if format == "int4-g32" else []
     weights = Weight.of(FORMATS[format], np.full((100, 172), code), np.ones((100, 6), np.float16), *zeros)
     rows = np.repeat(np.array([[1], [-1], [1], [-1], [-1]], np.float32), 172, axis=1)
     np.testing.assert_allclose(multiply(kernels, format, rows, weights), rows[:, :100] * 172.0 * code, rtol=1e-6)
@@ -111,7 +116,7 @@ def test_the_largest_codes_of_a_codebook_do_not_saturate(kernels, code):
 def test_a_nan_survives_the_quantization_of_activations(kernels):
     rows = np.ones((2, 172), np.float32)
     rows[1, 40] = np.nan
-    result = multiply(kernels, "int4", rows, random_weights(MATRICES["int4"], np.random.default_rng(0)))
+    result = multiply(kernels, "int4-g32", rows, random_weights(MATRICES["int4-g32"], np.random.default_rng(0)))
     assert np.isfinite(result[0]).all() and np.isnan(result[1]).all()
 
 

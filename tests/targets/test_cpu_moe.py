@@ -12,7 +12,7 @@ EXPERTS, TOP_K, HIDDEN_SIZE, INTERMEDIATE_SIZE = 7, 3, 40, 96
 X, SCORES, ROUTING = ops.Rows("x", HIDDEN_SIZE), ops.Rows("scores", EXPERTS), ops.Rows("routing", EXPERTS)
 UP, DOWN = (
     ops.MatrixOperand("up", FORMATS["float32"], EXPERTS * INTERMEDIATE_SIZE, HIDDEN_SIZE),
-    ops.MatrixOperand("down", FORMATS["int4"], EXPERTS * 64, INTERMEDIATE_SIZE),
+    ops.MatrixOperand("down", FORMATS["int4-g32"], EXPERTS * 64, INTERMEDIATE_SIZE),
 )
 OPS = {
     "route": ops.Route((ROUTING,), SCORES, TOP_K, normalized=True),

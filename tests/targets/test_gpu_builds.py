@@ -40,18 +40,18 @@ def every_format(*, moe):
     """A Llama-8B's widths and heads, with a matmul in each format, two in one kernel, and both kinds of cache."""
     x, y, keys = ops.Rows("x", 4096), ops.Rows("y", 4096), ops.Rows("keys", 1024)
     gate, up = (
-        ops.MatrixOperand("gate", FORMATS["int4"], 1024, 4096),
-        ops.MatrixOperand("up", FORMATS["int4"], 1024, 4096),
+        ops.MatrixOperand("gate", FORMATS["int4-g32"], 1024, 4096),
+        ops.MatrixOperand("up", FORMATS["int4-g32"], 1024, 4096),
     )
     norm = ops.Norm(ops.Array("norm", (4096,)), 1e-5)
-    calls = [ops.Embed((x,), ops.MatrixOperand("table", FORMATS["int8"], 64, 4096))]
+    calls = [ops.Embed((x,), ops.MatrixOperand("table", FORMATS["int8-g32"], 64, 4096))]
     calls += [ops.Linear((keys,), x, (ops.Apply("Mul", (ops.Apply("Sigmoid", (gate,)), up)),), norm)]
     calls += [ops.Attend((y,), x, keys, keys, ops.Cache(dtype, 8, 128, dtype), 0.1) for dtype in ("float16", "int8")]
     if moe:
         scores, routing, down = (
             ops.Rows("scores", 8),
             ops.Rows("routing", 8),
-            ops.MatrixOperand("down", FORMATS["int4"], 8 * 4096, 128),
+            ops.MatrixOperand("down", FORMATS["int4-g32"], 8 * 4096, 128),
         )
         calls += [
             ops.Embed((scores,), ops.MatrixOperand("scores", FORMATS["float32"], 64, 8)),
@@ -66,7 +66,7 @@ def every_format(*, moe):
             calls.append(ops.substitute(op, named))
     calls += [
         ops.Linear((y,), x, (ops.MatrixOperand(f, FORMATS[f], 4096, 4096),))
-        for f in ("int8", "fp8", "float32", "float16", "bfloat16")
+        for f in ("int8-g32", "fp8", "float32", "float16", "bfloat16")
     ]
     constants = [
         operand for operand in ops.operands(tuple(calls)) if isinstance(operand, ops.Array | ops.MatrixOperand)

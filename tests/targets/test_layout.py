@@ -9,7 +9,7 @@ from precast.targets.layout.panels import PanelLayout
 from precast.targets.ops import MatrixOperand
 
 
-@given(st.sampled_from([*FORMATS.values(), *ROTATED_FORMATS]), st.integers(1, 100), st.integers(1, 600))
+@given(st.sampled_from(list(FORMATS.values())), st.integers(1, 100), st.integers(1, 600))
 def test_unpacking_gives_back_every_bit(format, outputs, inputs):
     matrix, layout = MatrixOperand("w", format, outputs, inputs), PanelLayout()
     weights = random_weights(matrix, np.random.default_rng(inputs))

@@ -20,10 +20,9 @@ from precast.compiler.frontend.onnx.interface import (
     past_shape,
     read_interface,
 )
-from precast.compiler.graph.fold import constant_shape, is_constant
 from precast.compiler.graph.onnx_file import INLINE_BYTES, tensor_of
 from precast.compiler.progress import Progress
-from precast.quantize.constants import initializer_of, read_constant
+from precast.quantize.constants import constant_shape, initializer_of, is_constant, read_constant
 from precast.quantize.session import Session, StageError
 from precast.quantize.stages import Stage, link_stages
 from precast.runtime.errors import ModelError

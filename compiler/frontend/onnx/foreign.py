@@ -20,6 +20,7 @@ from precast.compiler.graph.canonical import is_canonical
 from precast.compiler.graph.context import ContextLimits, choose_context, limit_context
 from precast.compiler.graph.fold import fold_constants
 from precast.compiler.graph.pooling import HIDDEN_STATES, TASK_KEY
+from precast.compiler.graph.rotated_weights import rotated_nodes
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import GENAI_CONFIG
 from precast.compiler.source.folder import ModelFolder
@@ -37,7 +38,7 @@ def normalize(model: ir.Model, folder: ModelFolder, max_context: int | None, dis
     """Return the canonical graph, which is `model` itself if that is one already."""
     if model.functions:
         InlinePass(lambda function: not is_unedited(function))(model)
-    fold_constants(model)
+    fold_constants(model, rotated_nodes(model.graph))
     if is_canonical(model.graph) or TASK_KEY in model.metadata_props:
         return model
     original = read_interface(model.graph)

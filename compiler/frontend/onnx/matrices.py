@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from precast.compiler.frontend.onnx.patterns import Match
-from precast.compiler.graph.fold import evaluate, is_constant
+from precast.compiler.graph.fold import evaluate
 from precast.compiler.graph.foreign_weights import (
     Conversion,
     as_unsigned,
@@ -18,6 +18,7 @@ from precast.compiler.graph.foreign_weights import (
     read_dequantize_linear,
     unpack_fields,
 )
+from precast.quantize.constants import is_constant
 from precast.quantize.formats import UNPACKED, format_of
 from precast.quantize.graph import trace
 from precast.quantize.weight import Weight

@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 
 from precast.compiler.frontend.onnx.probe import unsupported
-from precast.compiler.graph.fold import evaluate, is_constant
+from precast.compiler.graph.fold import evaluate
+from precast.quantize.constants import is_constant
 
 Pattern: TypeAlias = "str | float | tuple[Pattern, ...]"
 Bound = dict[str, ir.Value]

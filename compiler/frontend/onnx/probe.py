@@ -15,7 +15,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from precast.compiler.frontend.onnx.interface import Arrays, Interface, inputs_of, numpy_type, past_shape
-from precast.compiler.graph.fold import describe_node, evaluate, is_constant, node_signature, run_node
+from precast.compiler.graph.fold import describe_node, evaluate, run_node
+from precast.quantize.constants import is_constant
+from precast.quantize.operators import node_signature
 from precast.runtime.errors import ModelError
 
 Shape = tuple[int, ...]

@@ -12,7 +12,7 @@ from precast.compiler.frontend.onnx.patterns import Match, Pattern, find, uncast
 from precast.compiler.frontend.onnx.rewriter import MOVES, Rewriter
 from precast.compiler.frontend.onnx.sinusoids import Sinusoids, find_sinusoids
 from precast.compiler.frontend.onnx.view import Arrangement, Features, View
-from precast.compiler.graph.fold import is_constant
+from precast.quantize.constants import is_constant
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from precast.compiler.frontend.onnx.patterns import Match, Pattern
 from precast.compiler.frontend.onnx.rewriter import MOVES, Rewriter, Rule
 from precast.compiler.frontend.onnx.view import Arrangement, Features, Indices, MixedTokensError, View
 from precast.compiler.frontend.onnx.writer import Writer
-from precast.compiler.graph.fold import is_constant
 from precast.compiler.graph.foreign_weights import Conversion
+from precast.quantize.constants import is_constant
 
 Operand = View | NDArray[Any] | None
 Input = Features | NDArray[Any] | None

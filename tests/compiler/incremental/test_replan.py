@@ -50,8 +50,10 @@ def calls(plan, monkeypatch):
 
 
 def test_two_builds_at_once_from_other_folders_and_an_empty_cache_give_the_same_bytes(model, tiny_plan, tmp_path):
+    """They also add in another order, with the BLAS kernels of an old CPU and another number of threads."""
     shutil.copytree(model, tmp_path / "other/copy")
     environment = {**os.environ, "PRECAST_CACHE_DIR": str(tmp_path / "empty")}
+    environment |= {"OPENBLAS_CORETYPE": "Nehalem", "OPENBLAS_NUM_THREADS": "3"}
     options = ["-o", tmp_path / "plan", "--quant", "int4", "--no-eval"]
     builds = [
         subprocess.Popen([PRECAST, "compile", name, *options], cwd=folder, env=environment)
@@ -77,6 +79,14 @@ def test_a_new_template_replaces_only_the_text_files(model, plan, calls, tmp_pat
     (model / "generation_config.json").unlink()
     build(model, plan)
     assert calls == [] and content(plan) == content(build(model, tmp_path / "fresh"))
+
+
+def test_a_tokenizer_that_cuts_the_smoothing_text_another_way_gives_other_weights(model, plan, tmp_path):
+    before = content(plan)["weights/panels.bin"]
+    definition = json.loads((model / "tokenizer.json").read_text())
+    tiny.edit_json(model / "tokenizer.json", normalizer={"type": "Lowercase"})
+    assert definition["normalizer"] is None and content(build(model, plan))["weights/panels.bin"] != before
+    assert content(plan) == content(build(model, tmp_path / "fresh"))
 
 
 def test_a_broken_template_replaces_nothing(model, plan):
@@ -121,6 +131,7 @@ def test_a_damaged_or_misplaced_entry_is_made_again(model, plan, tmp_path, monke
     again = build(model, tmp_path / "again")
     assert content(again) == content(plan)
     counts = json.loads((again / "report.json").read_text())["cache"]
+    assert counts.pop("smoothing") == {"reused": 1, "built": 0}
     assert counts == {"weights": {"reused": len(rest), "built": 3}, "kernels": {"reused": 0, "built": 1}}
 
 

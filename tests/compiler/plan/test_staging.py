@@ -87,7 +87,7 @@ def test_odd_sizes_are_reported(tiny_plan):
 
 
 @pytest.mark.parametrize(
-    "options", [{"quant": "int3"}, {"targets": ["tpu"]}, {"max_context": 0}, {"max_context": 5000}]
+    "options", [{"quant": "int2"}, {"targets": ["tpu"]}, {"max_context": 0}, {"max_context": 5000}]
 )
 def test_a_bad_option_is_refused(options, checkpoint, tmp_path):
     with pytest.raises(OptionError):

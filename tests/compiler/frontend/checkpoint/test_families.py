@@ -112,7 +112,7 @@ def test_calibration_loses_less_and_auto_can_rank_every_weight(family, share, tm
     expected, losses = staged_logits(model.copy_graph(), tiny.TOKENS), []
     for calibration in (None, Calibration(text, model.cache_key(), tmp_path)):
         graph = model.copy_graph()
-        with quantized(graph, formats := default_formats(graph, "int4"), QUIET, calibration):
+        with quantized(model, graph, formats := default_formats(graph, "int4"), QUIET, calibration):
             losses.append(divergence(expected, staged_logits(graph, tiny.TOKENS)).mean())
     assert losses[1] < share * losses[0]
     ranked = {weight.name: loss for weight, loss in measure_weights(model, text[:1], QUIET).items()}

@@ -23,12 +23,12 @@ from precast.targets import ops
 
 FIXTURES = Path(__file__).parents[3] / "references/quantized"
 FORMATS = {
-    "awq": "int4",
-    "gptq-act-order": "int4",
-    "gptq-int8": "int8",
-    "compressed-int4": "int4",
-    "compressed-int4-zeros": "int4",
-    "compressed-int8": "int8",
+    "awq": "int4-g32",
+    "gptq-act-order": "int4-g32",
+    "gptq-int8": "int8-g32",
+    "compressed-int4": "int4-g32",
+    "compressed-int4-zeros": "int4-g32",
+    "compressed-int8": "int8-g32",
     "compressed-fp8": "fp8",
     "fp8-blocks": "fp8",
     "compressed-nvfp4": "nvfp4",

@@ -10,12 +10,13 @@ from oracles import divergence, onnx_logits
 
 from precast.compiler import compile_model, export_model
 from precast.compiler.frontend.gguf.tensor import EXACT_TYPES, GgufTensor
-from precast.compiler.graph.fold import FORMAT_LABEL, evaluate
+from precast.compiler.graph.fold import evaluate
 from precast.compiler.graph.foreign_weights import convert
 from precast.compiler.graph.onnx_file import tensor_of
 from precast.compiler.graph.weights import find_initializers, write_weight
 from precast.compiler.plan.restore import restore_graph
 from precast.quantize.constants import read_constant
+from precast.quantize.formats import FORMAT_LABEL
 from precast.quantize.session import Session
 from precast.runtime import ModelError
 from precast.runtime.plan.folder import Plan

@@ -73,11 +73,11 @@ def test_types_that_our_formats_hold_keep_their_values_whatever_quant_is(tmp_pat
     layer = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
     for name, (format, weights) in zip(["token_embd", *(f"blk.0.{x}" for x in layer)], kept, strict=True):
         tensor = stored[f"{name}.weight"]
-        assert format == ("int4" if tensor.tensor_type == Type.Q4_0 else tensor.tensor_type.name.lower())
+        assert format == ("int4-g32" if tensor.tensor_type == Type.Q4_0 else tensor.tensor_type.name.lower())
         assert weights.format.has_mins or (weights.scales() < 0).any()
         values = gguf.dequantize(tensor.data, tensor.tensor_type)
         assert sorted(weights.dequantize().tolist()) == sorted(values.tolist())  # the rows of q and k change places
-    assert {format for format, _ in kept} == {"int4", "q6_k", "q5_k", "q5_0", "q4_k", "q2_k", "iq4_nl"}
+    assert {format for format, _ in kept} == {"int4-g32", "q6_k", "q5_k", "q5_0", "q4_k", "q2_k", "iq4_nl"}
 
 
 def test_the_other_types_become_int8_and_compile_says_so(tmp_path):

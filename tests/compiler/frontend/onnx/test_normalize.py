@@ -128,7 +128,7 @@ def test_scales_are_kept_exactly_where_they_can_be_and_else_the_error_is_stated(
         change_initializer(graph, down.input[2], lambda scales: scales * np.float32(factor))
 
     program = read(path := unpack("genai-llama-int8", edit), display=(display := Progress(visible=False)))
-    assert formats(program).count("int8") == 15
+    assert formats(program).count("int8-g32") == 15
     assert any("1 of 15" in note and "by up to 0.03%" in note for note in display.notes) != exact
     assert rewritten_divergence(path) < (1e-9 if exact else 1e-5)
 

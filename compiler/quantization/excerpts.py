@@ -1,0 +1,18 @@
+"""The short text that smoothing scales come from. `excerpts.txt` is model-written, and no loss is measured on it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from precast.compiler.source.text_file import cut_text
+from precast.runtime.text.tokenizer import Tokenizer
+
+EXCERPTS = Path(__file__).with_name("excerpts.txt")
+LENGTH = 64
+
+
+def tokenize_excerpts(tokenizer_files: Mapping[str, bytes], max_context: int) -> list[list[int]]:
+    """Return the start of each excerpt. No chat template is used, so that a new one changes no weight."""
+    tokenizer = Tokenizer(tokenizer_files)
+    length = min(LENGTH, max_context)
+    excerpts = EXCERPTS.read_text(encoding="utf-8").split("\n\n")
+    return [x for text in excerpts for x in cut_text(text, tokenizer, length, tokenizer.num_ordinary_tokens)[:1]]
