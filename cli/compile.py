@@ -35,7 +35,7 @@ def command(
     ] = None,
     max_context: Annotated[int | None, Option(metavar="N", help="By default, the model's limit.")] = None,
     kv_dtype: Annotated[
-        str | None, Option(metavar="TYPE", help="fp16 (the default), or int8 for about twice the tokens.")
+        str | None, Option(metavar="TYPE", help="k16v8 or fp16 (the default, by target); int8 or int4 for more tokens.")
     ] = None,
     calibrate: Annotated[bool, Option("--calibrate", help="Fit to sample text: slower, and loses less.")] = False,
     calibration_text: Annotated[

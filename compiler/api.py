@@ -38,7 +38,7 @@ def compile_model(
         quant: `int8` (the default), `int6`, `int5`, `int4`, `int3`, `fp8`, `none`, or `auto` for the smallest mix that
             meets `max_kld`. Weights that are already quantized keep their values.
         targets: What to build kernels for. The default is `cpu`, this machine's CPU.
-        kv_dtype: `fp16` (the default) or `int8`, which holds about twice the tokens in the same memory.
+        kv_dtype: `k16v8` (the default for quantized weights on x86) or `fp16`; `int8` or `int4` for more tokens.
         max_context: The most tokens in a prompt and its reply. By default, the model's limit.
         calibrate: Whether to fit the quantization to sample text, which takes minutes and loses less.
         calibration_text: A file of text, or of chats as JSON, to calibrate on. By default the model writes its own.

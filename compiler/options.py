@@ -16,12 +16,12 @@ from precast.runtime.errors import OptionError
 from precast.runtime.params import check_number
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.tasks import Task, describe_task
-from precast.targets.catalog import resolve_targets
+from precast.targets.catalog import NEEDS, resolve_targets
 
 QUANTS = ("none", "int8", "int6", "int5", "int4", "int3", "fp8", "auto")
-KV_DTYPES = {"fp16": "float16", "int8": "int8"}  # each option's element type
+KV_DTYPES = {"k16v8": "k16v8", "fp16": "float16", "int8": "int8", "int4": "int4"}  # each option's `Cache.dtype`
+DEFAULT_KV_DTYPES = ("k16v8", "fp16")  # both lose next to nothing
 DEFAULT_QUANT = "int8"
-DEFAULT_KV_DTYPE = "fp16"
 BUDGETS: dict[Task, str] = {
     "generate": "max_kld",
     "embed": "min_cosine",
@@ -113,7 +113,7 @@ class CompileOptions:
             model=model,
             revision=revision,
             quant=self.quant or DEFAULT_QUANT,
-            kv_dtype=self.kv_dtype or DEFAULT_KV_DTYPE,
+            kv_dtype=self._kv_dtype_for(self.targets, "fp16" if self.quant == "none" else None),
         )
 
     def for_plan(self, plan: Plan) -> "CompileOptions":
@@ -132,13 +132,23 @@ class CompileOptions:
                 f"{plan.path} holds only its {built['quant']} weights. To change --quant, compile from the model.",
                 field="quant",
             )
+        targets = (*(target.name for target in plan.manifest.targets), *self.targets)
         return replace(
             self,
-            targets=(*(target.name for target in plan.manifest.targets), *self.targets),
+            targets=targets,
             max_context=self.max_context or built["max_context"],
-            kv_dtype=self.kv_dtype or built["kv_dtype"],
+            kv_dtype=self._kv_dtype_for(targets, built["kv_dtype"]),
             evaluate=bool(self.budgets),  # only a budget brings in the plan's source, which may be gone
         )
+
+    def _kv_dtype_for(self, targets: tuple[str, ...], usual: str | None) -> str:
+        """Return the KV type that was asked for, or else the `usual` one if the targets can run it."""
+        gpus = [name for name in resolve_targets(targets) if NEEDS[name].gpu]
+        if gpus and self.kv_dtype == "k16v8":
+            raise OptionError(
+                f"--kv-dtype k16v8 is for CPUs, and {gpus[0]} is a GPU. Use fp16, or leave it out.", field="kv_dtype"
+            )
+        return self.kv_dtype or (None if gpus and usual == "k16v8" else usual) or _default_kv_dtype(targets)
 
     def recorded(self, lowered_from: Plan | None = None) -> dict[str, Any]:
         """Return the options that shape a plan, for `plan.json`. A budget does so only where it chooses the formats."""
@@ -157,13 +167,19 @@ class CompileOptions:
     def budget_remedy(self) -> str:
         """Return what to try when a plan built with these options misses `max_kld`."""
         ways = ["Raise the budget"]
-        if self.kv_dtype != DEFAULT_KV_DTYPE:
-            ways.append(f"use --kv-dtype {DEFAULT_KV_DTYPE}")
+        if self.kv_dtype not in DEFAULT_KV_DTYPES:
+            ways.append("use --kv-dtype fp16")
         if self.quant not in ("int8", "auto", "none") and not self.calibrates:
             ways.append("add --calibrate")
         if self.quant not in ("auto", "none"):
             ways.append("use --quant auto")
         return ", or ".join(ways)
+
+
+def _default_kv_dtype(targets: tuple[str, ...]) -> str:
+    """Return k16v8 if every target is an x86 CPU: only there are its products known to be the faster."""
+    needs = [NEEDS[name] for name in resolve_targets(targets)]
+    return "k16v8" if all(x.architecture == "x86_64" and not x.gpu for x in needs) else "fp16"
 
 
 def _flag(name: str) -> str:

@@ -20,7 +20,7 @@ from precast.compiler.graph.onnx_file import save_onnx
 from precast.compiler.graph.pooling import read_task
 from precast.compiler.lower.program import read_program
 from precast.compiler.lower.regroup import regroup_weights
-from precast.compiler.options import KV_DTYPES, CompileOptions
+from precast.compiler.options import DEFAULT_KV_DTYPES, KV_DTYPES, CompileOptions
 from precast.compiler.plan.files import write_files, write_report
 from precast.compiler.plan.kernels import generate_code
 from precast.compiler.plan.notes import note_slow_paths
@@ -143,10 +143,11 @@ def _evaluator_for(options: CompileOptions, built_from: Model | Plan, progress: 
 
 
 def _carried_report(old: Plan, options: CompileOptions, quality: Quality | PooledQuality | None) -> Report:
-    """Return the report of a plan that was lowered again from `old`, whose figures hold unless the KV type changed."""
+    """Return the report of a plan lowered again from `old`. Its figures hold unless the cache's loss changed."""
     report = msgspec.structs.replace(old.report, made_by_run=False)
     if quality:
         return msgspec.structs.replace(report.with_loss(quality), fully_measured=True)
-    if options.kv_dtype != old.manifest.options["kv_dtype"]:
+    kv_dtypes = {options.kv_dtype, old.manifest.options["kv_dtype"]}
+    if len(kv_dtypes) > 1 and kv_dtypes != set(DEFAULT_KV_DTYPES):
         return report.with_loss(None)
     return report

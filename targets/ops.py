@@ -59,8 +59,16 @@ class Cache(Operand):
 
     heads: int
     head_dim: int
-    dtype: str = "float16"  # or int8, with a scale for each token's key and value in each head
+    dtype: str = "float16"  # or k16v8, int8 or int4, as `layout/kv_pages.py` describes
     latent: bool = False  # each key is also the value, and is stored once
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype != "float16"
+
+    @property
+    def has_nibbles(self) -> bool:
+        return self.dtype == "int4"
 
 
 @dataclass(frozen=True)

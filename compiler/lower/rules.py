@@ -108,7 +108,8 @@ def _attention(node: Node) -> None:
     # Only plain attention that has its cache to itself can store a key that is also the value once.
     is_plain = window < 0 and not softcap and len(node.onnx.outputs) < 4
     latent = key == value and kv_heads == 1 and is_plain and all(len(x.uses()) == 1 for x in node.onnx.inputs[4:6] if x)
-    own = ops.Cache(f"cache{len(node.context.ops)}", kv_heads, head_dim, node.context.kv_dtype, latent)
+    dtype = "float16" if latent and node.context.kv_dtype == "k16v8" else node.context.kv_dtype  # it has only keys
+    own = ops.Cache(f"cache{len(node.context.ops)}", kv_heads, head_dim, dtype, latent)
     cache = node.context.caches.setdefault(node.input(4), own)
     keys, values = (key, value) if cache is own else (None, None)
     node.emit(

@@ -69,5 +69,6 @@ def _attention_work(cache: AttentionState, token_bytes: float, queries: tuple[in
         seen = np.arange(segment.start if every_token else segment.stop - segment.num_logits, segment.stop) + 1
         seen = seen if cache.window is None else np.minimum(seen, cache.window + 1)
         work.bytes += token_bytes * int(seen[0] + len(seen) - 1)
-        work.products["float"] += 2 * query_size * int(seen.sum())
+        for kind in ("float", "float") if cache.dtype == "float16" else ("int8", "int4"):  # keys', then values'
+            work.products[kind] += query_size * int(seen.sum())
     return work

@@ -1,4 +1,4 @@
-"""Attention of a few queries that share a KV head over one block of a float16 or int8 cache.
+"""Attention of a few queries that share a KV head over one block of a float16 cache, in float32.
 
     keys     [feature, slot] in a page, so that a vector is one feature of several keys
     values   [slot, feature] in a page, so that a vector is several features of one value
@@ -7,13 +7,11 @@ Either way, no sum crosses lanes. Memory is kept busy throughout: the values are
 and the next block's keys while the values are added.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from tvm import tirx
-from tvm.tirx.script import builder as T
 
 from precast.runtime.plan.manifest import PAGE_SIZE
 from precast.targets import ops
@@ -22,10 +20,8 @@ from precast.targets.codegen.tir import (
     Buffer,
     Expr,
     Variable,
-    bitcast,
     cast,
     index,
-    lanes_of,
     let,
     load,
     loop,
@@ -36,30 +32,18 @@ from precast.targets.codegen.tir import (
     when,
 )
 from precast.targets.cpu.isa import InstructionSet
+from precast.targets.cpu.kv_cache import Pages
+from precast.targets.cpu.rowwise import read_head
 from precast.targets.cpu.vector import CACHE_LINE, allocate_lines, exp, fma, prefetch, reduce_lanes, tanh
-from precast.targets.layout.kv_pages import KEYS, VALUES, WIDEST_VECTOR, scale_offset
-from precast.targets.layout.tiling import ceil_div, largest_divisor, round_up
+from precast.targets.layout.kv_pages import KEYS, VALUES, padded_dim
+from precast.targets.layout.tiling import ceil_div, largest_divisor
 
 BLOCK_PAGES = 16
 BLOCK_SIZE = BLOCK_PAGES * PAGE_SIZE  # in tokens
 MASKED = -1e30  # the score of a key that a query cannot see
 MAX_TILE_PAGES = 4  # whose keys are scored at once
 MAX_EXP_VECTORS = 4  # that are exponentiated at once
-
-
-class Pages:
-    """A layer's cache as [head, keys or values, page], so that what a head reads of consecutive pages is one stream.
-
-    Only the CPU's attention kernels read the cache, so they are free to order it differently from its declared shape.
-    """
-
-    def __init__(self, cache: ops.Cache, args: Arguments) -> None:
-        self._num_pages, *_, self._head_size = args[cache].shape
-        self.flat = T.decl_buffer([math.prod(args[cache].shape)], cache.dtype, data=args[cache].data)
-
-    def start(self, page: Expr, head: Expr, kind: int) -> Expr:
-        """Return the offset in `flat` of one head's keys or values in a page."""
-        return opaque(((head * 2 + kind) * self._num_pages + page) * self._head_size)
+LINE_ELEMENTS = CACHE_LINE // 2
 
 
 @dataclass(frozen=True)
@@ -72,6 +56,29 @@ class Block:
     pages: Expr
     start: Expr  # the visible slots, counted from the first page's first
     stop: Expr
+
+    def page_start(self, args: Arguments, cache: Pages, number: Expr, kind: int) -> Expr:
+        """Return the cache offset of the block's page `number`, clamped to the last page that the token sees."""
+        page = page_number(args, self.token, self.first_page + tirx.min(number, self.pages - 1))
+        return cache.start(page, self.key_head, kind)
+
+
+class Queries:
+    """The queries of a task's tokens, scaled and with RoPE applied."""
+
+    def __init__(self, op: ops.Attend, args: Arguments, rows: int) -> None:
+        self._op = op
+        self._args = args
+        self.features = allocate_lines((rows, op.cache.head_dim))
+
+    def read(self, row: Expr, token: Expr, head: Expr) -> None:
+        """Fill a row with one query head of a token."""
+        op = self._op
+
+        def write(feature: Expr, value: Expr) -> None:
+            store(self.features, row, feature, value=value * splat(op.scale, 1))
+
+        read_head(self._args[op.query], token, head, op.cache.head_dim, op.query_rotary, self._args, write)
 
 
 class BlockAttention:
@@ -91,26 +98,19 @@ class BlockAttention:
         self.views = views
         self.queries = len(views) * heads
         self.cache = Pages(op.cache, args)
-        self.padded_dim = round_up(op.cache.head_dim, WIDEST_VECTOR)
-        self.line_elements = CACHE_LINE // (1 if op.cache.dtype == "int8" else 2)
+        self.padded_dim = padded_dim(op.cache)
         self.scores = allocate_lines((self.queries, BLOCK_SIZE))  # [query, slot]: scores, and later their exponentials
 
-    def run(self, queries: Buffer, row: Expr, result: Buffer, *, next_block: Block) -> None:
-        """Fill `result[i, head]` with the weighted values, the maximum score and the sum of the weights."""
-        self._score(queries, row)
+    def run(self, queries: Queries, row: Expr, result: Buffer, *, next_block: Block) -> None:
+        """Fill each row of `result` with the weighted values, the maximum score and the sum of the weights."""
+        self._score(queries.features, row)
         for i in range(len(self.views)):
             with loop(self.heads) as head:
                 self._exponentiate(i, head, result)
         self._add_values(result, next_block)
 
-    def _query_indices(self) -> list[tuple[int, int]]:
-        """Return each query's token and head."""
-        return [divmod(query, self.heads) for query in range(self.queries)]
-
     def _start(self, block: Block, number: Expr, kind: int) -> Expr:
-        """Return the cache offset of the block's page `number`, clamped to the last page that the token sees."""
-        page = page_number(self.args, block.token, block.first_page + tirx.min(number, block.pages - 1))
-        return self.cache.start(page, block.key_head, kind)
+        return block.page_start(self.args, self.cache, number, kind)
 
     def _score(self, queries: Buffer, row: Expr) -> None:
         """Fill `scores`, several pages at once, so that enough independent sums fill the multipliers."""
@@ -119,7 +119,7 @@ class BlockAttention:
         head_dim = self.op.cache.head_dim
         pages_in_registers = self.isa.accumulators * lanes // (self.queries * PAGE_SIZE)
         tile_pages = largest_divisor(BLOCK_PAGES, at_most=min(MAX_TILE_PAGES, pages_in_registers))
-        features = largest_divisor(head_dim, at_most=self.line_elements // PAGE_SIZE)  # that share a cache line
+        features = largest_divisor(head_dim, at_most=LINE_ELEMENTS // PAGE_SIZE)  # that share a cache line
         batches = opaque(ceil_div(block.pages, tile_pages))
         with loop(batches) as batch:
             # Past the last page, it is scored again: those scores are never read.
@@ -131,16 +131,14 @@ class BlockAttention:
                 for start in values:
                     prefetch(self.cache.flat, start + line * features * PAGE_SIZE)
                 for feature in (line * features + i for i in range(features)):
-                    factors = [
-                        let(splat(load(queries, row + i, head, feature), lanes)) for i, head in self._query_indices()
-                    ]
+                    factors = [let(splat(load(queries, row + i, feature), lanes)) for i in range(self.queries)]
                     for i, (start, slot) in enumerate(places):
                         cached = self._cached(start + feature * PAGE_SIZE + slot)
                         for factor, own in zip(factors, sums, strict=True):
                             own[i].set(fma(cached, factor, own[i].get()))
             for query, own in enumerate(sums):
-                for i, (total, (start, slot)) in enumerate(zip(own, places, strict=True)):
-                    score = self._scaled(total.get(), start, slot)
+                for i, total in enumerate(own):
+                    score = total.get()
                     if cap := self.op.softcap:
                         score = tanh(score / splat(cap, lanes)) * splat(cap, lanes)
                     store(self.scores, query, batch * tile_pages * PAGE_SIZE + i * lanes, value=score)
@@ -165,8 +163,8 @@ class BlockAttention:
             weights = let(exp(load(scores, query, v * lanes, lanes=lanes) - splat(max_score, lanes)))
             store(scores, query, v * lanes, value=weights)
             totals.set(totals.get() + weights)
-        store(result, i, head, self.padded_dim, value=max_score)
-        store(result, i, head, self.padded_dim + 1, value=reduce_lanes(tirx.Add, totals.get()))
+        store(result, query, self.padded_dim, value=max_score)
+        store(result, query, self.padded_dim + 1, value=reduce_lanes(tirx.Add, totals.get()))
 
     def _add_values(self, result: Buffer, next_block: Block) -> None:
         """Sum the weighted values: first the slots that all tokens see, then those that only later ones do."""
@@ -184,7 +182,7 @@ class BlockAttention:
                 next_keys = opaque(self._start(next_block, turn // strips, KEYS) + turn % strips * PAGE_SIZE * width)
                 first = opaque(tirx.max(block.start - number * PAGE_SIZE, index(0)))
                 with loop(opaque(tirx.min(block.stop - number * PAGE_SIZE, index(PAGE_SIZE)) - first)) as i:
-                    for offset in range(0, width, self.line_elements):
+                    for offset in range(0, width, LINE_ELEMENTS):
                         prefetch(self.cache.flat, next_keys + (first + i) * width + offset)
                     self._add_slot(sums, features, start, number, first + i)
             for i, (before, own) in enumerate(pairwise(self.views), 1):
@@ -193,27 +191,20 @@ class BlockAttention:
                     number = opaque(before.stop // PAGE_SIZE)
                     slot = opaque(before.stop % PAGE_SIZE)
                     self._add_slot(later, features, self._start(own, number, VALUES), number, slot)
-            for (i, head), totals in zip(self._query_indices(), sums.values(), strict=True):
+            for query, totals in sums.items():
                 for feature, total in zip(features, totals, strict=True):
-                    store(result, i, head, feature, value=total.get())
+                    store(result, query, feature, value=total.get())
 
     def _add_slot(
         self, sums: dict[int, list[Variable]], features: Sequence[Expr], start: Expr, number: Expr, slot: Expr
     ) -> None:
         """Add one slot of page `number`, whose values are at `start`, to some queries' sums."""
         scores = [load(self.scores, query, number * PAGE_SIZE + slot) for query in sums]
-        weights = [let(splat(self._scaled(score, start, slot), self.isa.lanes)) for score in scores]
+        weights = [let(splat(score, self.isa.lanes)) for score in scores]
         for v, feature in enumerate(features):
             values = self._cached(start + slot * self.padded_dim + feature)
             for weight, totals in zip(weights, sums.values(), strict=True):
                 totals[v].set(fma(values, weight, totals[v].get()))
-
-    def _scaled(self, value: Expr, start: Expr, slot: Expr) -> Expr:
-        """Multiply `value` by the scales of the slots from `slot` on, if the cache is quantized."""
-        if self.op.cache.dtype != "int8":
-            return value
-        offset = start + scale_offset(self.op.cache, slot)
-        return value * bitcast("float32", load(self.cache.flat, offset, lanes=4 * lanes_of(value)))
 
     def _cached(self, offset: Expr) -> Expr:
         return let(cast("float32", load(self.cache.flat, offset, lanes=self.isa.lanes)))

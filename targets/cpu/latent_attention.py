@@ -1,6 +1,6 @@
 """Attention over a latent cache on a CPU. Every query head reads the same keys, which are also the values.
 
-    cache     [pages, slot, padded head_dim], and then each slot's scale if it is int8
+    cache     [pages, slot, padded head_dim], as `kv_cache.py` stores it
     queries   [feature, head]
     state     [padded head_dim + 2, head]: the weighted values, the maximum score, the sum of the weights
 
@@ -15,6 +15,7 @@ from tvm import tirx
 
 from precast.runtime.plan.manifest import PAGE_SIZE
 from precast.targets import ops
+from precast.targets.codegen.kv_codes import scale_and_share
 from precast.targets.codegen.tir import (
     Arguments,
     Buffer,
@@ -33,13 +34,12 @@ from precast.targets.codegen.tir import (
     store,
     when,
 )
-from precast.targets.cpu.attention import quantize_head
 from precast.targets.cpu.attention_block import BLOCK_SIZE, MASKED
 from precast.targets.cpu.isa import InstructionSet
-from precast.targets.cpu.rowwise import read_head
+from precast.targets.cpu.kv_cache import TILE, Pages, head_in_basis, store_kv, unrotate
 from precast.targets.cpu.split import TASKS_PER_THREAD
 from precast.targets.cpu.vector import allocate_lines, exp, fma, parallel, pool_threads
-from precast.targets.layout.kv_pages import WIDEST_VECTOR, scale_offset
+from precast.targets.layout.kv_pages import KEYS, WIDEST_VECTOR, anchor_offset, columns, padded_dim
 from precast.targets.layout.tiling import ceil_div, largest_divisor, round_up
 
 TILE_SLOTS = 2 * PAGE_SIZE  # widened to float32 at a time
@@ -48,10 +48,10 @@ MAX_VECTORS = 3  # of heads, in one task
 
 def attend_latent(op: ops.Attend, args: Arguments, isa: InstructionSet) -> None:
     """Write the body of the kernel."""
+    assert op.key is not None, "a latent cache is never shared"
     with when(args.tokens > 0):
-        attention = _LatentAttention(op, args, isa)
-        attention.store_keys()
-        attention.run()
+        store_kv(op, op.key, op.key, args)
+        _LatentAttention(op, args, isa).run()
 
 
 class _LatentAttention:
@@ -60,10 +60,9 @@ class _LatentAttention:
     def __init__(self, op: ops.Attend, args: Arguments, isa: InstructionSet) -> None:
         self.op = op
         self.args = args
-        self.cache = args[op.cache]
         self.lanes = isa.lanes
         self.head_dim = op.cache.head_dim
-        self.padded_dim = round_up(self.head_dim, WIDEST_VECTOR)
+        self.padded_dim = padded_dim(op.cache)
         self.heads = op.query.width // self.head_dim
         self.groups = ceil_div(self.heads, MAX_VECTORS * isa.lanes)
         self.group_heads = round_up(ceil_div(self.heads, self.groups), isa.lanes)
@@ -72,22 +71,6 @@ class _LatentAttention:
         self.max_row = self.padded_dim
         self.sum_row = self.padded_dim + 1
         self.state_shape = (self.padded_dim + 2, self.group_heads)
-
-    def store_keys(self) -> None:
-        """Store the step's keys in their pages, with zeros after each."""
-        op = self.op
-        assert op.key is not None, "a latent cache is never shared"
-        with parallel(self.args.tokens) as token:
-            page, slot = self._place(token, self._length(token) - 1)
-            features = allocate((self.padded_dim,), "float32")
-            store(features, self.padded_dim - WIDEST_VECTOR, value=splat(0.0, WIDEST_VECTOR))
-            rows = self.args[op.key]
-            read_head(rows, token, 0, self.head_dim, op.key_rotary, self.args, lambda i, x: store(features, i, value=x))
-            if op.cache.dtype == "int8":
-                scale = quantize_head(features, self.head_dim)
-                store(self.cache, page, 0, 0, scale_offset(op.cache, slot), value=bitcast("int8", scale))
-            with loop(self.padded_dim) as i:
-                store(self.cache, page, 0, 0, slot * self.padded_dim + i, value=cast(op.cache.dtype, load(features, i)))
 
     def run(self) -> None:
         """Write the parallel loop over tasks, and the one that merges the blocks of sequences that were split."""
@@ -148,17 +131,19 @@ class _LatentAttention:
     def _read_queries(self, token: Expr, group: Expr) -> Buffer:
         """Return a group's queries, scaled and with RoPE applied. Lanes past the last head are zero."""
         op = self.op
-        queries = allocate_lines((self.head_dim, self.group_heads))
-        with loop(self.head_dim) as row:
+        queries = allocate_lines((self.padded_dim, self.group_heads))
+        with loop(self.padded_dim) as row:
             for column in self.columns:
                 store(queries, row, column, value=splat(0.0, self.lanes))
         with loop(self._heads_in(group)) as head:
-
-            def write(feature: Expr, value: Expr) -> None:
-                store(queries, feature, head, value=value * splat(op.scale, 1))
-
-            number = group * self.group_heads + head
-            read_head(self.args[op.query], token, number, self.head_dim, op.query_rotary, self.args, write)
+            query = allocate_lines((self.padded_dim,))
+            pieces = head_in_basis(
+                op.cache, KEYS, self.args, op.query, op.query_rotary, group * self.group_heads + head, token
+            )
+            for tile, piece in enumerate(pieces):
+                store(query, tile * TILE, value=piece * splat(op.scale, TILE))
+            with loop(self.padded_dim) as feature:
+                store(queries, feature, head, value=load(query, feature))
         return queries
 
     def _attend_block(self, token: Expr, block: Expr, queries: Buffer) -> Buffer:
@@ -174,7 +159,7 @@ class _LatentAttention:
                 self._multiply(
                     lambda row, feature: load(keys, row, feature),
                     queries,
-                    self.head_dim,
+                    self.padded_dim,
                     i * self.tile_rows,
                     start=lambda row, v: splat(0.0, self.lanes),
                     finish=lambda row, column, total: store(scores, row, column, value=total),
@@ -194,14 +179,22 @@ class _LatentAttention:
     def _widen(self, keys: Buffer, token: Expr, first: Expr, count: Expr) -> None:
         """Fill `keys` with `count` keys as float32. The last repeats, up to a whole number of `tile_rows`."""
         cache = self.op.cache
+        pages = Pages(cache, self.args)
         with loop(round_up(count, self.tile_rows)) as row:
             page, slot = self._place(token, first + tirx.min(row, count - 1))
-            scale = None
-            if cache.dtype == "int8":
-                scale = let(bitcast("float32", load(self.cache, page, 0, 0, scale_offset(cache, slot), lanes=4)))
-            with loop(self.padded_dim // self.lanes) as v:
-                key = cast("float32", self._load(self.cache, page, 0, 0, slot * self.padded_dim + v * self.lanes))
-                store(keys, row, v * self.lanes, value=key if scale is None else key * splat(scale, self.lanes))
+            start = pages.start(page, 0, KEYS)
+            codes = opaque(start + slot * columns(cache, KEYS))
+            word = pages.scales(start, KEYS, slot, 1) if cache.is_quantized else None
+            with loop(self.padded_dim // TILE) as tile:
+                if cache.has_nibbles:
+                    scale, share = (splat(x, TILE) for x in scale_and_share(word))
+                    key = fma(
+                        pages.levels(codes, tile), scale, pages.levels(start + anchor_offset(cache, KEYS), tile) * share
+                    )
+                else:
+                    key = cast("float32", load(pages.flat, codes + tile * TILE, lanes=TILE))
+                    key = key * splat(bitcast("float32", word), TILE) if cache.is_quantized else key
+                store(keys, row, tile * TILE, value=key)
 
     def _multiply(
         self,
@@ -259,6 +252,15 @@ class _LatentAttention:
     def _write(self, merged: Buffer, token: Expr, group: Expr) -> None:
         """Divide the weighted values by the sum of the weights, and store the output."""
         output = self.args[self.op.outputs[0]]
-        with loop(self._heads_in(group)) as head, loop(self.head_dim) as feature:
-            value = load(merged, 0, feature, head) / load(merged, 0, self.sum_row, head)
-            store(output, token, (group * self.group_heads + head) * self.head_dim + feature, value=value)
+        with loop(self._heads_in(group)) as head:
+            result = allocate_lines((self.padded_dim,))
+            with loop(self.padded_dim) as feature:
+                store(result, feature, value=load(merged, 0, feature, head) / load(merged, 0, self.sum_row, head))
+            unrotate(self.op.cache, result)
+            with loop(self.head_dim) as feature:
+                store(
+                    output,
+                    token,
+                    (group * self.group_heads + head) * self.head_dim + feature,
+                    value=load(result, feature),
+                )

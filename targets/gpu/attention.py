@@ -17,27 +17,25 @@ from precast.runtime.errors import ModelError
 from precast.runtime.plan.manifest import PAGE_SIZE, TensorType
 from precast.targets import ops
 from precast.targets.codegen.tir import (
-    ABSMAX_EPSILON,
     Arguments,
     Buffer,
     Expr,
     Variable,
     allocate,
     bitcast,
-    cast,
     index,
     let,
     load,
     loop,
-    magnitude_bits,
     page_number,
     splat,
     store,
     when,
 )
+from precast.targets.gpu import kv_cache
 from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch, tanh
-from precast.targets.gpu.rowwise import head_feature
-from precast.targets.layout.kv_pages import KEYS, VALUES, cached_offset, page_type, scale_offset
+from precast.targets.gpu.kv_cache import attended_dim
+from precast.targets.layout.kv_pages import KEYS, VALUES, element_bytes, page_type
 from precast.targets.layout.tiling import ceil_div, largest_divisor
 
 THREADS = 128
@@ -55,48 +53,19 @@ MAX, SUM, RESCALE = range(3)  # the fields of a row's online softmax
 
 def scratch(op: ops.Attend, max_tokens: int) -> list[TensorType]:
     """Return the type of `partials`. Its rows suffice because tokens times splits is at most `max_tokens`."""
-    return [TensorType((max_tokens, op.query.width // op.cache.head_dim, op.cache.head_dim + 2), "float32")]
+    return [TensorType((max_tokens, op.query.width // op.cache.head_dim, attended_dim(op.cache) + 2), "float32")]
 
 
 def attend(op: ops.Attend, args: Arguments, vendor: Vendor, max_tokens: int) -> None:
     """Write the three launches of the attention kernel."""
     head_dim = op.cache.head_dim
-    heads = largest_divisor(op.gqa_ratio, min(MAX_HEADS, QUERY_FLOATS // head_dim))
+    heads = largest_divisor(op.gqa_ratio, min(MAX_HEADS, QUERY_FLOATS // attended_dim(op.cache)))
     splits = let(tirx.min(index(MAX_SPLITS), max_tokens // tirx.max(args.tokens, index(1))))
     if op.key and op.value:
-        _store_kv(op, op.key, op.value, args, vendor)
+        kv_cache.store_kv(op, op.key, op.value, args, vendor)
     with launch(vendor, [args.tokens, op.query.width // head_dim // heads, splits], THREADS) as thread:
         _attend_span(op, args, thread, heads, splits)
     _merge_splits(op, args, vendor, splits)
-
-
-def _store_kv(op: ops.Attend, keys: ops.Rows, values: ops.Rows, args: Arguments, vendor: Vendor) -> None:
-    """Apply RoPE to the step's keys, and store its keys and values in their pages, with a warp for each head."""
-    cache = args[op.cache]
-    head_dim = op.cache.head_dim
-    with launch(vendor, [args.tokens, op.cache.heads], WARP_SIZE) as thread:
-        token, head = thread.block
-        position = let(index(load(args[ops.POSITIONS], token)))
-        page = page_number(args, token, position // PAGE_SIZE)
-        slot = position % PAGE_SIZE
-        stored = [(KEYS, keys, op.key_rotary), (VALUES, values, None)]
-        for kind, rows, rotary in stored[:1] if op.cache.latent else stored:
-            scale = None
-            if op.cache.dtype == "int8":
-                largest = Variable(splat(0, 1, "int32"))
-                with thread.strided(head_dim) as i:
-                    value = head_feature(args[rows], token, head * head_dim, i, rotary, args)
-                    largest.set(tirx.max(largest.get(), magnitude_bits(value)))
-                absmax = bitcast("float32", thread.warp_reduce(tirx.max, largest.get()))
-                scale = let((absmax + splat(ABSMAX_EPSILON, 1)) / splat(127.0, 1))
-                with when(thread.lane < 4):
-                    byte = cast("int8", bitcast("int32", scale) >> cast("int32", 8 * thread.lane))
-                    store(cache, page, head, kind, scale_offset(op.cache, slot) + thread.lane, value=byte)
-            with thread.strided(head_dim) as i:
-                value = head_feature(args[rows], token, head * head_dim, i, rotary, args)
-                value = value if scale is None else cast("int32", tirx.nearbyint(value / scale))
-                offset = cached_offset(op.cache, kind, slot, i)
-                store(cache, page, head, kind, offset, value=cast(op.cache.dtype, value))
 
 
 class _SharedMemory:
@@ -109,9 +78,9 @@ class _SharedMemory:
             raise ModelError(f"Heads of {cache.head_dim} features do not fit a GPU's shared memory. Use a CPU target.")
         self.pages = largest_divisor(MAX_TILE_PAGES, fitting)
         self.keys = self.pages * PAGE_SIZE
-        self.span = largest_divisor(MAX_SPAN, min(QUERY_FLOATS // cache.head_dim, MAX_ROWS) // heads)
+        self.span = largest_divisor(MAX_SPAN, min(QUERY_FLOATS // attended_dim(cache), MAX_ROWS) // heads)
         self.kv = allocate((self.pages, *page.shape[1:]), page.dtype, "shared")  # [page, KEYS or VALUES, offset]
-        self.queries = allocate((self.span, cache.head_dim, heads), "float32", "shared")  # [token, feature, head]
+        self.queries = allocate((self.span, attended_dim(cache), heads), "float32", "shared")  # [token, feature, head]
         self.scores = allocate((self.span, self.keys, heads), "float32", "shared")  # [token, key, head]
         self.softmax = allocate((3, self.span * heads), "float32", "shared")  # [field, token * heads + head]
 
@@ -161,7 +130,7 @@ class _Block:
         thread = self.thread
         heads = range(self.heads)
         barrier = self.thread.vendor.barrier
-        head_dim = self.op.cache.head_dim
+        head_dim = attended_dim(self.op.cache)
         turns = ceil_div(self.shared.span * head_dim, THREADS)
         places = [let(turn * THREADS + thread.number) for turn in range(turns)]
         # The token and the feature of each output that this thread accumulates, with a sum for each head.
@@ -192,14 +161,17 @@ class _Block:
     def _load_queries(self) -> None:
         """Copy the queries to shared memory, scaled and with RoPE applied, and reset the softmax states."""
         op = self.op
-        head_dim = self.op.cache.head_dim
-        with self.thread.strided(self.count * self.heads * head_dim) as i:
-            row = i // (self.heads * head_dim)
-            head = i // head_dim % self.heads
-            feature = i % head_dim
-            start = (self.first_head + head) * head_dim
-            value = head_feature(self.args[op.query], self.token + row, start, feature, op.query_rotary, self.args)
-            store(self.shared.queries, row, feature, head, value=value * splat(op.scale, 1))
+        warps = THREADS // WARP_SIZE
+        with loop(ceil_div(self.count * self.heads - self.thread.warp, warps)) as turn:
+            number = let(turn * warps + self.thread.warp)
+            row = number // self.heads
+            head = number % self.heads
+            query = kv_cache.read_head(
+                op, self.args, self.thread, op.query, op.query_rotary, self.first_head + head, self.token + row
+            )
+            for feature, value in zip(kv_cache.head_features(op.cache, self.thread), query, strict=True):
+                with when(feature < attended_dim(op.cache)):
+                    store(self.shared.queries, row, feature, head, value=value * splat(op.scale, 1))
         with when(self.thread.number < self.shared.span * self.heads):
             store(self.shared.softmax, MAX, self.thread.number, value=splat(MASKED, 1))
             store(self.shared.softmax, SUM, self.thread.number, value=splat(0.0, 1))
@@ -209,7 +181,7 @@ class _Block:
         """Copy the tile that starts at position `origin` to shared memory. Unseen pages repeat a seen one."""
         op = self.op
         size = int(self.shared.kv.shape[2])
-        lanes = LOAD_BYTES // (1 if op.cache.dtype == "int8" else 2)
+        lanes = LOAD_BYTES // element_bytes(op.cache)
         key_head = self.first_head // op.gqa_ratio
         last = (self.position + self.count - 1) // PAGE_SIZE
         first = index(0) if op.window is None else tirx.max(self.position - op.window, index(0)) // PAGE_SIZE
@@ -237,7 +209,7 @@ class _Block:
                 store(self.shared.scores, row, key, head, value=splat(MASKED, 1))
             with when(tirx.all(start <= key, key < stop)):
                 sums = [Variable(splat(0.0, 1)) for _ in range(self.heads)]
-                with loop(self.op.cache.head_dim) as feature:
+                with loop(attended_dim(self.op.cache)) as feature:
                     cached = self._cached(KEYS, key, feature)
                     for head, total in enumerate(sums):
                         total.set(cached * load(self.shared.queries, row, feature, head) + total.get())
@@ -287,39 +259,45 @@ class _Block:
             for head, total in enumerate(sums):
                 total.set(cached * load(self.shared.scores, row, start + i, head) + total.get())
 
+    def _part(self, kind: int, key: Expr) -> kv_cache.Part:
+        return lambda offset: load(self.shared.kv, key // PAGE_SIZE, kind, offset)
+
     def _cached(self, kind: int, key: Expr, feature: Expr) -> Expr:
         kind = KEYS if self.op.cache.latent else kind
-        offset = cached_offset(self.op.cache, kind, key % PAGE_SIZE, feature)
-        return let(cast("float32", load(self.shared.kv, key // PAGE_SIZE, kind, offset)))
+        return kv_cache.cached_feature(self.op.cache, self._part(kind, key), kind, key % PAGE_SIZE, feature)
 
     def _scale(self, kind: int, key: Expr) -> Expr:
-        """Return the scale of a key or value in the tile, which is 1 unless the cache is quantized."""
+        """Return what `_cached` must be multiplied by for a key or value in the tile."""
         if self.op.cache.dtype != "int8":
             return splat(1.0, 1)
         kind = KEYS if self.op.cache.latent else kind
-        offset = scale_offset(self.op.cache, key % PAGE_SIZE)
-        bits = splat(0, 1, "int32")
-        for byte in range(4):
-            bits |= (cast("int32", load(self.shared.kv, key // PAGE_SIZE, kind, offset + byte)) & 255) << 8 * byte
-        return let(bitcast("float32", bits))
+        return let(
+            bitcast("float32", kv_cache.cached_scales(self.op.cache, self._part(kind, key), kind, key % PAGE_SIZE))
+        )
 
 
 def _merge_splits(op: ops.Attend, args: Arguments, vendor: Vendor, splits: Expr) -> None:
     """Merge each token's splits. One that saw no key has a sum of zero and the lowest maximum, so adds nothing."""
     head_dim = op.cache.head_dim
+    dim = attended_dim(op.cache)
     partials: Buffer = args.scratch[0]
-    with launch(vendor, [args.tokens, op.query.width // head_dim], THREADS) as thread, thread.strided(head_dim) as i:
+    with launch(vendor, [args.tokens, op.query.width // head_dim], WARP_SIZE) as thread:
         token, head = thread.block
+        features = kv_cache.head_features(op.cache, thread)
         max_score = Variable(splat(MASKED, 1))
-        weighted = Variable(splat(0.0, 1))
+        weighted = [Variable(splat(0.0, 1)) for _ in features]
         total = Variable(splat(0.0, 1))
         with loop(splits) as split:
-            max_score.set(tirx.max(max_score.get(), load(partials, token * splits + split, head, head_dim + MAX)))
+            max_score.set(tirx.max(max_score.get(), load(partials, token * splits + split, head, dim + MAX)))
         with loop(splits) as split:
             slot = token * splits + split
-            weight = let(tirx.exp(load(partials, slot, head, head_dim + MAX) - max_score.get()))
-            weighted.set(weight * load(partials, slot, head, i) + weighted.get())
-            total.set(weight * load(partials, slot, head, head_dim + SUM) + total.get())
+            weight = let(tirx.exp(load(partials, slot, head, dim + MAX) - max_score.get()))
+            for feature, own in zip(features, weighted, strict=True):
+                own.set(weight * load(partials, slot, head, tirx.min(feature, index(dim - 1))) + own.get())
+            total.set(weight * load(partials, slot, head, dim + SUM) + total.get())
         if op.sinks:
             total.set(total.get() + tirx.exp(load(args[op.sinks], head) - max_score.get()))
-        store(args[op.outputs[0]], token, head * head_dim + i, value=weighted.get() / total.get())
+        result = kv_cache.rotated(op.cache, thread, [own.get() / total.get() for own in weighted])
+        for feature, value in zip(features, result, strict=True):
+            with when(feature < head_dim):
+                store(args[op.outputs[0]], token, head * head_dim + feature, value=value)

@@ -49,7 +49,7 @@ def append(path, text):
         ),
         (lambda: append("models/tiny/chat_template.jinja", "a"), "chat template: chat_template.jinja was added"),
         (lambda: Path("models/tiny/generation_config.json").unlink(), "generation_config.json was removed"),
-        (lambda: append("precast.toml", 'kv_dtype = "int8"'), "options: kv_dtype was fp16, and is now int8"),
+        (lambda: append("precast.toml", 'kv_dtype = "int8"'), "options: kv_dtype was k16v8, and is now int8"),
         (lambda: append("precast.toml", 'targets = ["rocm-gfx942"]'), "should have rocm-gfx942"),
         (lambda: append("precast.toml", "max_size_mib = 0.01"), "over max_size_mib 0.01"),
         (lambda: Path("precast.toml").write_text(TOML.replace("evaluate = false", "max_kld = 1")), "not been measured"),

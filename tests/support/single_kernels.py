@@ -12,9 +12,11 @@ from precast.runtime.executor import native
 from precast.runtime.executor.cpu.threads import ThreadPool
 from precast.runtime.plan.manifest import PAGE_SIZE
 from precast.runtime.system.memory import reserve
+from precast.targets import ops
 from precast.targets.codegen.tir import lanes_of, let
 from precast.targets.cpu import isa
 from precast.targets.cpu.vector import shuffle, take_lanes
+from precast.targets.layout.panels import PanelLayout
 from precast.targets.layout.tiling import ceil_div
 
 MAX_TOKENS = 256
@@ -94,27 +96,77 @@ def rotated_product(rows, weight, outputs=slice(None), expert=0):
 
 
 def as_cached(heads, dtype):
-    if dtype == "float16":
-        return heads.astype(np.float16).astype(np.float64)
-    scales = np.abs(heads).max(axis=-1, keepdims=True) / np.float32(127)
-    return np.rint(heads / scales) * scales.astype(np.float64)
+    """Return [tokens, heads, head_dim] as a cache with codes of that type holds it."""
+    if dtype.startswith("float"):
+        return heads.astype(dtype).astype(np.float64)
+    if dtype == "int8":
+        scales = np.abs(heads).max(axis=-1, keepdims=True) / np.float32(127)
+        return np.rint(heads / scales) * scales.astype(np.float64)
+    size = heads.shape[-1] + -heads.shape[-1] % (32 if dtype == "int4" else 16)
+    run = np.arange(size & -size)
+    hadamard = np.kron(np.eye(size // len(run)), (-1.0) ** np.bitwise_count(run[:, None] & run) / len(run) ** 0.5)
+    rotation = hadamard[: heads.shape[-1]]
+    return (as_nibbles(heads @ rotation) if dtype == "int4" else as_cached(heads @ rotation, "int8")) @ rotation.T
+
+
+def as_nibbles(heads):
+    def levels(x, top):
+        root = np.sqrt(np.abs(x) / np.abs(x).max(axis=-1, keepdims=True) / top * 124 + 20)
+        return np.sign(x) * (np.clip(np.rint(root), 5, 12) ** 2 - 20)
+
+    def projected(x, onto, to_bfloat16=True):
+        factor = ((x * onto).sum(-1, keepdims=True) / (onto * onto).sum(-1, keepdims=True)).astype(np.float32)
+        return onto * ((factor.view(np.int32) & -65536).view(np.float32) if to_bfloat16 else factor)
+
+    shared = projected(heads, levels(heads, 1)[np.arange(len(heads)) // PAGE_SIZE * PAGE_SIZE])
+    rest = heads - shared
+    tries = np.stack([levels(rest, top) for top in (0.84, 0.92, 1.0, 1.08)])
+    best = np.linalg.norm(projected(rest, tries, False) - rest, axis=-1, keepdims=True).argmin(axis=0, keepdims=True)
+    return shared + projected(rest, np.take_along_axis(tries, best, 0)[0])
 
 
 def attention(queries, keys, values, scale, softcap, window, dtype):
     """One whole sequence; arrays are [tokens, heads, head_dim]."""
     sharing = queries.shape[1] // keys.shape[1]
-    keys, values = (as_cached(x, dtype).repeat(sharing, axis=1) for x in (keys, values))
-    scores = np.einsum("qhd,khd->hqk", queries, keys) * scale
+    types = ("float32", "rotated int8") if dtype == "k16v8" else (dtype, dtype)
+    keys, values = (as_cached(x, own).repeat(sharing, axis=1) for x, own in zip((keys, values), types, strict=True))
+    scores = np.einsum("qhd,khd->hqk", queries, keys, optimize=True) * scale
     scores = np.tanh(scores / softcap) * softcap if softcap else scores
     back = np.subtract.outer(np.arange(len(keys)), np.arange(len(keys)))
     scores = np.where((back >= 0) & (back <= (len(keys) if window is None else window)), scores, -np.inf)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return np.einsum("hqk,khd->qhd", weights / weights.sum(axis=-1, keepdims=True), values).reshape(len(keys), -1)
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return np.einsum("hqk,khd->qhd", weights, values, optimize=True).reshape(len(keys), -1)
 
 
 def scattered_tables(lengths, random):
     counts = [ceil_div(length, PAGE_SIZE) for length in lengths]
     return random.permutation(sum(counts)).astype(np.int32), np.cumsum([0, *counts[:-1]]).astype(np.int32)
+
+
+def attend_op(heads, kv_heads, head_dim, softcap, window, dtype):
+    query, key, value = (ops.Rows(name, n * head_dim) for name, n in (("q", heads), ("k", kv_heads), ("v", kv_heads)))
+    cache = ops.Cache("cache", kv_heads, head_dim, dtype)
+    return ops.Attend((ops.Rows("y", query.width),), query, key, value, cache, 0.3, softcap, window)
+
+
+def attend_in_steps(kernels, name, op, sequences, random):
+    """Mix random chunks of the sequences in each step, on scattered pages that start full of NaN."""
+    tables, starts = scattered_tables([len(queries) for queries, *_ in sequences], random)
+    page = PanelLayout().page(op.cache)
+    cache = aligned(np.full((len(tables), page.nbytes), 255, np.uint8).view(page.dtype).reshape(-1, *page.shape))
+    results = [[] for _ in sequences]
+    while step := [
+        (number, position)
+        for number, (own, (queries, *_)) in enumerate(zip(results, sequences, strict=True))
+        for position in range(len(own), min(len(own) + random.choice([1, 1, 5, 21, 70]), len(queries)))
+    ]:
+        numbers, positions = np.array(step, np.int32).T
+        qkv = [np.stack([sequences[n][part][p].ravel() for n, p in step]) for part in range(len(sequences[0]))]
+        output = kernels.call(name, [*qkv, cache, positions, starts[numbers], tables], qkv[0].shape)
+        for number, row in zip(numbers, output, strict=True):
+            results[number].append(row)
+    return [np.stack(own) for own in results]
 
 
 def aligned(array):

@@ -13,12 +13,13 @@ from single_kernels import (
     MAX_TOKENS,
     Kernels,
     aligned,
+    attend_in_steps,
+    attend_op,
     attention,
     build_library,
     fake_quantize_activations,
     random_weights,
     runnable,
-    scattered_tables,
 )
 
 from precast.quantize import formats
@@ -39,15 +40,8 @@ HEAD_SHAPES = {
     "grouped": (6, 2, 64, None, None, "float16"),
     "odd": (2, 2, 20, 5.0, 270, "float16"),
     "many": (14, 1, 16, None, 3, "float16"),
-    "bytes": (4, 2, 24, None, 300, "int8"),
 }
 seeds = st.integers(0, 2**32 - 1)
-
-
-def attend_op(heads, kv_heads, head_dim, softcap, window, dtype):
-    query, key, value = (ops.Rows(name, n * head_dim) for name, n in (("q", heads), ("k", kv_heads), ("v", kv_heads)))
-    cache = ops.Cache("cache", kv_heads, head_dim, dtype)
-    return ops.Attend((ops.Rows("y", query.width),), query, key, value, cache, 0.3, softcap, window)
 
 
 OPS = {
@@ -135,25 +129,6 @@ def test_activations_are_accurate_everywhere(kernels):
     )
 
 
-def attend_in_steps(kernels, name, sequences, random):
-    """Mix random chunks of the sequences in each step, on scattered pages that start full of NaN."""
-    tables, starts = scattered_tables([len(queries) for queries, _, _ in sequences], random)
-    page = PanelLayout().page(OPS[name].cache)
-    cache = aligned(np.full((len(tables), page.nbytes), 255, np.uint8).view(page.dtype).reshape(-1, *page.shape))
-    results = [[] for _ in sequences]
-    while step := [
-        (number, position)
-        for number, (own, (queries, _, _)) in enumerate(zip(results, sequences, strict=True))
-        for position in range(len(own), min(len(own) + random.choice([1, 1, 5, 21, 70]), len(queries)))
-    ]:
-        numbers, positions = np.array(step, np.int32).T
-        qkv = [np.stack([sequences[n][part][p].ravel() for n, p in step]) for part in range(3)]
-        output = kernels.call(name, [*qkv, cache, positions, starts[numbers], tables], qkv[0].shape)
-        for number, row in zip(numbers, output, strict=True):
-            results[number].append(row)
-    return [np.stack(own) for own in results]
-
-
 @settings(max_examples=15)
 @given(
     st.sampled_from(list(HEAD_SHAPES)), st.lists(st.sampled_from([1, 16, 17, 257, 560]), min_size=1, max_size=3), seeds
@@ -163,7 +138,7 @@ def test_attention_matches_numpy_however_it_is_chunked(kernels, name, lengths, s
     sequences = [
         [random.normal(size=(n, h, head_dim)).astype("f4") for h in (heads, kv_heads, kv_heads)] for n in lengths
     ]
-    first, second = (attend_in_steps(kernels, name, sequences, random) for _ in range(2))
+    first, second = (attend_in_steps(kernels, name, OPS[name], sequences, random) for _ in range(2))
     for sequence, actual, again in zip(sequences, first, second, strict=True):
         np.testing.assert_allclose(actual, attention(*sequence, 0.3, *options), atol=2e-5)
         assert np.array_equal(actual, again)
@@ -194,13 +169,13 @@ def test_a_product_is_the_same_however_it_is_cut_into_tasks(by_threads, tokens, 
     assert all(np.array_equal(results[0], other) for other in results[1:])
 
 
-@pytest.mark.parametrize("name", ["grouped", "odd", "bytes"])
+@pytest.mark.parametrize("name", ["grouped", "odd"])
 def test_attention_is_the_same_however_it_is_cut_into_tasks(by_threads, name):
     random, (heads, kv_heads, head_dim, *_) = np.random.default_rng(0), HEAD_SHAPES[name]
     sequences = [
         [random.normal(size=(n, h, head_dim)).astype("f4") for h in (heads, kv_heads, kv_heads)] for n in (700, 300)
     ]
-    whole, *others = (np.vstack(attend_in_steps(kernels, name, sequences, random)) for kernels in by_threads)
+    whole, *others = (np.vstack(attend_in_steps(kernels, name, OPS[name], sequences, random)) for kernels in by_threads)
     assert all(np.array_equal(whole, other) for other in others)
 
 

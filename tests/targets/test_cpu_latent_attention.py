@@ -20,7 +20,7 @@ from precast.targets.cpu import isa
 from precast.targets.cpu.target import CpuTarget
 from precast.targets.layout.panels import PanelLayout
 
-SHAPES = {"float16": (27, 40), "int8": (5, 48)}  # heads, and the size of one
+SHAPES = {"float16": (27, 40), "int8": (5, 48), "int4": (3, 24)}  # heads, and the size of one
 MATRIX = ops.MatrixOperand("w", FORMATS["int4-g32"], 3 * 64, 40)
 HOST = next(instructions for instructions in isa.INSTRUCTION_SETS if instructions.needs.unmet() is None)
 

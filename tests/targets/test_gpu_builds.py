@@ -37,7 +37,7 @@ def latent_layer(scores):
 
 
 def every_format(*, moe):
-    """A Llama-8B's widths and heads, with a matmul in each format, two in one kernel, and both kinds of cache."""
+    """A Llama-8B's widths and heads, with a matmul in each format, two in one kernel, and each kind of cache."""
     x, y, keys = ops.Rows("x", 4096), ops.Rows("y", 4096), ops.Rows("keys", 1024)
     gate, up = (
         ops.MatrixOperand("gate", FORMATS["int4-g32"], 1024, 4096),
@@ -46,7 +46,9 @@ def every_format(*, moe):
     norm = ops.Norm(ops.Array("norm", (4096,)), 1e-5)
     calls = [ops.Embed((x,), ops.MatrixOperand("table", FORMATS["int8-g32"], 64, 4096))]
     calls += [ops.Linear((keys,), x, (ops.Apply("Mul", (ops.Apply("Sigmoid", (gate,)), up)),), norm)]
-    calls += [ops.Attend((y,), x, keys, keys, ops.Cache(dtype, 8, 128, dtype), 0.1) for dtype in ("float16", "int8")]
+    calls += [
+        ops.Attend((y,), x, keys, keys, ops.Cache(dtype, 8, 128, dtype), 0.1) for dtype in ("float16", "int8", "int4")
+    ]
     if moe:
         scores, routing, down = (
             ops.Rows("scores", 8),
