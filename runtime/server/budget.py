@@ -26,12 +26,15 @@ class Demand:
     fixed: int
     least_cache: int
     most_cache: int
+    can_split: bool = False  # the layers that the GPU has no room for can run on the CPU
 
     @classmethod
     def of(cls, plan: Plan, options: EngineOptions) -> "Demand":
         """Count a plan with its draft model, if it has one."""
         manifest = plan.manifest
         target = plan.choose_target(options.target)
+        cpu = next((x for x in manifest.targets if not x.needs.gpu and not x.needs.unmet()), None)
+        target = cpu if cpu and target.needs.gpu and options.gpu_layers == 0 else target
         loaded = [(manifest, target)]
         if options.draft:
             draft = Plan(options.draft)
@@ -48,7 +51,9 @@ class Demand:
 
         least = cache(min(MIN_CACHE_TOKENS, options.max_context or manifest.max_context), 1)
         most = cache(default_cache_tokens(manifest, target), target.limits.max_sequences)
-        return cls(GPU if target.needs.gpu else CPU, fixed, least, most)
+        return cls(
+            GPU if target.needs.gpu else CPU, fixed, least, most, bool(target.needs.gpu and target.calls and cpu)
+        )
 
 
 class Budget:

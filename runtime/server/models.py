@@ -137,6 +137,8 @@ class Models:
         options = self._options
         if not self._is_one and options.max_context:
             options = replace(options, max_context=min(options.max_context, plan.manifest.max_context))
+        if not self._is_one and not plan.choose_target(options.target).needs.gpu:
+            options = replace(options, gpu_layers=None)
         return options if name == self._lead else replace(options, draft=None, chat_template=None)
 
     def _demand(self, name: str, plan: Plan) -> Demand:
@@ -149,12 +151,14 @@ class Models:
         cache_bytes = self._budget.cache_bytes(own, [x for other, x in demands.items() if other != name])
         nbytes = own.fixed + cache_bytes
         is_free = self._is_one and self._budget.given is None  # it sizes itself, as under `run`
+        if is_free or (own.can_split and (self._budget.given is None or nbytes <= self._budget.given)):
+            nbytes = min(nbytes, self._budget.total(own.device))
         return Version(
             name,
             plan,
             self._options_for(name, plan),
             own,
-            nbytes=min(nbytes, self._budget.total(own.device)) if is_free else nbytes,
+            nbytes=nbytes,
             cache_bytes=None if is_free else cache_bytes,
             cores=self._cores,
             metrics=self.metrics.of(name),

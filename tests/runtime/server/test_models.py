@@ -2,12 +2,14 @@
 
 import gc
 import json
+import re
 import shutil
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import emulated
 import openai
 import pytest
 from harness import precast
@@ -16,6 +18,7 @@ from serving import FATAL_TOKEN, HOLD_TOKEN, RIGGED, Server, wait_until
 from precast.runtime import Engine, SamplingParams
 from precast.runtime.engine_core import EngineCore, EngineOptions
 from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.summary import summarize
 from precast.runtime.server.budget import Demand
 
 PROMPT = [HOLD_TOKEN, 5, 6]
@@ -151,6 +154,17 @@ def test_a_new_plan_that_does_not_load_gives_way_to_the_old_one(tiny_plan, agent
         (tmp_path / "next").symlink_to(tiny_plan("int8"))  # whose context is shorter than that
         (tmp_path / "next").replace(tmp_path / "plan")
         assert logprobs(server, "any") == before and "keeps its earlier plan: max_context" in server.log
+
+
+def test_two_models_divide_an_emulated_gpu_beside_one_on_the_cpu(drivers, emulated_int4, tiny_plan, expected):
+    names = [word for name in ("one", "two", "cpu") for word in ("--served-model-name", name)]
+    plans = emulated_int4, emulated_int4, tiny_plan()
+    with Server(*plans, *names, "--gpu-layers", 9, env=emulated.environment(drivers, "sm_90")) as server:
+        one, two, cpu = (logprobs(server, name) for name in ("one", "two", "cpu"))
+        assert one == two == pytest.approx(cpu, abs=0.1) and cpu == expected["int4"]
+        assert server.metric("model_loaded") == 3
+        tokens = int(re.search(r"Loaded two \(cuda-sm90, .* (\d+) tokens", server.log)[1])
+        assert 0.35 < tokens * summarize(emulated_int4)["kv_bytes_per_token"] / 2**27 < 0.425
 
 
 def test_an_unloaded_model_leaves_nothing_behind(agent_plan):
