@@ -78,11 +78,16 @@ class Panel:
         shared = steps_share_a_byte(format)
         row = step_row(format, group, run) + int(is_min and not shared)
         octets = load(self.tensors[-1], self.number, row, column, lanes=self.lanes)
-        steps = cast("int32", bitcast("int8", octets) if format.step_type == DataType.INT8 else octets)
-        if shared:
-            steps = steps >> self._ints(4) if is_min else steps & self._ints(15)
-        wide = cast("float32", steps) if format.step_type.is_integer() else e4m3_value(steps, 0)
-        return wide * cast("float32", stored)
+        if format.step_type == DataType.FLOAT8E4M3FN:
+            # Moved into a float16 it is 256 times too small, and a subnormal one is widened at full speed.
+            moved = (cast("int32", bitcast("int8", octets)) << self._ints(7)) & self._ints(0xBFFF)
+            steps = cast("float32", bitcast("float16", cast("uint16", moved))) * splat(256.0, self.lanes)
+        elif shared:
+            both = cast("int32", octets)
+            steps = both >> self._ints(4) if is_min else both & self._ints(15)
+        else:
+            steps = cast("int32", bitcast("int8", octets))
+        return cast("float32", steps) * cast("float32", stored)
 
     def _ints(self, value: Expr) -> Expr:
         return splat(value, self.lanes, "int32")

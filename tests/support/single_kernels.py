@@ -57,8 +57,8 @@ def _random_foreign(matrix, random):
         if role in ("scales", "mins"):
             sizes = random.uniform(0.5, 1, shapes[role]) / (1024 if format.step_type else 16)
             return (sizes * random.choice([-1, 1], shapes[role])).astype(format.scale_type.numpy())
-        end = {"UINT4": 16, "INT8": 256, "FLOAT8E4M3FN": 127}[format.step_type.name]
-        return random.integers(0, end, shapes[role], np.uint8).view(unpacked_dtype(format.step_type))
+        steps = np.arange(2**format.step_type.bitwidth, dtype=np.uint8).view(unpacked_dtype(format.step_type))
+        return random.choice(steps[np.isfinite(steps)], shapes[role])
 
     return Weight.of(format, *map(part, shapes))
 
