@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from precast.quantize.formats import GROUP, STEP_GROUP, Format, Packing
+from precast.targets.codegen.loads import gather_quad
 from precast.targets.codegen.tir import Buffer, Expr, bitcast, cast, lanes_of, let, load, splat
 from precast.targets.cpu.isa import UNSIGNED_OFFSET, Dot, InstructionSet
 from precast.targets.cpu.vector import pinned, shuffle
@@ -48,13 +49,7 @@ class Block:
 
     def quad(self, half: Expr, quad: int) -> Expr:
         """Return the stored codes of four consecutive inputs, a byte each."""
-        if self.format.bits == 8:
-            return self.word(half, quad)
-        fields = []
-        for low, width in planes(self.format.bits):
-            word, field = divmod(quad, 8 // width)
-            fields.append(self._field(self.word(half, low + word), field, low, width))
-        return fields[0] | fields[1] if fields[1:] else fields[0]
+        return gather_quad(lambda number: self.word(half, number), self.format.bits, quad)
 
     def pairs(self, half: Expr, pair: int) -> Expr:
         """Return the stored codes of two consecutive inputs of the first run, and of the same two of the second."""

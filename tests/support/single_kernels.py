@@ -184,6 +184,9 @@ class HalvedDot(isa.X86NibbleDot):
     def add(self, total, weights, inputs):
         return self._by_halves(isa.X86NibbleDot().add, total, weights, inputs)
 
+    def finish(self, total):
+        return self._by_halves(isa.X86NibbleDot().finish, total)
+
     def multiply(self, total, factors):
         return self._by_halves(isa.X86NibbleDot().multiply, total, factors)
 
@@ -199,7 +202,7 @@ def runnable(instructions):
     host = next(other for other in isa.INSTRUCTION_SETS if other.needs.unmet() is None)
     dots = {format: isa.PortableDot(dot.unsigned) for format, dot in instructions.dots.items()}
     if instructions is isa.AVX512 and host is isa.AVX2:
-        dots[Packing.PLANES] = HalvedDot()
+        dots[Packing.PLANES] = dots[Packing.NIBBLES] = HalvedDot()
     return dataclasses.replace(
         host, lanes=instructions.lanes, accumulators=instructions.accumulators, tiles=instructions.tiles, dots=dots
     )

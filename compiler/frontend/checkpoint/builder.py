@@ -189,7 +189,7 @@ class GraphBuilder:
         """Multiply by a weight of the checkpoint's own, with a `Gather` before and a `Mul` after if it needs them."""
         converted = convert(module, foreign, scale_each_output=True)
         note = self.checkpoint.note
-        note(f"The checkpoint's {foreign.format.name} weights are not quantized again, whatever --quant is.")
+        note("The checkpoint's quantized weights are not quantized again, whatever --quant is.")
         if converted.scale_error:
             note("The checkpoint's group scales are rounded to float16, by up to 0.05% each.")
         matrix = write_weight(self._canonical.graph, f"{module}.weight", converted.weight, transposed=True)
