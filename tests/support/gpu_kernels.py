@@ -52,6 +52,7 @@ def _serve(path):
         addresses = [device.allocate(kind.nbytes) for kind in kinds]
         for address, array in zip(addresses, arrays, strict=False):
             device.upload(address, array)
+        device.wait()
         with tvm_ffi.use_raw_stream(device.handle, device.stream.value):
             library.module.get_function(name, True)(*map(device.tensor, addresses, kinds))
         for address, array in zip(addresses, arrays, strict=False):
