@@ -53,7 +53,7 @@ def command(
         str | None, Option(envvar="PRECAST_API_KEY", metavar="KEY", help="For a URL, send this key.")
     ] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a report with charts.")] = None,
-    profile: Annotated[bool, Option("--profile", help="Time each kernel of a CPU plan, against its roofline.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Time each kernel, against its roofline.")] = False,
     as_json: arguments.Json = False,
     *,
     engine: "EngineOptions",

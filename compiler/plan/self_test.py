@@ -92,7 +92,7 @@ def _make_case(program: Program, number: int, manifest: Manifest, calls: CallLis
             inputs[name] = to_bfloat16(values)
         tokens = random.randint(0, manifest.vocab_size, length).tolist()
         phases.append(Phase(start, tokens, lengths["num_logits"], inputs, {}))
-    return Case(numbers, outputs, _even_norm(program, op, layout, random), tuple(phases))
+    return Case(numbers, outputs, _even_scales(program, op, layout), tuple(phases))
 
 
 def _phases(op: ops.Op, manifest: Manifest) -> list[tuple[int, int]]:
@@ -104,14 +104,21 @@ def _phases(op: ops.Op, manifest: Manifest) -> list[tuple[int, int]]:
     return [(0, prompt)] + [(0, 1)] * (0 if has_positions else SHORT_TEXTS)
 
 
-def _even_norm(program: Program, op: ops.Op, layout: Layout, random: np.random.RandomState) -> dict[int, bytes]:
-    """Return a stand-in for the scale of a matmul's norm, by its place among the weights.
+def _even_scales(program: Program, op: ops.Op, layout: Layout) -> dict[int, bytes]:
+    """Return stand-ins for the norm and the smoothing that scale a matmul's inputs, by their places among the weights.
 
     A trained scale can lift a feature that is always faint a hundredfold. Under random inputs that feature would drown
     its neighbours when they are quantized, and correct kernels would disagree.
     """
-    if not (isinstance(op, ops.Linear) and op.norm):
-        return {}
-    constants = list(program.constants)
-    place = sum(len(constant_tensors(x, layout)) for x in constants[: constants.index(op.norm.scale)])
-    return {place: random.uniform(0.5, 1.5, op.norm.scale.shape).astype(np.float32).tobytes()}
+    scaled: list[ops.Operand] = [matrix for matrix in ops.matrices(op) if matrix.format.is_rotated]
+    if isinstance(op, ops.Linear) and op.norm:
+        scaled.append(op.norm.scale)
+    replaced = {}
+    end = 0
+    for constant in program.constants if scaled else ():
+        tensors = constant_tensors(constant, layout)
+        end += len(tensors)
+        if constant in scaled:  # matrices that share an input also share its smoothing, their last tensor
+            values = np.random.RandomState(len(tensors[-1].shape)).uniform(0.5, 1.5, tensors[-1].shape)
+            replaced[end - 1] = values.astype(tensors[-1].dtype).tobytes()
+    return replaced

@@ -1,58 +1,76 @@
 """Time each kernel of a step, and hold it against the roof that binds it: bandwidth or arithmetic."""
 
-import ctypes
 import os
 import random
-import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Literal, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from precast.runtime.bench.results import KernelProfile, Machine, ProfileReport, StepProfile
-from precast.runtime.bench.roofline import CpuProbes
+from precast.runtime.bench.roofline import CpuProbes, measure_gpu_bandwidth
+from precast.runtime.bench.timers import CpuTimer, GpuTimer, Run, Timer
 from precast.runtime.bench.work import Work, WorkCounter
 from precast.runtime.engine_core import MAX_CACHE_TOKENS, EngineCore, EngineOptions
 from precast.runtime.errors import OptionError
 from precast.runtime.executor.cpu.executor import CpuExecutor
+from precast.runtime.executor.interface import Executor
+from precast.runtime.executor.placement import Part, place_layers
 from precast.runtime.executor.step import Segment, Step
-from precast.runtime.plan.manifest import PAGE_SIZE, Manifest
+from precast.runtime.plan.calls import CallList
+from precast.runtime.plan.folder import Plan
+from precast.runtime.plan.manifest import PAGE_SIZE, Manifest, TargetInfo
 from precast.runtime.system import hardware
+
+if TYPE_CHECKING:
+    from precast.runtime.executor.gpu.executor import GpuExecutor
 
 ROUNDS = 5  # of running a step; the roofs are probed before and after each
 SECONDS_A_ROUND = 0.2
 MAX_RUNS_A_ROUND = 10
 
 
-class _Run(NamedTuple):
-    seconds: float
-    call_seconds: list[float]
+class Roofs(NamedTuple):
+    """Measures a device's rates: bytes a second over a working set, and products a second of a kind, if it can."""
+
+    memory_bandwidth: float
+    bandwidth: Callable[[float], float]
+    arithmetic: Callable[[str], float | None]
 
 
 def profile_plan(
     path: str | os.PathLike[str], options: EngineOptions, prompt_tokens: int, levels: Sequence[int]
 ) -> ProfileReport:
     """Profile the last step of a prompt, and then a step of decoding for each number of sequences in `levels`."""
-    room = max(levels) * (prompt_tokens + PAGE_SIZE)
-    with closing(EngineCore(path, replace(options, kv_cache_tokens=min(room, MAX_CACHE_TOKENS)))) as core:
-        core.plan.require_task("generate")
-        executor = _require_cpu_executor(core, prompt_tokens, max(levels))
-        manifest = core.plan.manifest
-        target = core.target
-        for cache in executor.caches[: len(manifest.caches)]:
-            cache.fill(0)  # pages that were never written are all one page to the processor
-        counter = WorkCounter(executor, manifest, manifest.layouts[target.layout])
-        probes = CpuProbes(executor.library, target.name, core.threads)
-        bandwidth = probes.bandwidth()
-        steps = [made_up_step(manifest, 1, min(prompt_tokens, target.limits.max_tokens), prompt_tokens)]
+    plan = Plan(path)
+    manifest = plan.manifest
+    options = replace(options, kv_cache_tokens=min(max(levels) * (prompt_tokens + PAGE_SIZE), MAX_CACHE_TOKENS))
+    target = plan.choose_target(options.target)
+    threads = options.threads or hardware.usable_cpus()
+    with ExitStack() as stack:
+        executor: Executor
+        if target.needs.gpu and options.gpu_layers != 0:
+            bandwidth = measure_gpu_bandwidth(target.needs.gpu)
+            roofs = Roofs(bandwidth, lambda _: bandwidth, lambda _: None)
+            executor = on_gpu = stack.enter_context(closing(_load_on_gpu(plan, target, options)))
+            _require_room(executor, manifest, options, prompt_tokens, max(levels))
+            timer: Timer = GpuTimer(on_gpu)
+        else:
+            core = stack.enter_context(closing(EngineCore(plan, options)))
+            target = core.target
+            executor = core.loop.executor
+            assert isinstance(executor, CpuExecutor)
+            _require_room(executor, manifest, options, prompt_tokens, max(levels))
+            timer = CpuTimer(executor, manifest)
+            probes = CpuProbes(executor.library, target.name, threads)
+            roofs = Roofs(probes.bandwidth(), probes.bandwidth, probes.arithmetic)
+        counter = WorkCounter(timer.weights, timer.state, manifest, manifest.layouts[target.layout])
+        steps = [made_up_step(manifest, 1, min(prompt_tokens, executor.limits.max_tokens), prompt_tokens)]
         steps += [made_up_step(manifest, level, 1, prompt_tokens + 1) for level in levels]
-        profiles = [_profile_step(executor, counter, probes, step, bandwidth) for step in steps]
-    return ProfileReport(
-        core.plan.name, Machine(hardware.cpu_name(), target.name, core.threads, bandwidth / 1e9), profiles
-    )
+        profiles = [_profile_step(timer, counter, roofs, step) for step in steps]
+    machine = Machine(hardware.cpu_name(), target.name, threads, roofs.memory_bandwidth / 1e9)
+    return ProfileReport(plan.name, machine, profiles)
 
 
 def made_up_step(manifest: Manifest, sequences: int, tokens: int, context: int) -> Step:
@@ -73,40 +91,52 @@ def made_up_step(manifest: Manifest, sequences: int, tokens: int, context: int) 
     ]
 
 
-def _require_cpu_executor(core: EngineCore, prompt_tokens: int, sequences: int) -> CpuExecutor:
-    """Return the engine's executor, or raise if it cannot profile steps of this size."""
-    executor = core.loop.executor
-    max_sequences = core.target.limits.max_sequences
-    if not isinstance(executor, CpuExecutor):
-        raise OptionError(f"--profile is for CPUs. For {core.target.name}, use nsys or rocprof.", field="profile")
+def _load_on_gpu(plan: Plan, target: TargetInfo, options: EngineOptions) -> "GpuExecutor":
+    """Load every layer, as a range, so that each kernel is called by itself."""
+    from precast.runtime.executor.gpu.executor import GpuExecutor
+
+    if place_layers(plan, target, options.gpu_layers, cache_tokens=options.kv_cache_tokens) != [Part(target)]:
+        raise OptionError(
+            "--profile times a step that is whole on one device. Use a GPU that holds every layer, or --gpu-layers 0.",
+            field="profile",
+        )
+    layers = range(len(CallList.of(plan, target).layers))
+    return GpuExecutor(plan, target, layers, cache_tokens=options.kv_cache_tokens)
+
+
+def _require_room(
+    executor: Executor, manifest: Manifest, options: EngineOptions, prompt_tokens: int, sequences: int
+) -> None:
+    """Raise if an executor cannot run steps of this size."""
+    max_sequences = executor.limits.max_sequences
+    max_context = options.max_context or manifest.max_context
     remedy = "Lower --concurrency or --prompt-tokens."
-    if prompt_tokens >= core.max_context or sequences > max_sequences:
-        raise OptionError(f"A step holds up to {max_sequences} sequences of {core.max_context:,} tokens. {remedy}")
+    if prompt_tokens >= max_context or sequences > max_sequences:
+        raise OptionError(f"A step holds up to {max_sequences} sequences of {max_context:,} tokens. {remedy}")
     size = executor.cache_size
-    kv_bytes = sum(cache.nbytes for cache in executor.caches[: len(core.plan.manifest.caches)])
     is_short = any(pages < size.pages for pages in size.window_pages.values()) or 0 < size.slots < sequences
-    if is_short or kv_bytes > hardware.available_memory():
-        raise OptionError(f"The keys and values of {core.cache_tokens:,} tokens do not fit in memory. {remedy}")
-    return executor
+    if isinstance(executor, CpuExecutor):
+        is_short |= sum(x.nbytes for x in executor.caches[: len(manifest.caches)]) > hardware.available_memory()
+    if is_short:
+        tokens = size.pages * manifest.page_size
+        raise OptionError(f"The keys and values of {tokens:,} tokens do not fit in memory. {remedy}")
 
 
-def _profile_step(
-    executor: CpuExecutor, counter: WorkCounter, probes: CpuProbes, step: Step, memory_bandwidth: float
-) -> StepProfile:
+def _profile_step(timer: Timer, counter: WorkCounter, roofs: Roofs, step: Step) -> StepProfile:
     calls: list[tuple[str, Work]] = []
-    executor.run_watched(step, lambda name, tensors: calls.append((name, counter.count(name, tensors, step))))
+    timer.watch(step, lambda name, tensors: calls.append((name, counter.count(name, tensors, step))))
     working_set = sum(work.bytes for _, work in calls)
     kinds = sorted({kind for _, work in calls for kind in work.products})
 
-    bandwidth = memory_bandwidth
+    bandwidth = roofs.memory_bandwidth
     arithmetic: dict[str, float] = {}
-    runs: list[_Run] = []
+    runs: list[Run] = []
     for round_number in range(ROUNDS + 1):
         if round_number:
-            runs += _time_runs(executor, step, len(calls))
-        bandwidth = max(bandwidth, probes.bandwidth(working_set))
+            runs += _time_runs(timer, step, len(calls))
+        bandwidth = max(bandwidth, roofs.bandwidth(working_set))
         for kind in kinds:
-            if rate := probes.arithmetic(kind):
+            if rate := roofs.arithmetic(kind):
                 arithmetic[kind] = max(rate, arithmetic.get(kind, 0))
 
     median = sorted(runs)[len(runs) // 2]
@@ -127,16 +157,11 @@ def _profile_step(
     )
 
 
-def _time_runs(executor: CpuExecutor, step: Step, num_calls: int) -> list[_Run]:
-    """Run a step for one round. The kernels read the clock themselves, since Python would be too slow."""
-    stamps = np.zeros((num_calls, 2, 2), np.int64)  # [call, before or after, seconds or nanoseconds]
-    start_stamps = executor.library.symbols.precast_stamps_start
-    runs: list[_Run] = []
+def _time_runs(timer: Timer, step: Step, num_calls: int) -> list[Run]:
+    """Run a step for one round."""
+    runs: list[Run] = []
     while len(runs) < MAX_RUNS_A_ROUND and sum(run.seconds for run in runs) < SECONDS_A_ROUND:
-        start_stamps(ctypes.c_void_p(stamps.ctypes.data), ctypes.c_size_t(2 * num_calls))
-        start = time.perf_counter()
-        executor.run(step)
-        runs.append(_Run(time.perf_counter() - start, ((stamps[:, 1] - stamps[:, 0]) @ (1, 1e-9)).tolist()))
+        runs.append(timer.time(step, num_calls))
     return runs
 
 

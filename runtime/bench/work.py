@@ -2,14 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.executor.cpu.executor import CpuExecutor
 from precast.runtime.executor.step import Step
 from precast.runtime.plan.manifest import AttentionState, LayoutInfo, Manifest, WeightRecord
 
@@ -23,30 +22,39 @@ class Work:
     products: Counter[str] = field(default_factory=Counter)  # by kind
 
 
+class Tensor(NamedTuple):
+    """One argument of a kernel, on any device."""
+
+    address: int
+    shape: tuple[int, ...]
+    read: Callable[[], NDArray[Any]]
+
+
 class WorkCounter:
-    """Counts a kernel's work, knowing an executor's weights and caches by their addresses."""
+    """Counts a kernel's work, knowing the tensors of the weights and the state by their addresses."""
 
-    def __init__(self, executor: CpuExecutor, manifest: Manifest, layout: LayoutInfo) -> None:
+    def __init__(self, weights: Sequence[int], state: Sequence[int], manifest: Manifest, layout: LayoutInfo) -> None:
         owners = [weight for weight in layout.weights for _ in weight.tensors]
-        self._weights = {x.ctypes.data: owner for x, owner in zip(executor.weights, owners, strict=True)}
+        self._weights = dict(zip(weights, owners, strict=True))
         self._caches = {
-            x.ctypes.data: (info, page.nbytes / manifest.page_size)
-            for x, info, page in zip(executor.caches, manifest.caches, layout.pages, strict=False)
+            address: (info, page.nbytes / manifest.page_size)
+            for address, info, page in zip(state, manifest.caches, layout.pages, strict=False)
         }
-        self._slot_bytes = {x.ctypes.data: x[0].nbytes for x in executor.caches[len(layout.pages) :]}
+        slots = zip(state[len(layout.pages) :], manifest.recurrent_states, strict=True)
+        self._slot_bytes = {address: x.nbytes for address, x in slots}
 
-    def count(self, kernel: str, arguments: Sequence[NDArray[Any]], step: Step) -> Work:
+    def count(self, kernel: str, arguments: Sequence[Tensor], step: Step) -> Work:
         """Return the work of one call. Its first argument is its input, and a MoE's second is the routing weights."""
-        addresses = [x.ctypes.data for x in arguments]
+        addresses = [x.address for x in arguments]
         kind = kernel.partition("_")[0]
         matrices = [x for x in dict.fromkeys(self._weights.get(address) for address in addresses) if x and x.packed]
         if kind == "attend":
             cache = next(self._caches[address] for address in addresses if address in self._caches)
             return _attention_work(*cache, arguments[0].shape, step)
-        if kind == "linear" and len(arguments[0]):
-            return _matrix_work(matrices, 1, len(arguments[0]))
+        if kind == "linear" and arguments[0].shape[0]:
+            return _matrix_work(matrices, 1, arguments[0].shape[0])
         if kind == "experts":
-            routed = arguments[1] != 0  # [tokens, experts]
+            routed = arguments[1].read() != 0  # [tokens, experts]
             return _matrix_work(matrices, routed.any(axis=0).mean(), routed.sum() / routed.shape[1])
         return Work(bytes=len(step) * sum(self._slot_bytes.get(address, 0) for address in addresses))
 

@@ -26,7 +26,7 @@ class Case(Struct, frozen=True):
 
     operations: tuple[int, ...]
     outputs: tuple[str, ...]
-    replaced: dict[int, bytes]  # float32 constants that stand in for the plan's, by their places among the weights
+    replaced: dict[int, bytes]  # tensors that stand in for the plan's, by their places among the weights
     phases: tuple[Phase, ...]
 
 

@@ -1,4 +1,4 @@
-"""Make the archive that `check.py` runs from: the runtime, small plans with their logits, and large plans to time.
+"""Make the archive that `check.py` runs from: the runtime, small plans with their logits, and weightless ones.
 
 python tests/gpu_check/bundle.py [--target cuda-sm90] [-o build/gpu-check.tar.xz]
 """
@@ -9,50 +9,32 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "support"))
 
+import shapes  # noqa: E402
 import tiny  # noqa: E402
 from harness import plan_logits  # noqa: E402
 from oracles import onnx_logits  # noqa: E402
+from weightless import write_weightless_plan  # noqa: E402
 
 from precast.compiler import compile_model, export_model  # noqa: E402
-from precast.compiler.frontend.model import read_model  # noqa: E402
-from precast.compiler.graph.weights import replace_weights  # noqa: E402
-from precast.compiler.lower.program import read_program  # noqa: E402
-from precast.compiler.plan import writer  # noqa: E402
-from precast.compiler.plan.kernels import generate_code  # noqa: E402
 from precast.compiler.plan.package import copy_runtime  # noqa: E402
-from precast.compiler.progress import Progress  # noqa: E402
-from precast.compiler.quantization.weights import default_formats  # noqa: E402
-from precast.compiler.source.find import local_source  # noqa: E402
-from precast.quantize.smoothing import share_inputs  # noqa: E402
-from precast.quantize.weight import Weight  # noqa: E402
 from precast.runtime.system.gpus import cuda_package  # noqa: E402
 from precast.targets.registry import find_targets  # noqa: E402
 
-LLAMA_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
 SMALL = {"none": ("none", "fp16"), "int8": ("int8", "fp16"), "int4": ("int4", "fp16"), "fp8": ("fp8", "fp16")}
 SMALL["int8-cache"] = ("none", "int8")
 WHEELS = ("apache-tvm-ffi", "msgspec", "numpy", "tokenizers", "typing-extensions", "xxhash")
 TOKENS = (tiny.TOKENS * 3)[:590]
-LIMIT_BYTES = 60e6
+SCRIPTS = ("check.py", "jobs.py", "random_weights.py")
+REFERENCE = "cpu-avx2"  # which any machine with one of these GPUs can run
+LIMIT_BYTES = 60 << 20
 
 
 def write_small_plans(folder, targets, scratch):
@@ -68,24 +50,18 @@ def write_small_plans(folder, targets, scratch):
         np.savez(f"{plan}.npz", tokens=TOKENS, logits=expected)
 
 
-def write_weightless_plan(folder, shapes, quant, targets, scratch):
-    tiny.write_hollow_checkpoint(scratch / "large", shapes)
-    model = read_model(local_source(scratch / "large", None))
-    graph = model.copy_graph()
-    formats, weights = default_formats(graph, quant), {}
-    for group in share_inputs(formats):
-        own = [Weight.deferred(formats[site], site.shape, None) for site in group]
-        weights |= {site: replace(x, smoothing=own[0].smoothing) for site, x in zip(group, own, strict=True)}
-    replace_weights(graph.graph, weights)
-    folder.mkdir(parents=True)
-    program = read_program(graph, model.max_context)
-    quiet = Progress(visible=False)
-    libraries = [generate_code(program, target, folder, quiet, None) for target in find_targets(targets)]
-    unhashed = SimpleNamespace(source_files=dict, max_context=model.max_context)
-    with mock.patch.object(writer, "write_weights"), mock.patch.object(writer, "write_graph"):
-        layouts = writer.pack_weights(folder, program, find_targets(targets), quiet)
-        options = {"quant": quant}
-        writer.write_plan(folder, unhashed, graph, program, layouts, libraries, tiny.tokenizer_files(), options)
+def write_weightless_plans(root, names, scratch):
+    gpus, cpus = find_targets(names), find_targets([REFERENCE])
+    for name, model in shapes.VERIFIED.items():
+        write_weightless_plan(root / "real" / name, model, gpus + cpus, scratch)
+    for name, model in shapes.TIMED.items():
+        write_weightless_plan(root / "timed" / name, model, gpus, scratch)
+    for name, target in tile_settings(gpus[0]).items():
+        write_weightless_plan(root / "sweep" / name, shapes.SWEPT, [target, *cpus], scratch)
+
+
+def tile_settings(target):
+    return {"default": target}
 
 
 def write_runtime(folder, python):
@@ -110,14 +86,14 @@ def main():
         scratch, root = Path(temporary), Path(temporary) / "gpu-check"
         write_runtime(root, args.python)
         write_small_plans(root / "small", targets, scratch)
-        for quant in ("int4", "int8", "fp8"):
-            write_weightless_plan(root / "large" / quant, LLAMA_8B, quant, targets, scratch)
-        shutil.copy(HERE / "check.py", root)
+        write_weightless_plans(root, targets, scratch)
+        for name in SCRIPTS:
+            shutil.copy(HERE / name, root)
         args.output.parent.mkdir(parents=True, exist_ok=True)
         with tarfile.open(args.output, "w:xz", preset=1) as archive:
             archive.add(root, root.name)
     size = args.output.stat().st_size
-    print(f"{args.output}: {size / 1e6:.1f} MB. On the GPU: tar xf {args.output.name} && python gpu-check/check.py")
+    print(f"{args.output}: {size / 2**20:.1f} MiB. On the GPU: tar xf {args.output.name} && python gpu-check/check.py")
     return int(size > LIMIT_BYTES)
 
 

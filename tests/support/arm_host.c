@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <tvm/ffi/c_api.h>
 
-enum { MAX_TENSORS = 16, MAX_AXES = 8 };
+enum { MAX_TENSORS = 32, MAX_AXES = 8 };
 static void *library, *pool;
 
 static void *allocate(int device, int id, uint64_t size, int code, int bits) { return aligned_alloc(64, size + 64 & ~63); }

@@ -100,6 +100,10 @@ class Device(TensorViews):
         """Queue a copy into a contiguous array."""
         self.copy(array.ctypes.data, address, array.nbytes, TO_HOST)
 
+    def zero(self, address: int, size: int) -> None:
+        """Queue the clearing of `size` bytes."""
+        self.call("MemsetAsync", c_void_p(address), 0, c_size_t(size), self.stream)
+
     def wait(self) -> None:
         """Block until all that is queued has run."""
         self.call("StreamSynchronize", self.stream)

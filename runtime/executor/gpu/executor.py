@@ -229,7 +229,5 @@ def _allocate_pool(device: Device, kind: TensorType, is_recurrent: bool) -> Plac
     """Return a pool of pages, or of slots whose first is zeros. All else is written before it is read."""
     address = device.allocate(kind.nbytes)
     if is_recurrent:
-        zeros = np.zeros(kind.shape[1:], kind.dtype)
-        device.upload(address, zeros)
-        device.wait()
+        device.zero(address, kind.nbytes // kind.shape[0])
     return Placed(address, kind.shape, kind.dtype)

@@ -1,16 +1,23 @@
 """The self-test on a CPU, where this machine's target stands in for Arm's."""
 
+import ctypes
 import shutil
+from contextlib import closing
+from functools import partial
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
 import pytest
+import qemu
+from emulated import LARGE
 from harness import snapshot
 
 from precast.compiler import compile_model
 from precast.compiler.plan.files import write_files, write_manifest
 from precast.runtime import Engine, PlanError
-from precast.runtime.executor.self_test import TOLERANCE, worst_error
+from precast.runtime.executor.cpu.memory import HostMemory
+from precast.runtime.executor.self_test import TOLERANCE, SelfTest, worst_error
 from precast.runtime.plan.calls import CallList
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import FileInfo
@@ -63,6 +70,29 @@ def test_any_kernel_whose_results_differ_is_named(plan, tmp_path):
         kernel = calls.operations[case.operations[-1]][-1].kernel
         with pytest.raises(PlanError, match=rf"the kernel {kernel} is off by \d\d%.*--target cpu-portable"):
             Engine(changed)
+
+
+@pytest.mark.skipif(not (LARGE and qemu.AVAILABLE), reason="set PRECAST_LARGE_TESTS=1, with qemu-aarch64")
+def test_arms_own_kernels_pass_under_qemu(tiny_plan, tmp_path):
+    plan = Plan(compile_model(tiny_plan(), tmp_path / "plan", targets=["cpu-arm64"]))
+    target = next(x for x in plan.manifest.targets if x.name == "cpu-arm64")
+    qemu.build_host(tmp_path / "host")
+    called = set()
+    with closing(qemu.ArmKernels(plan.path / target.library, tmp_path / "host")) as arm:
+
+        def call(name, *tensors):
+            called.add(name)
+            arm._run(name, list(map(writable, tensors)))
+
+        library = SimpleNamespace(module=SimpleNamespace(get_function=lambda name, _: partial(call, name)))
+        stored = np.fromfile(plan.path / plan.manifest.layouts[target.layout].file, np.uint8)
+        SelfTest(plan, target).run(library, stored, HostMemory())
+    assert called == {call.kernel for calls in CallList.of(plan, target).operations for call in calls}
+
+
+def writable(tensor):
+    array = np.from_dlpack(tensor)
+    return np.ndarray(array.shape, array.dtype, (ctypes.c_char * array.nbytes).from_address(array.ctypes.data))
 
 
 def test_the_tolerance_passes_8_bit_noise_and_fails_a_swapped_lane_or_one_wrong_panel():

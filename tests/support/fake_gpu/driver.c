@@ -130,6 +130,14 @@ API(MemcpyAsync)(char *to, char *from, size_t size, int direction, void *on) {
   return OK;
 }
 
+static void run_fill(Job *job) { memset(job->to, job->shape[0], job->size); }
+
+API(MemsetAsync)(char *to, int value, size_t size, void *on) {
+  if (!is_device_memory(to) || !is_device_memory(to + size - 1)) return INVALID;
+  Job *job = enqueue(on, run_fill);
+  return job->to = to, job->shape[0] = value, job->size = size, OK;
+}
+
 API(MemGetInfo)(size_t *available, size_t *total) { return *available = capacity - used, *total = capacity, OK; }
 API(SetDevice)(int number) { return number ? INVALID : OK; }
 API(StreamCreateWithFlags)(Queue **on) { return stream_count == MAX_STREAMS ? INVALID : (*on = &streams[stream_count++], OK); }

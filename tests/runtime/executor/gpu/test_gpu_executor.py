@@ -11,6 +11,8 @@ import pytest
 from harness import plan_logits
 
 from precast.runtime import SamplingParams
+from precast.runtime.bench.profile import profile_plan
+from precast.runtime.engine_core import EngineOptions
 from precast.runtime.executor.gpu.page_tables import PageTables
 from precast.runtime.executor.step import Segment
 from precast.runtime.plan.folder import Plan
@@ -79,6 +81,15 @@ def test_layers_go_to_the_cpu_when_asked_or_when_they_do_not_fit(drivers, emulat
     assert [len(warnings) for _, warnings, _ in found] == [0, 0, 0, 1, 1] and "1 of its 2 layers" in found[3][1][0]
     for *_, logits in found[1:]:
         assert np.linalg.norm(logits - found[0][2]) < 0.04 * np.linalg.norm(logits)
+
+
+def test_a_profile_counts_the_same_work_as_on_the_cpu_and_times_every_kernel(drivers, emulated_int4):
+    report = emulated.on_fake_gpu(drivers, "sm_90", profile_plan, emulated_int4, EngineOptions(), 4, [3])
+    expected = profile_plan(emulated_int4, EngineOptions(gpu_layers=0, target="cpu"), 4, [3])
+    assert report.machine.target == "cuda-sm90"
+    for step, on_cpu in zip(report.steps, expected.steps, strict=True):
+        own, other = ({(x.name, x.calls, x.bytes, x.products) for x in one.kernels} for one in (step, on_cpu))
+        assert own == other and all(x.ms > 0 for x in step.kernels) and step.share_of_roofline > 0
 
 
 @pytest.mark.parametrize("kernel", ["attend_", "linear_6", "sample", "feed"])
