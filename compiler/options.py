@@ -81,11 +81,11 @@ class CompileOptions:
 
     def check_task(self, task: Task) -> None:
         """Refuse the options that mean nothing for a model of this task."""
-        if task != "generate" and (self.quant == "auto" or self.calibrates):
+        if task != "generate" and self.quant == "auto":
             raise OptionError(
-                f"This is {describe_task(task)}, and --quant auto and --calibrate are for models that generate text. "
+                f"This is {describe_task(task)}, and --quant auto is for models that generate text. "
                 f"Choose a format, and hold it to {_flag(BUDGETS[task])}.",
-                field="calibrate" if self.calibrates else "quant",
+                field="quant",
             )
         if name := next((name for name in self.budgets if name != BUDGETS[task]), None):
             raise OptionError(

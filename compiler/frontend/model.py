@@ -13,6 +13,7 @@ from precast.compiler.frontend.onnx.foreign import normalize
 from precast.compiler.frontend.tokenizer import checked_tokenizer_files, read_tokenizer_files
 from precast.compiler.graph.context import limit_context
 from precast.compiler.graph.onnx_file import load_onnx
+from precast.compiler.graph.pooling import read_task
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import Source
 from precast.compiler.source.kinds import TEXT_KINDS
@@ -27,6 +28,11 @@ class Model:
     source: Source
     graph: ir.Model
     max_context: int
+
+    @property
+    def pools(self) -> bool:
+        """Whether the model gives one row for each text, and so cannot generate."""
+        return read_task(self.graph)[0] != "generate"
 
     def copy_graph(self) -> ir.Model:
         """Return a graph that a stage may rewrite. It shares the weights."""

@@ -10,9 +10,12 @@ EXCERPTS = Path(__file__).with_name("excerpts.txt")
 LENGTH = 64
 
 
-def tokenize_excerpts(tokenizer_files: Mapping[str, bytes], max_context: int) -> list[list[int]]:
+def tokenize_excerpts(
+    tokenizer_files: Mapping[str, bytes], max_context: int, *, whole: bool = False
+) -> list[list[int]]:
     """Return the start of each excerpt. No chat template is used, so that a new one changes no weight."""
     tokenizer = Tokenizer(tokenizer_files)
     length = min(LENGTH, max_context)
     excerpts = EXCERPTS.read_text(encoding="utf-8").split("\n\n")
-    return [x for text in excerpts for x in cut_text(text, tokenizer, length, tokenizer.num_ordinary_tokens)[:1]]
+    vocab_size = tokenizer.num_ordinary_tokens
+    return [x for text in excerpts for x in cut_text(text, tokenizer, length, vocab_size, whole=whole)[:1]]

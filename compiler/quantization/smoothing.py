@@ -35,7 +35,7 @@ class ModelSmoothing:
 
     def __init__(self, model: Model, graph: ir.Graph, progress: Progress) -> None:
         self._groups = share_inputs(find_weights(graph))
-        sequences = tokenize_excerpts(read_tokenizer_files(model.source.folder), model.max_context)
+        sequences = tokenize_excerpts(read_tokenizer_files(model.source.folder), model.max_context, whole=model.pools)
 
         def measure() -> list[np.ndarray]:
             stages = split_at_matrices(graph)

@@ -26,14 +26,18 @@ def read_text(path: Path, field: str) -> str:
     return text
 
 
-def cut_text(text: str, tokenizer: Tokenizer, length: int, vocab_size: int) -> list[list[int]]:
-    """Return consecutive sequences of up to `length` tokens, each starting as the tokenizer starts a text."""
+def cut_text(text: str, tokenizer: Tokenizer, length: int, vocab_size: int, *, whole: bool = False) -> list[list[int]]:
+    """Return consecutive sequences of up to `length` tokens, each starting as the tokenizer starts a text.
+
+    With `whole`, each also ends as one does. An encoder attends to that last token far more than to any other.
+    """
     bare = tokenizer.encode("a", add_special_tokens=False)
     marked = tokenizer.encode("a")
     start = marked[: marked.index(bare[0])][: length - 1] if bare and bare[0] in marked else []
     tokens = embeddable(tokenizer.encode(text, add_special_tokens=False), vocab_size)
-    step = length - len(start)
-    return [start + tokens[i : i + step] for i in range(0, len(tokens), step)]
+    end = marked[len(start) + len(bare) :][: length - len(start) - 1] if whole else []
+    step = length - len(start) - len(end)
+    return [start + tokens[i : i + step] + end for i in range(0, len(tokens), step)]
 
 
 def embeddable(tokens: Sequence[int], vocab_size: int) -> list[int]:

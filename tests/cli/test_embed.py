@@ -87,6 +87,7 @@ def test_a_limit_for_another_task_is_refused(encoder, checkpoint, tmp_path):
     for model, options, message in [
         (encoder("bert"), {"max_kld": 0.1}, "embedding model.*Use --min-cosine"),
         (encoder("bert"), {"max_kld": 0.1, "quant": "auto"}, "--quant auto"),
+        (encoder("bert"), {"calibrate": True}, "Give at least 168 with --calibration-text"),
         (encoder("distilbert"), {"min_cosine": 0.9}, "classifier.*Use --min-agreement"),
         (checkpoint, {"min_agreement": 0.9}, "Use --max-kld"),
         (checkpoint, {"min_cosine": 99}, "up to 1"),

@@ -61,7 +61,7 @@ LARGEST: dict[type, float] = {int: 2**63 - 1, float: 3e38}  # of any other numbe
 DESCRIPTIVE = re.compile(
     r"_name_or_path|architectures|chunk_size_feed_forward|(torch_)?dtype|id2label|label2id|initializer_range"
     r"|is_llama_config|output_\w+|pretraining_tp|problem_type|return_dict|task_specific_params|transformers.js_config"
-    r"|use_cache|\w+_token_(id|index)|\w+_version|\w*dropout|\w+_pdrop|_num_labels|summary_\w+|auto_map"
+    r"|use_cache|\w+_token_(id|index)|\w+_version|\w*dropout(_prob)?|\w+_pdrop|_num_labels|summary_\w+|auto_map"
     r"|router_aux_loss_coef|router_jitter_noise"
 )
 

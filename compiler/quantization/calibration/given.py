@@ -17,12 +17,14 @@ FEWEST_TOKENS = 256
 KEYS = ("messages", "text", "prompt")
 
 
-def tokenize_given(path: Path, text: str, tokenizer: Tokenizer, length: int, vocab_size: int) -> list[list[int]]:
+def tokenize_given(
+    path: Path, text: str, tokenizer: Tokenizer, length: int, vocab_size: int, *, whole: bool = False
+) -> list[list[int]]:
     """Return the file's `text` as sequences of up to `length` tokens. Each chat or document starts a new one."""
     sequences = []
     for where, record in _records(path, text):
         if isinstance(record, str):
-            sequences += cut_text(record, tokenizer, length, vocab_size)
+            sequences += cut_text(record, tokenizer, length, vocab_size, whole=whole)
         elif is_conversation(record):
             tokens = embeddable(_encode_chat(where, record, tokenizer), vocab_size)
             sequences += [tokens[i : i + length] for i in range(0, len(tokens), length)]

@@ -34,10 +34,19 @@ def calibration_text_for(model: Model, options: CompileOptions, trials: Trials, 
     sequences: list[list[int]] = []
     parts = []
     if path := options.calibration_text:
-        given = tokenize_given(path, options.calibration_content or "", tokenizer, length, vocab_size)
+        given = tokenize_given(
+            path, options.calibration_content or "", tokenizer, length, vocab_size, whole=model.pools
+        )
         sequences += spread(given, wanted)
         parts.append(f"{sum(map(len, sequences)):,} tokens of {path.name}")
-    if (num_tokens := sum(map(len, sequences))) <= 0.9 * wanted:
+    num_tokens = sum(map(len, sequences))
+    if model.pools and num_tokens < 0.9 * fewest:
+        raise OptionError(
+            f"This model cannot write its own text to calibrate on, and was given {num_tokens:,} tokens. "
+            f"Give at least {fewest:,} with --calibration-text.",
+            field="calibration_text",
+        )
+    if not model.pools and num_tokens <= 0.9 * wanted:
         missing = math.ceil((wanted - num_tokens) / length)
         sequences += _sample(model, missing, length, trials, progress)
         parts.append(f"{missing * length:,} tokens that the model sampled itself")
