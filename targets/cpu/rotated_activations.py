@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from tvm import tirx
+from tvm.tirx.script import builder as T
 
 from precast.quantize.formats import GROUP, Format
 from precast.quantize.rotation import BLOCK, count_blocks
@@ -73,25 +74,31 @@ class Records:
         self._offset = code_offset(format)
         self._method = method
         self._count = count
-        self._size = method.words + method.sums
+        self._size = method.words + method.extra + method.sums
         self.words = allocate((count_blocks(inputs) * BLOCK // GROUP * max_count * self._size,), "int32", "global")
 
     def start(self, token: Expr, group: Expr) -> Expr:
         """Return where a record starts in `words`."""
         return (group * self._count + token) * self._size
 
+    def byte(self, word: Expr, number: int) -> Expr:
+        """Load byte `number`, counted from a word of `words`, as an index."""
+        flat = T.decl_buffer([4 * self.words.shape[0]], "uint8", data=self.words.data)
+        return index(load(flat, 4 * word + number))
+
     def write(self, tokens: Sequence[Expr], block: Expr, codes: Expr, lanes: int) -> None:
         """Store one block's codes for each of `tokens`."""
         method = self._method
         order = [first + i for first in (0, GROUP) for i in method.order]
-        words = let(bitcast("int32", shuffle([let(cast(method.input_type, codes))], order)))
-        starts = self._starts(words, lanes) if method.sums else None
+        words = let(bitcast("int32", shuffle([let(cast("int8", codes))], order)))
+        parts = method.encode(words) + ([self._starts(words, lanes)] if method.sums else [])
         for token in tokens:
             for half in range(2):
                 start = let(self.start(token, 2 * block + half))
-                store(self.words, start, value=take_lanes(words, half * method.words, method.words))
-                if method.sums:
-                    store(self.words, start + method.words, value=take_lanes(starts, half * method.sums, method.sums))
+                for part in parts:
+                    count = lanes_of(part) // 2
+                    store(self.words, start, value=take_lanes(part, half * count, count))
+                    start += count
 
     def _starts(self, words: Expr, lanes: int) -> Expr:
         """Return minus what the codes' offset adds to each of a block's sums."""

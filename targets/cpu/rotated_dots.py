@@ -7,7 +7,7 @@ Each gives the same exact integer, so the choice changes only the speed. A *run*
     BothRuns     one run in each int16 half of a lane            up to 5 bits on x86 without VNNI
     Expanded     `code * step` as bytes, with no work after it   8 bits, and many tokens, given a byte dot product
     Signed       the inputs' magnitudes by signed codes          8 bits on x86 without VNNI, for a few tokens
-    Widened      codes and activations as int16                  the same, for many
+    SignTable    the same, with the codes' signs from a table     the same, for many
 
 The stored codes are unsigned, so a run's sum starts from minus the offset's share. That keeps every partial sum within
 the bound of the signed codes: 16 * 16 * 127 in `BothRuns`, and 8 * 32 * 127 in each half of `ByRun`. Both fit an int16.
@@ -16,6 +16,8 @@ the bound of the signed codes: 16 * 16 * 127 in `BothRuns`, and 8 * 32 * 127 in 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
+
+from tvm import tirx
 
 from precast.quantize.formats import GROUP, STEP_GROUP, Format, Packing
 from precast.targets.codegen.loads import gather_quad
@@ -26,6 +28,7 @@ from precast.targets.layout.rotated import code_offset, planes
 
 QUADS = GROUP // 4
 RUN_QUADS = STEP_GROUP // 4
+VARIANT_STEP = 16  # what a record counts variants by: eighths of their distance in bytes, which x86 scales for free
 
 
 @dataclass(frozen=True)
@@ -104,9 +107,10 @@ class Method:
 
     dot: Dot
     order: ClassVar[tuple[int, ...]] = tuple(range(GROUP))  # of the inputs in the words
-    input_type: ClassVar[str] = "int8"
     words: ClassVar[int] = QUADS  # of weights, and of activations
     sums: ClassVar[int] = 0  # that the words are shared among, each with a start and a step; 0 adds to the row's own
+    variants: ClassVar[int] = 1  # of each word of weights
+    extra: ClassVar[int] = 0  # words that `encode` adds to a group's activations
     gemv_tokens: ClassVar[int] = 2  # up to here, unpacking for each pair costs less than the GEMM's method does
 
     @property
@@ -117,6 +121,10 @@ class Method:
     def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
         """Return a group's `words` of weights and then the step of each of its `sums`, all as int32 lanes."""
         raise NotImplementedError
+
+    def encode(self, words: Expr) -> list[Expr]:
+        """Return the parts of a block's two records, given its words of codes. Each part has half for each."""
+        return [words]
 
     def add(self, totals: Sequence[Expr], weights: Sequence[Expr], inputs: Expr) -> list[Expr]:
         """Return each total plus the products of its word of weights with one word of inputs."""
@@ -189,20 +197,39 @@ class Signed(Method):
         return [pinned(self.dot.add(total, inputs, word)) for total, word in zip(totals, weights, strict=True)]
 
 
-class Widened(Method):
-    """The method that has as many instructions as `Signed`, of which fewer need a multiplier."""
+class SignTable(Method):
+    """The method that moves signs with no instruction in the loop over tokens, which leaves three for 32 products.
 
-    order = tuple(quad + i for quad in range(0, GROUP, 4) for i in (0, 2, 1, 3))
-    input_type = "int16"
-    words = 2 * QUADS
+    For a pair of inputs, `x * v + y * w` is `sign(x) * (|x| * v + |y| * ±w)`. The `vpmaddwd` that widens the pair's sum
+    multiplies it by that sign. A word has two pairs, so it is unpacked in four variants, with and without each minus,
+    and a token loads the one that it needs.
+    """
+
+    variants = 4
+    extra = QUADS + QUADS // 4  # the pairs' signs as int16, and then a byte for each word that says which variant
 
     def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
-        eight = splat(8, 2 * block.lanes, "int16")
-        quads = [bitcast("int16", block.quad(half, quad)) for quad in range(QUADS)]
-        return [bitcast("int32", high >> eight) for quad in quads for high in (quad << eight, quad)]
+        masks = [bitcast("int8", block.ints(mask)) for mask in (0, 0xFF00, 0xFF000000, 0xFF00FF00)]
+        quads = [let(bitcast("int8", block.quad(half, quad))) for quad in range(QUADS)]
+        return [bitcast("int32", (quad ^ mask) - mask) for quad in quads for mask in masks]
 
-    def add(self, totals: Sequence[Expr], weights: Sequence[Expr], inputs: Expr) -> list[Expr]:
-        return _add_afterwards(totals, [self.dot.multiply(word, inputs) for word in weights])
+    def encode(self, words: Expr) -> list[Expr]:
+        lanes = lanes_of(words)
+        codes = bitcast("int8", words)
+        second = bitcast("int16", words)  # each pair, with its second code's sign
+        first = let(second << splat(8, 2 * lanes, "int16"))
+        signs = (first >> splat(15, 2 * lanes, "int16")) | splat(1, 2 * lanes, "int16")
+        differ = bitcast("int32", (first ^ second) >> splat(15, 2 * lanes, "int16"))
+        bits = let(differ & splat(VARIANT_STEP | 2 * VARIANT_STEP << 16, lanes, "int32"))
+        choices = cast("int8", bits | bits >> splat(16, lanes, "int32"))
+        magnitudes = tirx.max(codes, splat(0, 4 * lanes, "int8") - codes)
+        return [let(bitcast("int32", part)) for part in (magnitudes, signs, choices)]
+
+    def add_signed(self, totals: Sequence[Expr], weights: Sequence[Expr], inputs: Expr, signs: Expr) -> list[Expr]:
+        """Return each total plus the products of its word of weights, in the right variant, with one of magnitudes."""
+        pairs = [pinned(self.dot.add(self.dot.start(lanes_of(word)), inputs, word)) for word in weights]
+        products = [pinned(self.dot.multiply(own, signs)) for own in pairs]
+        return [pinned(total + product) for total, product in zip(totals, products, strict=True)]
 
 
 def _add_afterwards(totals: Sequence[Expr], products: Sequence[Expr]) -> list[Expr]:
@@ -220,5 +247,5 @@ def choose_methods(format: Format, isa: InstructionSet) -> tuple[Method, Method]
     if not dot.halves:
         return (ByRun if format.steps else Expanded)(dot), Expanded(dot)
     if not format.steps:
-        return Signed(isa.dots[Packing.BYTES]), Widened(dot)
+        return Signed(isa.dots[Packing.BYTES]), SignTable(dot)
     return ByRun(dot), (BothRuns if format.bits <= 5 else ByRun)(dot)

@@ -21,7 +21,7 @@ from precast.quantize.rotation import count_blocks
 from precast.targets.codegen.tir import Buffer, Expr, bitcast, cast, index, let, load, loop, opaque, splat, store, when
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.rotated_activations import SPAN_BLOCKS, RotatedActivations, spans
-from precast.targets.cpu.rotated_dots import Block, Method, choose_methods
+from precast.targets.cpu.rotated_dots import VARIANT_STEP, Block, Method, SignTable, choose_methods
 from precast.targets.cpu.split import BLOCK_TOKENS, MAX_STRIPS, STRIP, Part
 from precast.targets.cpu.vector import CACHE_LINE, allocate_lines, prefetch, shuffle
 from precast.targets.layout.arrays import PANEL
@@ -45,7 +45,7 @@ def multiply(
 ) -> None:
     """Fill `products[token, feature]` for one part."""
     gemv, gemm = choose_methods(matrix.format, isa)
-    sums = allocate_lines((SPARE + gemm.words + gemm.sums, PANEL), "int32")
+    sums = allocate_lines((SPARE + gemm.words * gemm.variants + gemm.sums, PANEL), "int32")
     task = _Task(matrix, tensors, part, activations, sums, isa)
     by_strip = part.strips == 1
     is_gemv = opaque(tirx.all(activations.for_gemv, tirx.any(part.tokens <= gemv.gemv_tokens, by_strip)))
@@ -191,7 +191,7 @@ class _Task:
         """
         lanes = self._isa.lanes
         tile = self._isa.tiles[Packing.PLANES]
-        rows = method.words + method.sums
+        rows = method.words * method.variants + method.sums
         if tile.vectors * (rows + tile.tokens) <= self._isa.accumulators + SPARE_REGISTERS:
             return [[let(word) for word in unpack(vector)] for vector in range(tile.vectors)]
         with loop(tile.vectors) as vector:
@@ -224,9 +224,18 @@ class _Task:
                 return let(shuffle([load(records.words, start + (word - word % 4), lanes=4)], [word % 4] * 4))
             return let(splat(load(records.words, start + word), lanes))
 
+        def add_variant(method: SignTable, start: Expr, totals: list[Expr], word: int) -> list[Expr]:
+            place = let(records.byte(start + 2 * method.words, word) * (PANEL // VARIANT_STEP))
+            row = SPARE + word * method.variants
+            weights = [load(self._sums, row, place + i * lanes, lanes=lanes) for i in range(len(totals))]
+            return method.add_signed(totals, weights, read(start, word), read(start, method.words + word))
+
         def add_words(totals: list[list[Expr]], words: range) -> None:
             for word in words:
                 before_word(word)
+                if isinstance(method, SignTable):
+                    totals[:] = [add_variant(method, *own, word) for own in zip(starts, totals, strict=True)]
+                    continue
                 weights = [let(vector[word]) for vector in vectors]
                 for start, own in zip(starts, totals, strict=True):
                     own[:] = method.add(own, weights, read(start, word))
