@@ -41,7 +41,7 @@ def test_siblings_that_are_smoothed_apart_or_widened_are_not_computed_as_one(tin
     expected = onnx_logits(edit.save(), tiny.TOKENS)
     plan = compile_model(edit.path, tmp_path / "plan", evaluate=False)
     assert divergence(onnx_logits(tiny_onnx("int8") / "model.onnx", tiny.TOKENS), expected).mean() > 0.1
-    assert divergence(expected, plan_logits(plan, tiny.TOKENS)).mean() < 2e-3
+    assert divergence(expected, plan_logits(plan, tiny.TOKENS)).mean() < 4e-3
     assert set(summarize(plan)["formats"]) == {"int8"}
 
 

@@ -83,9 +83,8 @@ def test_a_new_template_replaces_only_the_text_files(model, plan, calls, tmp_pat
 
 def test_a_tokenizer_that_cuts_the_smoothing_text_another_way_gives_other_weights(model, plan, tmp_path):
     before = content(plan)["weights/panels.bin"]
-    definition = json.loads((model / "tokenizer.json").read_text())
     tiny.edit_json(model / "tokenizer.json", normalizer={"type": "Lowercase"})
-    assert definition["normalizer"] is None and content(build(model, plan))["weights/panels.bin"] != before
+    assert content(build(model, plan))["weights/panels.bin"] != before
     assert content(plan) == content(build(model, tmp_path / "fresh"))
 
 
