@@ -41,7 +41,7 @@ from precast.targets.cpu.integer_softmax import Run
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.kv_cache import store_kv, unrotate
 from precast.targets.cpu.split import TASKS_PER_THREAD
-from precast.targets.cpu.vector import allocate_lines, exp, fma, parallel, pool_threads
+from precast.targets.cpu.vector import CACHE_LINE, allocate_lines, exp, fma, parallel, pool_threads, prefetch
 from precast.targets.layout.kv_pages import WIDEST_VECTOR, padded_dim
 from precast.targets.layout.tiling import ceil_div, largest_divisor
 
@@ -173,6 +173,8 @@ class _Attention:
         merged = allocate_lines((self.max_tokens * heads, self.state_size))  # over the blocks so far
         latest = allocate_lines((self.tile_tokens * heads, self.state_size))  # over one block
         blocks = opaque(tirx.min(self.task_blocks, self._most_blocks(first_token, tokens) - first_block))
+        with loop(tokens) as i, loop(ceil_div(4 * heads * op.cache.head_dim, CACHE_LINE)) as line:
+            prefetch(self.args[op.query], first_token + i, group * heads * op.cache.head_dim + line * (CACHE_LINE // 4))
         with when(blocks > 0), loop(tokens * heads) as row:
             queries.read(row, opaque(first_token + row // heads), opaque(group * heads + row % heads))
             self._reset(merged, row)

@@ -262,5 +262,6 @@ class IntegerBlockAttention:
 
 
 def _accumulate(sums: Sequence[Variable], products: Sequence[Expr]) -> None:
+    products = [pinned(opaque(product)) for product in products]  # multiplying first keeps adds off the multipliers
     for total, product in zip(sums, products, strict=True):
         total.set(pinned(total.get() + product))
