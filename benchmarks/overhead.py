@@ -1,7 +1,7 @@
-"""The time that a CPU plan spends on the host between its calls of `step`, with top-p sampling on."""
+"""The time that a CPU plan spends outside its kernels while it decodes, with top-p sampling on."""
 
 import argparse
-import statistics
+import ctypes
 import time
 import tomllib
 from collections.abc import Callable, Sequence
@@ -10,28 +10,39 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from precast.runtime import SamplingParams
 from precast.runtime.engine_core import EngineCore, EngineOptions
 
 PROMPTS = tomllib.loads((Path(__file__).parent / "data/speculation.toml").read_text())
 SAMPLING = ((0.8, 0.9), (1.0, 0.95))  # temperature and top_p
 SEQUENCES, CONTEXTS = (1, 16, 64, 160), (512, 2048, 8000)
+MAX_CALLS = 4096  # in a step
 
 
 def time_steps(
     core: EngineCore, step: Callable[..., None], prompts: Sequence[list[int]], params: Sequence[SamplingParams]
 ) -> list[float]:
-    """Return the mean milliseconds in `step`, in the sampling kernel and in neither, while all are decoding."""
-    marks: list[tuple[float, float, float, bool]] = []
+    """Return the median milliseconds in a step's kernels, between them, in sampling's kernel and in Python."""
+    marks: list[tuple[float, float, float, float, float, bool]] = []
+    stamps = np.zeros((MAX_CALLS, 2, 2), np.int64)  # [call, before or after, seconds or nanoseconds]
+    room = ctypes.c_void_p(stamps.ctypes.data), ctypes.c_size_t(2 * MAX_CALLS)
     executor: Any = core.loop.executor
     running = core.loop.scheduler.running
     sample = core._sample_kernel
     sampling_seconds = 0.0
 
-    def timed_step(tokens: Any, *arguments: Any) -> None:
+    def timed_step(lengths: dict[str, int]) -> None:
+        entered = time.perf_counter()
+        executor.library.symbols.precast_stamps_start(*room)
         start = time.perf_counter()
-        step(tokens, *arguments)
-        marks.append((start, time.perf_counter(), sampling_seconds, tokens.shape[0] == len(running) == len(prompts)))
+        step(lengths)
+        seconds = time.perf_counter() - start
+        executor.library.symbols.precast_stamps_start(None, ctypes.c_size_t(0))
+        in_kernels = float((stamps[:, 1] - stamps[:, 0]).sum(axis=0) @ (1, 1e-9))
+        is_full = lengths["num_tokens"] == len(running) == len(prompts)
+        marks.append((entered, time.perf_counter(), in_kernels, seconds - in_kernels, sampling_seconds, is_full))
 
     def timed_sample(*arguments: Any) -> int:
         nonlocal sampling_seconds
@@ -45,11 +56,11 @@ def time_steps(
     list(core.complete([core.prepare(prompt, own) for prompt, own in zip(prompts, params, strict=True)]))
     core._sample_kernel = sample
     parts = [
-        (end - start, after - before, following - end - (after - before))
-        for (start, end, before, full), (following, _, after, still_full) in pairwise(marks)
+        (in_kernels, between, after - before, following - left - (after - before))
+        for (_, left, in_kernels, between, before, full), (following, *_, after, still_full) in pairwise(marks)
         if full and still_full
     ]
-    return [1e3 * statistics.mean(part) for part in zip(*parts, strict=True)]
+    return list(1e3 * np.median(parts, axis=0))
 
 
 def sampled(count: int, max_tokens: int, temperature: float, top_p: float) -> list[SamplingParams]:
@@ -69,12 +80,11 @@ def main() -> None:
         for count in (1, 16):
             for temperature, top_p in SAMPLING:
                 params = sampled(count, args.tokens, temperature, top_p)
-                step, sample, host = time_steps(core, kernels, chats[:count], params)
-                total = step + sample + host
+                parts = step, between, sample, host = time_steps(core, kernels, chats[:count], params)
                 print(
-                    f"{count:2} at once, temperature {temperature}, top_p {top_p}: step {step:.1f} ms, "
-                    f"sample {sample:.2f} ms, host {host:.2f} ms. Outside the kernels {host / total:.1%}, "
-                    f"outside step {(sample + host) / total:.1%}"
+                    f"{count:2} at once, temperature {temperature}, top_p {top_p}: kernels {step:.1f} ms, "
+                    f"sampling's {sample:.2f} ms, between kernels {between:.2f} ms, Python {host:.2f} ms. "
+                    f"Outside the kernels {(between + host) / sum(parts):.1%}"
                 )
 
         print("Host microseconds for each sequence, with `step` skipped and one row of real logits for all:")

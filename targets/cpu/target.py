@@ -115,7 +115,7 @@ class CpuTarget:
             pipeline = relax_pipeline(schedule=[stamp], dump=dump)
             executable = relax.build(module, tvm.target.Target(options), relax_pipeline=pipeline)
         with tempfile.TemporaryDirectory() as scratch:
-            compiled = [Path(scratch) / f"{name}.o" for name in ("pool", "probes")]
+            compiled = [Path(scratch) / f"{name}.o" for name in ("pool", "calls", "probes")]
             for path in compiled:
                 toolchain.compile_c(Path(__file__).with_name(f"{path.stem}.c"), triple, path)
             executable.export_library(

@@ -9,10 +9,13 @@ import tvm_ffi
 from numpy.typing import NDArray
 
 from precast.runtime.executor import native
+from precast.runtime.executor.calls import Lengths, Placed
+from precast.runtime.executor.cpu.native_step import NativeStep, has_native_step
 from precast.runtime.executor.cpu.threads import ThreadPool
 from precast.runtime.executor.interface import Executor, Row, StepInputs
 from precast.runtime.executor.step import Step
 from precast.runtime.plan.cache_costs import CPU_CACHE_SHARE, CacheCosts, default_cache_tokens, state_tensors
+from precast.runtime.plan.calls import STATE, WEIGHTS, CallList
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import LayoutInfo, TargetInfo
 from precast.runtime.system import hardware
@@ -59,22 +62,24 @@ class CpuExecutor(Executor):
         )
         self.weights = [np.ndarray(tensor.shape, tensor.dtype, stored, tensor.offset) for tensor in layout.tensors]
         self.caches = [reserve(x.shape, x.dtype) for x in state_tensors(manifest, layout, self.cache_size)]
-        self._state = [tvm_ffi.Array(list(map(native.share, arrays))) for arrays in (self.caches, self.weights)]
-        self._step = self.library.start_vm()["step"]
         self._inputs = StepInputs(manifest, target.limits)
         self._logits = reserve((target.limits.max_logits, manifest.output_size), "float32")
         self._rows = list(self._logits)
-        arrays = {**self._inputs.arrays, "logits": self._logits}
-        self._tensor = functools.lru_cache(64)(lambda name, length: native.share(arrays[name][:length]))
+        self._arguments = (*manifest.inputs, *manifest.outputs)
+        self._arrays = [*self._inputs.arrays.values(), self._logits]
+        self._step: Callable[[Lengths], None]
+        if target.calls and has_native_step(self.library):
+            self._step = self._native_step(CallList.of(plan, target))
+        else:
+            self._step = self._vm_step(self.library.start_vm())
         self.pool = pool or ThreadPool(self.library, threads)
         self._owns_pool = pool is None
 
     def run(self, step: Step) -> Sequence[Row]:
-        lengths = self._inputs.fill(step)
-        rows = lengths["logits"] = lengths["logits_indices"]
+        lengths = self._inputs.named_lengths(self._inputs.fill(step))
         self.pool.attach(self.library)
-        self._step(*map(self._tensor, lengths, lengths.values()), *self._state)
-        return self._rows[:rows]
+        self._step(lengths)
+        return self._rows[: lengths["num_logits"]]
 
     def run_watched(self, step: Step, watch: Callable[[str, list[NDArray[Any]]], None]) -> None:
         """Run a step slowly, showing `watch` each kernel's name and tensors before it runs."""
@@ -86,7 +91,7 @@ class CpuExecutor(Executor):
         vm = self.library.start_vm()
         vm["set_instrument"](instrument)
         plain = self._step
-        self._step = vm["step"]
+        self._step = self._vm_step(vm)
         try:
             self.run(step)
         finally:
@@ -95,4 +100,21 @@ class CpuExecutor(Executor):
     def close(self) -> None:
         if self._owns_pool:
             self.pool.close()
-        del self._step, self._state, self._tensor, self._logits, self._rows, self.weights, self.caches
+        del self._step, self._arrays, self._logits, self._rows, self.weights, self.caches
+
+    def _native_step(self, calls: CallList) -> NativeStep:
+        arguments = zip(self._arguments, self._arrays, strict=True)
+        given = {x.name: Placed(array.ctypes.data, x.shape, x.dtype) for x, array in arguments}
+        for name, arrays in ((STATE, self.caches), (WEIGHTS, self.weights)):
+            given |= {f"{name}.{i}": Placed(x.ctypes.data, x.shape, x.dtype.name) for i, x in enumerate(arrays)}
+        span = calls.select(range(len(calls.operations)), outputs=())
+        return NativeStep(span, self.library, given, self._inputs.capacities)
+
+    def _vm_step(self, vm: Any) -> Callable[[Lengths], None]:
+        """Return a function that runs the library's own `step` in TVM's virtual machine."""
+        step = vm["step"]
+        state = [tvm_ffi.Array(list(map(native.share, arrays))) for arrays in (self.caches, self.weights)]
+        arrays = self._arrays
+        axes = [str(x.shape[0]) for x in self._arguments]
+        tensor = functools.lru_cache(64)(lambda number, length: native.share(arrays[number][:length]))
+        return lambda lengths: step(*(tensor(i, lengths[axis]) for i, axis in enumerate(axes)), *state)
