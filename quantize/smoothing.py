@@ -4,7 +4,7 @@ Rotation spreads a block's error evenly over its inputs. So the error in an outp
 (weight / scale)² and of (input * scale)², which is least where scale⁴ = weight² / input².
 
 Plans must be the same on every machine, and sums in floating point are not. So the text goes through the model in
-float64, and each scale is rounded to a grid that is some 10¹² times coarser than the differences between machines.
+float64, and each scale is rounded to a grid that is some 10¹⁴ times coarser than the differences between machines.
 """
 
 from collections import defaultdict

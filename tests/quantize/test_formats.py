@@ -108,3 +108,11 @@ def test_the_graph_tells_apart_two_formats_with_one_code_type_and_refuses_an_unk
         find_initializers(value, transposed=True)
     del value.producer().metadata_props[FORMAT_LABEL]
     assert find_initializers(value, transposed=True).format == INT4_G32
+
+
+def test_an_older_export_whose_groups_are_labelled_int4_keeps_its_values():
+    weight = Weight.of(INT4_G32, np.full((2, 32), 7, np.uint8), np.ones((2, 1), np.float16), np.ones((2, 1), np.uint8))
+    value = write_weight(ir.Graph([], [], nodes=[]), "w", weight, transposed=True)
+    value.producer().metadata_props[FORMAT_LABEL] = "int4"
+    read = find_initializers(value, transposed=True).load()
+    assert read.format == INT4_G32 and np.array_equal(read.dequantize(), weight.dequantize())
