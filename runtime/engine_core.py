@@ -50,6 +50,12 @@ class EngineOptions:
     draft: str | os.PathLike[str] | None = None
     chat_template: str | os.PathLike[str] | None = None
 
+    @property
+    def device(self) -> str | None:
+        """The `target`, or the CPU if no layer is to run on a GPU."""
+        may_be_gpu = self.target is None or str(self.target).startswith(("cuda", "rocm"))
+        return "cpu" if self.gpu_layers == 0 and may_be_gpu else self.target
+
 
 class Batching(NamedTuple):
     """How many replies each prompt gets, with consecutive seeds, and how they are scheduled."""
@@ -95,7 +101,7 @@ class EngineCore:
             )
         if not isinstance(options.draft, str | os.PathLike | None):
             raise OptionError(f"draft must be the path of a plan, not {options.draft!r}.", field="draft")
-        target = self.plan.choose_target(options.target)
+        target = self.plan.choose_target(options.device)
         self.vocab_size = manifest.vocab_size
         self.max_context = options.max_context or manifest.max_context
         self.threads = options.threads or hardware.usable_cpus()
@@ -107,7 +113,7 @@ class EngineCore:
             from precast.runtime.loading import start_loop
 
             draft = (
-                None if options.draft is None else self._open_draft(options.draft, options.target, tokenizer.result())
+                None if options.draft is None else self._open_draft(options.draft, options.device, tokenizer.result())
             )
             draft_on_gpu = draft[0] if draft and draft[1].needs.gpu else None
             self.parts = place_layers(

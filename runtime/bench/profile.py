@@ -46,11 +46,11 @@ def profile_plan(
     plan = Plan(path)
     manifest = plan.manifest
     options = replace(options, kv_cache_tokens=min(max(levels) * (prompt_tokens + PAGE_SIZE), MAX_CACHE_TOKENS))
-    target = plan.choose_target(options.target)
+    target = plan.choose_target(options.device)
     threads = options.threads or hardware.usable_cpus()
     with ExitStack() as stack:
         executor: Executor
-        if target.needs.gpu and options.gpu_layers != 0:
+        if target.needs.gpu:
             bandwidth = measure_gpu_bandwidth(target.needs.gpu)
             roofs = Roofs(bandwidth, lambda _: bandwidth, lambda _: None)
             executor = on_gpu = stack.enter_context(closing(_load_on_gpu(plan, target, options)))
@@ -58,7 +58,6 @@ def profile_plan(
             timer: Timer = GpuTimer(on_gpu)
         else:
             core = stack.enter_context(closing(EngineCore(plan, options)))
-            target = core.target
             executor = core.loop.executor
             assert isinstance(executor, CpuExecutor)
             _require_room(executor, manifest, options, prompt_tokens, max(levels))

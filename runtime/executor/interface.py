@@ -1,7 +1,7 @@
 """The interface that every device's executor has, and the inputs that `step` takes."""
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -41,9 +41,8 @@ class QueuedStep(Protocol):
     def is_sampled(self) -> bool:
         """Whether the device chooses a token for every row. Only then may another step be queued before `wait`."""
 
-    @property
-    def wait(self) -> Callable[[], Sequence[Row]]:
-        """A function that waits for the step, and returns what `run` would."""
+    def wait(self) -> Sequence[Row]:
+        """Wait for the step, and return what `run` would."""
 
 
 @runtime_checkable

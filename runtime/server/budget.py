@@ -32,13 +32,13 @@ class Demand:
     def of(cls, plan: Plan, options: EngineOptions) -> "Demand":
         """Count a plan with its draft model, if it has one."""
         manifest = plan.manifest
-        target = plan.choose_target(options.target)
+        target = plan.choose_target(options.device)
         cpu = next((x for x in manifest.targets if not x.needs.gpu and not x.needs.unmet()), None)
         target = cpu if cpu and target.needs.gpu and options.gpu_layers == 0 else target
         loaded = [(manifest, target)]
         if options.draft:
             draft = Plan(options.draft)
-            loaded.append((draft.manifest, draft.choose_target(options.target)))
+            loaded.append((draft.manifest, draft.choose_target(options.device)))
         needs = [memory_needs(own, built, 1, built.limits.max_sequences) for own, built in loaded]
         fixed = sum(x.weights + x.working for x in needs)
         fixed -= PROCESS_BYTES * sum(not built.needs.gpu for _, built in loaded)

@@ -137,13 +137,13 @@ class Models:
         options = self._options
         if not self._is_one and options.max_context:
             options = replace(options, max_context=min(options.max_context, plan.manifest.max_context))
-        if not self._is_one and not plan.choose_target(options.target).needs.gpu:
+        if not self._is_one and not plan.choose_target(options.device).needs.gpu:
             options = replace(options, gpu_layers=None)
         return options if name == self._lead else replace(options, draft=None, chat_template=None)
 
     def _demand(self, name: str, plan: Plan) -> Demand:
         options = self._options_for(name, plan)
-        self._budget.measure(plan.choose_target(options.target).needs.gpu)
+        self._budget.measure(plan.choose_target(options.device).needs.gpu)
         return Demand.of(plan, options)
 
     def _version(self, name: str, plan: Plan, demands: dict[str, Demand]) -> Version:

@@ -38,7 +38,7 @@ from precast.targets.codegen.tir import (
     when,
 )
 from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch
-from precast.targets.gpu.rowwise import THREADS, block_reduce
+from precast.targets.gpu.rowwise import LOWEST, THREADS, block_reduce
 from precast.targets.layout.tiling import ceil_div
 
 MAX_THREADS = 512  # whose bins take 32 KiB of shared memory
@@ -47,7 +47,6 @@ RADIX_BITS = 4
 BINS = 1 << RADIX_BITS
 LARGEST_KEY = 0x7F7FFFFF  # the bits of the largest float
 HIGHEST = 3e38  # stands for a logit that is NaN or infinite
-LOWEST = -3e38  # where a running maximum starts
 FORBIDDEN = -3.4e38  # the logit of a token that the mask leaves out
 
 Weigh = Callable[[Expr, Expr], tuple[Expr, Callable[[], Expr]]]

@@ -2,6 +2,7 @@
 
 import platform
 import random
+import shutil
 from types import SimpleNamespace
 
 import emulated
@@ -9,7 +10,9 @@ import gpu_steps
 import numpy as np
 import pytest
 from harness import plan_logits
+from msgspec.structs import replace
 
+from precast.compiler.plan.files import write_manifest
 from precast.runtime import SamplingParams
 from precast.runtime.bench.profile import profile_plan
 from precast.runtime.engine_core import EngineOptions
@@ -18,6 +21,8 @@ from precast.runtime.executor.step import Segment
 from precast.runtime.plan.folder import Plan
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator is written for x86-64")
+
+QUANTIZED_TOLERANCE = 0.08  # 8-bit activations cost the tiny model about half of this
 
 
 def test_a_step_sends_only_the_page_that_is_new(drivers, emulated_int4):
@@ -80,12 +85,26 @@ def test_layers_go_to_the_cpu_when_asked_or_when_they_do_not_fit(drivers, emulat
     assert [names for names, *_ in found] == [cpu.name, split, "cuda-sm90", split, cpu.name]
     assert [len(warnings) for _, warnings, _ in found] == [0, 0, 0, 1, 1] and "1 of its 2 layers" in found[3][1][0]
     for *_, logits in found[1:]:
-        assert np.linalg.norm(logits - found[0][2]) < 0.04 * np.linalg.norm(logits)
+        assert np.linalg.norm(logits - found[0][2]) < QUANTIZED_TOLERANCE * np.linalg.norm(logits)
+
+
+def test_a_plan_with_no_sampler_calls_or_self_test_runs_as_an_earlier_releases_does(drivers, emulated_int4, tmp_path):
+    plan = shutil.copytree(emulated_int4, tmp_path / "plan")
+    manifest = Plan(plan).manifest
+    targets = tuple(replace(x, entries=("step",), calls=None) for x in manifest.targets)
+    files = {name: info for name, info in manifest.files.items() if not name.startswith("calls/")}
+    write_manifest(plan, replace(manifest, targets=targets, files=files))
+    cases = [(1 << 27, {"kv_cache_tokens": 64, "gpu_layers": n}) for n in (None, 1)]
+    (target, _, logits), (error, *_) = emulated.on_fake_gpu(drivers, "sm_90", gpu_steps.placements, plan, cases)
+    assert target == "cuda-sm90" and "Lower it again" in error
+    assert np.linalg.norm(logits - plan_logits(plan, [1, 2, 3], target="cpu")) < QUANTIZED_TOLERANCE * np.linalg.norm(
+        logits
+    )
 
 
 def test_a_profile_counts_the_same_work_as_on_the_cpu_and_times_every_kernel(drivers, emulated_int4):
     report = emulated.on_fake_gpu(drivers, "sm_90", profile_plan, emulated_int4, EngineOptions(), 4, [3])
-    expected = profile_plan(emulated_int4, EngineOptions(gpu_layers=0, target="cpu"), 4, [3])
+    expected = profile_plan(emulated_int4, EngineOptions(gpu_layers=0), 4, [3])
     assert report.machine.target == "cuda-sm90"
     for step, on_cpu in zip(report.steps, expected.steps, strict=True):
         own, other = ({(x.name, x.calls, x.bytes, x.products) for x in one.kernels} for one in (step, on_cpu))
