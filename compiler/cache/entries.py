@@ -19,7 +19,7 @@ import xxhash
 from precast.compiler.cache.toolchain import toolchain
 from precast.compiler.progress import Progress
 
-STAGES = ("smoothing", "weights", "calibration", "samples", "sensitivity", "kernels", "references")
+STAGES = ("smoothing", "weights", "calibration", "samples", "sensitivity", "kernels", "objects", "references")
 PLANS = "plans"  # whole plans, each a folder, that were compiled for a MODEL given to `run`, `serve` or `bench`
 CHECKSUM_BYTES = 16
 

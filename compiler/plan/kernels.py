@@ -1,5 +1,6 @@
 """Generate a program's kernels for one target, or take them from the cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from precast.compiler.lower.calls import list_calls
 from precast.compiler.lower.emit import emit_module
 from precast.compiler.lower.program import Program
 from precast.compiler.progress import Progress
+from precast.targets.cpu.separate import SeparateKernels
+from precast.targets.cpu.target import CpuTarget
 from precast.targets.interface import Dump, Target
 
 
@@ -35,13 +38,19 @@ def generate_code(program: Program, target: Target, folder: Path, progress: Prog
 
     def build() -> tuple[bytes, tuple[int, ...], bytes]:
         (folder / file).parent.mkdir(exist_ok=True)
-        emitted = emit_module(program, target)
-        legalized = target.legalize(emitted)
-        calls = msgspec.json.encode(list_calls(program, legalized))
-        scratch = target.build(emitted if dump else legalized, folder / file, dump)
+        if dump:
+            target.build(emit_module(program, target), folder / file, dump)
+        builder = SeparateKernels(target.isa, _fetch_object) if isinstance(target, CpuTarget) else target
+        module = builder.legalize(emit_module(program, builder))
+        calls = msgspec.json.encode(list_calls(program, module))
+        scratch = builder.build(module, folder / file)
         return (folder / file).read_bytes(), scratch, calls
 
     # Weights are arguments of `step`, so they are no part of the key.
     key = (repr(target), target.needs, program.limits(target.limits), toolchain([target.name]), repr(program.calls))
     entry = Entry("kernels", tuple[bytes, tuple[int, ...], bytes], *key)
     return Library(target, file, *entry.fetch(build, progress, rebuild=dump is not None))
+
+
+def _fetch_object(name: str, make: Callable[[], bytes]) -> bytes:
+    return Entry("objects", bytes, name).fetch(make, Progress(visible=False))

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,9 +22,14 @@ def compile_c(source: Path, triple: str, output: Path) -> None:
     _zig("clang", *flags, "-c", str(source), "-o", str(output))
 
 
-def link(library: str | Path, objects: Sequence[str | Path]) -> None:
-    """Link a shared library whose own calls bind to its own functions, whatever else the process has loaded."""
-    _zig("ld.lld", "-shared", "-Bsymbolic-functions", "--strip-all", "-o", str(library), *map(str, objects))
+def link(library: str | Path, objects: Sequence[str | Path], aliases: Mapping[str, str] | None = None) -> None:
+    """Link a shared library whose own calls bind to its own functions, whatever else the process has loaded.
+
+    Each of `aliases` becomes another name for its value, in place of any definition of its own.
+    """
+    flags = ["-shared", "-Bsymbolic-functions", "--strip-all"]
+    flags += [f"--defsym={alias}={symbol}" for alias, symbol in sorted((aliases or {}).items())]
+    _zig("ld.lld", *flags, "-o", str(library), *map(str, objects))
 
 
 def link_code_object(output: Path, relocatable: Path) -> None:

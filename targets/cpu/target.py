@@ -1,6 +1,7 @@
 """A CPU target: the kernels of this folder, built by LLVM for one instruction set."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -104,27 +105,43 @@ class CpuTarget:
     def legalize(self, module: tvm.IRModule) -> tvm.IRModule:
         return relax.transform.LegalizeOps()(module)
 
-    def build(self, module: tvm.IRModule, library: Path, dump: Dump | None = None) -> tuple[int, ...]:
-        triple = f"{self.needs.architecture}-unknown-linux-gnu"
-        options: dict[str, Any] = {"kind": "llvm", "mtriple": triple, "mcpu": self.isa.llvm_cpu}
+    @property
+    def triple(self) -> str:
+        return f"{self.needs.architecture}-unknown-linux-gnu"
+
+    @property
+    def llvm_target(self) -> tvm.target.Target:
+        options: dict[str, Any] = {"kind": "llvm", "mtriple": self.triple, "mcpu": self.isa.llvm_cpu}
         if self.isa.llvm_features:
             options["mattr"] = list(self.isa.llvm_features)
-        config = {**PASS_CONFIG, "tirx.disable_assert": True}  # `step` checks its inputs, and the rest is hashed
-        with tvm.transform.PassContext(config=config, disabled_pass=DISABLED_PASSES):
-            stamp = tirx.transform.prim_func_pass(_stamp, opt_level=0, name="Stamp")
+        return tvm.target.Target(options)
+
+    def build(self, module: tvm.IRModule, library: Path, dump: Dump | None = None) -> tuple[int, ...]:
+        with pass_context():
+            stamp = tirx.transform.prim_func_pass(stamped, opt_level=0, name="Stamp")
             pipeline = relax_pipeline(schedule=[stamp], dump=dump)
-            executable = relax.build(module, tvm.target.Target(options), relax_pipeline=pipeline)
-        with tempfile.TemporaryDirectory() as scratch:
-            compiled = [Path(scratch) / f"{name}.o" for name in ("pool", "calls", "probes")]
+            executable = relax.build(module, self.llvm_target, relax_pipeline=pipeline)
+        with tempfile.TemporaryDirectory() as folder:
+            scratch = Path(folder)
+            compiled = [scratch / f"{name}.o" for name in ("pool", "calls", "probes")]
             for path in compiled:
-                toolchain.compile_c(Path(__file__).with_name(f"{path.stem}.c"), triple, path)
+                toolchain.compile_c(Path(__file__).with_name(f"{path.stem}.c"), self.triple, path)
             executable.export_library(
-                str(library), fcompile=lambda output, objects: toolchain.link(output, [*objects, *compiled])
+                str(library), fcompile=lambda output, objects: self.link(module, output, [*objects, *compiled], scratch)
             )
         return ()
 
+    def link(self, module: tvm.IRModule, library: str, objects: Sequence[str | Path], scratch: Path) -> None:
+        """Link the object files that `module` was compiled to. `scratch` is a folder for any others."""
+        toolchain.link(library, objects)
 
-def _stamp(kernel: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
+
+def pass_context() -> tvm.transform.PassContext:
+    """Return the settings that kernels are lowered with. They check no arguments, since a plan's files are hashed."""
+    return tvm.transform.PassContext(config={**PASS_CONFIG, "tirx.disable_assert": True}, disabled_pass=DISABLED_PASSES)
+
+
+def stamped(kernel: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
     """Let a profile read the clock as each of `step`'s kernels starts and ends (`probes.c`)."""
     if "global_symbol" in kernel.attrs:
         return kernel
