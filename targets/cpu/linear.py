@@ -19,7 +19,7 @@ from precast.targets.cpu.quantized_activations import QuantizedActivations
 from precast.targets.cpu.rotated_activations import Reader, RotatedActivations
 from precast.targets.cpu.rowwise import inverse_rms, write_epilogue
 from precast.targets.cpu.split import BLOCK_TOKENS, GEMV_MAX_TOKENS, MAX_STRIPS, STRIP, Part, parts
-from precast.targets.cpu.vector import allocate_lines, load_padded, parallel
+from precast.targets.cpu.vector import CACHE_LINE, allocate_lines, load_padded, parallel, prefetch
 from precast.targets.layout.arrays import PANEL
 from precast.targets.layout.tiling import round_up
 
@@ -60,6 +60,7 @@ class PreparedInput:
         for_gemv: Expr = True,
     ) -> None:
         self._width = matrices[0].inputs
+        self._count = count // copies
         self._isa = isa
         rotated = [matrix for matrix in matrices if matrix.format.is_rotated]
         grouped = [matrix for matrix in matrices if matrix.format.is_integer and not matrix.format.is_rotated]
@@ -72,13 +73,22 @@ class PreparedInput:
         self._rotated = RotatedActivations(formats, count, max_count, self._width, isa, for_gemv) if rotated else None
         padded = count_groups(self._width) * GROUP
         self._floats = allocate((max_count, padded), "float32", "global") if any_float else None
-        with parallel(count // copies) as token:
+        with parallel(self._count) as token:
             own = [let(place) for place in places(token)]
+            if rotated:
+                self._prefetch_scales(args.packed(rotated[0])[-1], expert(token), args[norm.scale] if norm else None)
             read = self._reader(rows, token, norm, args)
             if grouped or any_float:
                 self._write_groups(own, read)
             if self._rotated:
                 self._rotated.write(own, read, args.packed(rotated[0])[-1], expert(token))
+
+    def _prefetch_scales(self, smoothing: Buffer, expert: Expr, norm_scale: Buffer | None) -> None:
+        """Ask for all of a lone row's scales at once. They come from memory, and every other thread is waiting."""
+        with when(self._count == 1), loop(count_groups(self._width)) as group:
+            prefetch(smoothing, expert, group * GROUP)
+            for offset in range(0, GROUP, CACHE_LINE // 4) if norm_scale is not None else ():
+                prefetch(norm_scale, group * GROUP + offset)
 
     def _reader(self, rows: Buffer, token: Expr, norm: ops.Norm | None, args: Arguments) -> Reader:
         """Return a function that loads a token's normalized features, with zeros after them."""

@@ -52,17 +52,19 @@ void precast_read(const volatile char *memory, size_t size) {
 #define REGISTERS EACH_SUM(REGISTER) "xmm12", "xmm13", "xmm14", "xmm15"
 #define CLEAR "vzeroall"
 #define NIBBLES(n) "vpmaddubsw %%ymm14, %%ymm15, %%ymm13; vpaddw %%ymm13, %%ymm" #n ", %%ymm" #n ";"
-#define WORDS(n) "vpmaddwd %%ymm14, %%ymm15, %%ymm13; vpaddd %%ymm13, %%ymm" #n ", %%ymm" #n ";"
+#define PAIRS(n) \
+  "vpmaddubsw %%ymm14, %%ymm15, %%ymm13; vpmaddwd %%ymm14, %%ymm13, %%ymm13; vpaddd %%ymm13, %%ymm" #n ", %%ymm" #n ";"
 #define FLOATS(n) "vfmadd231ps %%ymm14, %%ymm15, %%ymm" #n ";"
 #define WIDE_NIBBLES(n) "vpmaddubsw %%zmm14, %%zmm15, %%zmm13; vpaddw %%zmm13, %%zmm" #n ", %%zmm" #n ";"
-#define WIDE_WORDS(n) "vpmaddwd %%zmm14, %%zmm15, %%zmm13; vpaddd %%zmm13, %%zmm" #n ", %%zmm" #n ";"
+#define WIDE_PAIRS(n) \
+  "vpmaddubsw %%zmm14, %%zmm15, %%zmm13; vpmaddwd %%zmm14, %%zmm13, %%zmm13; vpaddd %%zmm13, %%zmm" #n ", %%zmm" #n ";"
 #define WIDE_BYTES(n) "vpdpbusd %%zmm14, %%zmm15, %%zmm" #n ";"
 #define WIDE_FLOATS(n) "vfmadd231ps %%zmm14, %%zmm15, %%zmm" #n ";"
 MULTIPLY(avx2_int4, NIBBLES, 32)
-MULTIPLY(avx2_int8, WORDS, 16)
+MULTIPLY(avx2_int8, PAIRS, 32)
 MULTIPLY(avx2_float, FLOATS, 8)
 MULTIPLY(avx512_int4, WIDE_NIBBLES, 64)
-MULTIPLY(avx512_int8, WIDE_WORDS, 32)
+MULTIPLY(avx512_int8, WIDE_PAIRS, 64)
 MULTIPLY(avx512_float, WIDE_FLOATS, 16)
 MULTIPLY(avx512vnni_int4, WIDE_BYTES, 64)
 MULTIPLY(avx512vnni_int8, WIDE_BYTES, 64)

@@ -8,7 +8,7 @@ Groups come first because they are the matmul's outer loop. Each format and meth
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
@@ -124,9 +124,11 @@ class RotatedActivations:
         self._inputs = inputs
         self._lanes = isa.lanes
         methods = {format: choose_methods(format, isa) for format in formats}
-        self._gemm = {(format, gemm) for format, (_, gemm) in methods.items()}
-        keys = dict.fromkeys((format, method) for format, own in methods.items() for method in own)
-        self.records = {key: Records(*key, count, max_count, inputs) for key in keys}
+        self._needed: dict[tuple[Format, Method], Expr] = {}  # whether any task of the step may take that method
+        for format, (gemv, gemm) in methods.items():
+            self._needed[format, gemv] = for_gemv
+            self._needed[format, gemm] = gemm == gemv or count > gemv.gemv_tokens
+        self.records = {key: Records(*key, count, max_count, inputs) for key in self._needed}
         self.scales = allocate((max_count,), "float32", "global")
         self.totals = None  # only a method with an offset needs them
         if any(gemm.offset for _, gemm in methods.values()):
@@ -144,7 +146,7 @@ class RotatedActivations:
                 values = load(rotated, (first + i) * BLOCK, lanes=BLOCK)
                 codes = let(nearest_integer(values * splat(inverse_scale, BLOCK)))
                 for key, records in self.records.items():
-                    with nullcontext() if key in self._gemm else when(self.for_gemv):
+                    with when(self._needed[key]):
                         records.write(tokens, first + i, codes, self._lanes)
                 if self.totals is not None:
                     total.set(total.get() + reduce_lanes(tirx.Add, codes, self._lanes))

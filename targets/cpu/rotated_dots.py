@@ -21,7 +21,7 @@ from tvm import tirx
 
 from precast.quantize.formats import GROUP, STEP_GROUP, Format, Packing
 from precast.targets.codegen.loads import gather_quad
-from precast.targets.codegen.tir import Buffer, Expr, bitcast, cast, lanes_of, let, load, splat
+from precast.targets.codegen.tir import Buffer, Expr, bitcast, cast, index, lanes_of, let, load, splat
 from precast.targets.cpu.isa import UNSIGNED_OFFSET, Dot, InstructionSet
 from precast.targets.cpu.vector import pinned, shuffle
 from precast.targets.layout.rotated import code_offset, planes
@@ -98,7 +98,7 @@ def run_steps(steps: Expr, half: Expr, dtype: str) -> list[Expr]:
 
 
 def _to_odd_bytes(steps: Expr, half: Expr) -> Expr:
-    return steps << splat(8 - 8 * cast("int32", half), lanes_of(steps), "int32")
+    return steps << splat(8 - 8 * cast("int32", index(half)), lanes_of(steps), "int32")
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,12 @@ class Method:
         return 0
 
     def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
-        """Return a group's `words` of weights and then the step of each of its `sums`, all as int32 lanes."""
-        raise NotImplementedError
+        """Return a group's `words` of weights as int32 lanes. Only a method without `sums` needs the `steps`."""
+        return [block.quad(half, quad) for quad in range(QUADS)]
+
+    def factors(self, half: Expr, steps: Expr) -> list[Expr]:
+        """Return what each of a group's `sums` is multiplied by, as int32 lanes."""
+        return []
 
     def encode(self, words: Expr) -> list[Expr]:
         """Return the parts of a block's two records, given its words of codes. Each part has half for each."""
@@ -141,9 +145,8 @@ class ByRun(Method):
 
     sums = 2
 
-    def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
-        own = [bitcast("int32", step) for step in run_steps(steps, half, self.sum_type)]
-        return [block.quad(half, quad) for quad in range(QUADS)] + own
+    def factors(self, half: Expr, steps: Expr) -> list[Expr]:
+        return [bitcast("int32", step) for step in run_steps(steps, half, self.sum_type)]
 
 
 class BothRuns(Method):
@@ -153,8 +156,11 @@ class BothRuns(Method):
     sums = 1
 
     def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
-        both = bitcast("int16", _to_odd_bytes(steps, half)) >> splat(8, 2 * block.lanes, "int16")
-        return [block.pairs(half, pair) for pair in range(QUADS)] + [bitcast("int32", both)]
+        return [block.pairs(half, pair) for pair in range(QUADS)]
+
+    def factors(self, half: Expr, steps: Expr) -> list[Expr]:
+        both = bitcast("int16", _to_odd_bytes(steps, half)) >> splat(8, 2 * lanes_of(steps), "int16")
+        return [bitcast("int32", both)]
 
     def add(self, totals: Sequence[Expr], weights: Sequence[Expr], inputs: Expr) -> list[Expr]:
         return _add_afterwards(totals, [self.dot.add(self.dot.start(lanes_of(x)), x, inputs) for x in weights])
@@ -189,9 +195,6 @@ class Signed(Method):
     """The method for bytes that would saturate `vpmaddubsw`: each input's sign moves to its weight, never -128."""
 
     gemv_tokens = 8
-
-    def unpack(self, block: Block, half: Expr, steps: Expr) -> list[Expr]:
-        return [block.quad(half, quad) for quad in range(QUADS)]
 
     def add(self, totals: Sequence[Expr], weights: Sequence[Expr], inputs: Expr) -> list[Expr]:
         return [pinned(self.dot.add(total, inputs, word)) for total, word in zip(totals, weights, strict=True)]

@@ -65,6 +65,12 @@ def multiply(
         task.scale(products, span)
 
 
+def _unpack(method: Method, block: Block, half: Expr) -> list[Expr]:
+    """Return one vector's words of weights for a group, and then their factors."""
+    steps = block.steps(method.dot)
+    return method.unpack(block, half, steps) + method.factors(half, steps)
+
+
 class _Task:
     """The multiplication of one part by one matrix. A `number` counts the part's panels, and a `column` their sums."""
 
@@ -108,7 +114,7 @@ class _Task:
             half = turn % 2
             column = turn // 2 * lanes
             own = replace(strip, column=strip.column + column)
-            vector = method.unpack(own, half, own.steps(method.dot))
+            vector = _unpack(method, own, half)
             self._add_group(method, 2 * block + half, [vector], 0, column, [token])
 
     def gemv(self, method: Method, block: Expr) -> None:
@@ -116,30 +122,31 @@ class _Task:
         part = self._part
         lanes = self._isa.lanes
         columns = range(0, PANEL, lanes)
-        if self._matrix.format.steps:
+        if method.sums:
             with loop(part.strips // 2) as number:
                 panel = self._block(number, block, 0)
                 self._prefetch_steps(panel)
                 with loop(len(columns)) as vector:
                     steps = replace(panel, column=vector * lanes).steps(method.dot)
-                    store(self._sums, SPARE + number, vector * lanes, value=steps)
+                    for row, factor in enumerate(method.factors(0, steps) + method.factors(1, steps)):
+                        store(self._sums, SPARE + 2 * number * method.sums + row, vector * lanes, value=factor)
 
-        def add(half: Expr, tokens: list[Expr]) -> None:
-            group = 2 * block + half
-            with loop(part.strips // 2) as number:
+        def add(tokens: list[Expr]) -> None:
+            with loop(2) as half, loop(part.strips // 2) as number:
                 panel = self._block(number, block, 0)
-                steps = [load(self._sums, SPARE + number, column, lanes=lanes) for column in columns]
+                rows = [SPARE + (2 * number + half) * method.sums + i for i in range(method.sums)]
                 vectors = [
-                    method.unpack(replace(panel, column=x), half, y) for x, y in zip(columns, steps, strict=True)
+                    method.unpack(replace(panel, column=column), half, None)
+                    + [load(self._sums, row, column, lanes=lanes) for row in rows]
+                    for column in columns
                 ]
-                prefetch_some = partial(self._prefetch_codes, group, number, method.words)
-                self._add_group(method, group, vectors, number, 0, tokens, prefetch_some)
+                prefetch_some = partial(self._prefetch_codes, 2 * block + half, number, method.words)
+                self._add_group(method, 2 * block + half, vectors, number, 0, tokens, prefetch_some)
 
-        with loop(2) as half:
-            with loop(opaque(part.tokens // 2)) as pair:
-                add(half, [2 * pair, 2 * pair + 1])
-            with when(part.tokens % 2 == 1):
-                add(half, [part.tokens - 1])
+        with loop(opaque(part.tokens // 2)) as pair:
+            add([2 * pair, 2 * pair + 1])
+        with when(part.tokens % 2 == 1):
+            add([part.tokens - 1])
 
     def gemm(self, method: Method, block: Expr) -> None:
         """Add one block to whole panels' sums, unpacking it once for all the tokens."""
@@ -157,7 +164,7 @@ class _Task:
                     in_panel = share * tile.vectors + vector
                     self._prefetch_codes(group, number, PANEL // lanes, in_panel)
                     own = replace(panel, column=let(in_panel * lanes))
-                    return method.unpack(own, half, own.steps(method.dot))
+                    return _unpack(method, own, half)
 
                 vectors = self._keep(method, unpack)
                 add = partial(self._add_group, method, group, vectors, number, share * tile.vectors * lanes)
