@@ -55,9 +55,9 @@ def multiply(
         with when(is_gemv):
             task.clear(gemv, span)
             with when(by_strip), loop(blocks) as block:
-                task.add_strip(gemv, first + block)
+                task.gemv(gemv, first + block, STRIP)
             with when(tirx.Not(by_strip)), loop(blocks) as block:
-                task.gemv(gemv, first + block)
+                task.gemv(gemv, first + block, PANEL)
         with when(tirx.Not(is_gemv)):
             task.clear(gemm, span)
             with loop(blocks) as block:
@@ -91,7 +91,7 @@ class _Task:
         self._isa = isa
         bits = matrix.format.bits  # which is also the cache lines in a group of one strip
         panel_lines = 4 * bits * count_blocks(matrix.inputs)
-        self._first_line = opaque(part.panel(0) * panel_lines + isa.lines_ahead)
+        self._first_line = opaque(part.panel(0) * panel_lines + part.first_strip % 2 + isa.lines_ahead)
         self._to_other_line = opaque(tirx.Select(part.strips == MAX_STRIPS, part.gap * panel_lines, index(bits)))
 
     def clear(self, method: Method, span: Expr) -> None:
@@ -101,48 +101,38 @@ class _Task:
             total = load(self._activations.totals, part.first_token + token, span) if method.offset else 0
             store(self._sums, number * BLOCK_TOKENS + token, 0, value=splat(-method.offset * total, PANEL, "int32"))
 
-    def add_strip(self, method: Method, block: Expr) -> None:
-        """Add one block to the sums of a lone strip, in the least code: one token and one vector at a time."""
+    def gemv(self, method: Method, block: Expr, width: int) -> None:
+        """Add one block to the sums of whole panels, or of a lone strip, unpacking it in registers as it is used."""
         part = self._part
         lanes = self._isa.lanes
-        strip = self._block(0, block, let(part.column(0)))
-        self._prefetch_steps(strip)
-        with loop(2 * self._matrix.format.bits) as word:
-            ahead = word * PANEL + self._isa.lines_ahead * LINE_WORDS
-            prefetch(self._tensors[0], strip.panel, block, 0, 0, strip.column + ahead)
-        with loop(part.tokens) as token, loop(opaque(index(2 * STRIP // lanes))) as turn:  # opaque, so not unrolled
-            half = turn % 2
-            column = turn // 2 * lanes
-            own = replace(strip, column=strip.column + column)
-            vector = _unpack(method, own, half)
-            self._add_group(method, 2 * block + half, [vector], 0, column, [token])
-
-    def gemv(self, method: Method, block: Expr) -> None:
-        """Add one block to whole panels' sums in the fewest instructions, to keep the most loads in flight."""
-        part = self._part
-        lanes = self._isa.lanes
-        columns = range(0, PANEL, lanes)
+        columns = range(0, width, lanes)
+        panels, start = (part.strips // 2, 0) if width == PANEL else (1, let(part.column(0)))
         if method.sums:
-            with loop(part.strips // 2) as number:
-                panel = self._block(number, block, 0)
+            with loop(panels) as number:
+                panel = self._block(number, block, start)
                 self._prefetch_steps(panel)
                 with loop(len(columns)) as vector:
-                    steps = replace(panel, column=vector * lanes).steps(method.dot)
+                    steps = replace(panel, column=start + vector * lanes).steps(method.dot)
                     for row, factor in enumerate(method.factors(0, steps) + method.factors(1, steps)):
                         store(self._sums, SPARE + 2 * number * method.sums + row, vector * lanes, value=factor)
 
         def add(tokens: list[Expr]) -> None:
-            with loop(2) as half, loop(part.strips // 2) as number:
-                panel = self._block(number, block, 0)
+            with loop(2) as half, loop(panels) as number:
+                group = 2 * block + half
+                panel = self._block(number, block, start)
                 rows = [SPARE + (2 * number + half) * method.sums + i for i in range(method.sums)]
                 vectors = [
-                    method.unpack(replace(panel, column=column), half, None)
+                    method.unpack(replace(panel, column=start + column), half, None)
                     + [load(self._sums, row, column, lanes=lanes) for row in rows]
                     for column in columns
                 ]
-                prefetch_some = partial(self._prefetch_codes, 2 * block + half, number, method.words)
-                self._add_group(method, 2 * block + half, vectors, number, 0, tokens, prefetch_some)
+                prefetch_some = partial(self._prefetch_codes, group, number, width, method.words)
+                self._add_group(method, group, vectors, number, 0, tokens, prefetch_some)
 
+        if width == STRIP:
+            with loop(part.tokens) as token:
+                add([token])
+            return
         with loop(opaque(part.tokens // 2)) as pair:
             add([2 * pair, 2 * pair + 1])
         with when(part.tokens % 2 == 1):
@@ -162,7 +152,7 @@ class _Task:
 
                 def unpack(vector: Expr) -> list[Expr]:
                     in_panel = share * tile.vectors + vector
-                    self._prefetch_codes(group, number, PANEL // lanes, in_panel)
+                    self._prefetch_codes(group, number, PANEL, PANEL // lanes, in_panel)
                     own = replace(panel, column=let(in_panel * lanes))
                     return _unpack(method, own, half)
 
@@ -262,18 +252,18 @@ class _Task:
                     so_far = load(self._sums, row, column, lanes=lanes)
                     store(self._sums, row, column, value=so_far + method.dot.multiply(total, step))
 
-    def _prefetch_codes(self, group: Expr, number: Expr, turns: int, turn: Expr) -> None:
-        """Prefetch one of `turns` shares of as many lines as a panel's group has, from two panels by turns.
+    def _prefetch_codes(self, group: Expr, number: Expr, width: int, turns: int, turn: Expr) -> None:
+        """Prefetch one of `turns` shares of as many lines as `width` outputs' group has.
 
-        Past a panel's end lies the next task's.
+        Two panels are asked for by turns, and a lone strip has every other line. Past a panel lies the next task's.
         """
         bits = self._matrix.format.bits
         first = turn * bits // turns
         count = (turn + 1) * bits // turns - first if isinstance(turn, int) else ceil_div(bits, turns)
-        for i in range(count):
-            line = self._first_line + (2 * group + number) * bits + (first + i)
-            for own in (line, line + self._to_other_line):
-                prefetch(self._tensors[0], 0, 0, 0, 0, own * LINE_WORDS)
+        start = self._first_line + (2 * group + number) * bits
+        for i in (first + i for i in range(count)):
+            for line in (start + i, start + i + self._to_other_line) if width == PANEL else (start + 2 * i,):
+                prefetch(self._tensors[0], 0, 0, 0, 0, line * LINE_WORDS)
 
     def _prefetch_steps(self, block: Block) -> None:
         if self._matrix.format.steps:

@@ -4,6 +4,7 @@ Each instruction set takes the few that differ most for its methods, or all of t
 """
 
 import os
+import re
 from contextlib import closing
 
 import numpy as np
@@ -156,6 +157,18 @@ def test_a_row_that_is_too_long_for_an_int32_is_summed_in_spans(once, instructio
         actual = multiply([kernels], matrix, rows, weights)
         np.testing.assert_allclose(actual, expected, rtol=1e-6)
         assert np.array_equal(multiply([kernels], matrix, rows[1:2], weights), actual[1:2])
+
+
+@pytest.mark.parametrize(
+    ("instructions", "bits"),
+    [(x, bits) for x in (isa.AVX512_VNNI, isa.AVX512) for bits in BY_BITS] if LARGE else [(isa.AVX512, 8)],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_the_kernel_builds_with_the_real_instructions_of_avx512(tmp_path, instructions, bits):
+    calls = {"multiply": linear(ops.MatrixOperand("w", BY_BITS[bits], OUTPUTS, INPUTS))}
+    library = build_library(CpuTarget(instructions), calls, tmp_path / "kernels.so")
+    opcode = rb"\x50" if instructions is isa.AVX512_VNNI else rb"\x04"  # vpdpbusd or vpmaddubsw, on 512 bits
+    assert len(re.findall(rb"\x62[\x02-\xf2].[\x40\x48\x50\x58]" + opcode, library.read_bytes(), re.DOTALL)) >= 64
 
 
 def test_matrices_of_any_formats_share_a_normalized_input(once):
