@@ -33,7 +33,15 @@ from precast.targets.codegen.tir import (
     when,
 )
 from precast.targets.cpu.isa import InstructionSet
-from precast.targets.cpu.vector import ROUNDING_BIAS, allocate_lines, fma, load_padded, parallel, store_clipped
+from precast.targets.cpu.vector import (
+    allocate_lines,
+    fma,
+    load_padded,
+    nearest_integer,
+    parallel,
+    shuffle,
+    store_clipped,
+)
 from precast.targets.layout.tiling import ceil_div, largest_divisor
 
 QUERIES = 16
@@ -77,6 +85,7 @@ class _TileAttention:
         self.lanes = isa.lanes
         self.columns = range(0, QUERIES, isa.lanes)
         self.tile_rows = isa.accumulators // len(self.columns)  # keys or features whose sums fit the registers
+        self.square_side = math.gcd(op.head_dim, isa.lanes)  # of the squares that are transposed in registers
         self.kv_start = opaque(tile.head // (op.query.width // op.key.width) * op.head_dim)
         self.queries = allocate_lines((op.head_dim, QUERIES))
         self.scores = allocate_lines((BLOCK_KEYS, QUERIES))
@@ -106,16 +115,13 @@ class _TileAttention:
         """Transpose the queries, scaled so that scores are powers of 2. Lanes past the text repeat its last."""
         op = self.op
         tile = self.tile
-        with loop(QUERIES) as query:
-            row = opaque(tile.text + tile.position + tirx.min(query, count - 1))
-            with loop(op.head_dim) as feature:
-                value = load(self.args[op.query], row, tile.head * op.head_dim + feature)
-                store(self.queries, feature, query, value=value)
-        with loop(op.head_dim) as feature:
-            for column in self.columns:
-                scaled = load(self.queries, feature, column, lanes=self.lanes) * self._splat(op.scale / math.log(2))
-                store(self.queries, feature, column, value=scaled)
-                store(self.totals, feature, column, value=self._splat(0.0))
+        side = self.square_side
+        with loop(QUERIES // side) as share, loop(op.head_dim // side) as part:
+            rows = [tile.text + tile.position + tirx.min(share * side + i, count - 1) for i in range(side)]
+            square = [load(self.args[op.query], row, tile.head * op.head_dim + part * side, lanes=side) for row in rows]
+            for i, vector in enumerate(_transpose(square)):
+                store(self.queries, part * side + i, share * side, value=vector * splat(op.scale / math.log(2), side))
+                store(self.totals, part * side + i, share * side, value=splat(0.0, side))
 
     def _score(self, start: Expr, keys: Expr) -> None:
         """Fill `scores` and raise the maxima. Past the block's last key, that key is scored again."""
@@ -181,18 +187,32 @@ class _TileAttention:
     def _write_results(self, count: Expr) -> None:
         op = self.op
         tile = self.tile
-        inverses = [let(self._splat(1.0) / total.get()) for total in self.sums]
-        with loop(op.head_dim) as feature:
-            for column, inverse in zip(self.columns, inverses, strict=True):
-                store(
-                    self.totals, feature, column, value=load(self.totals, feature, column, lanes=self.lanes) * inverse
-                )
-        with loop(count) as query, loop(op.head_dim) as feature:
-            place = (tile.text + tile.position + query, tile.head * op.head_dim + feature)
-            store(self.args[op.outputs[0]], *place, value=load(self.totals, feature, query))
+        side = self.square_side
+        inverses = self.queries  # which are no longer needed
+        for column, total in zip(self.columns, self.sums, strict=True):
+            store(inverses, 0, column, value=self._splat(1.0) / total.get())
+        with loop(opaque(ceil_div(count, side))) as share, loop(op.head_dim // side) as part:
+            inverse = let(load(inverses, 0, share * side, lanes=side))
+            square = [load(self.totals, part * side + i, share * side, lanes=side) * inverse for i in range(side)]
+            for i, vector in enumerate(_transpose(square)):
+                with when(share * side + i < count):
+                    row = tile.text + tile.position + share * side + i
+                    store(self.args[op.outputs[0]], row, tile.head * op.head_dim + part * side, value=vector)
 
     def _splat(self, value: Expr) -> Expr:
         return splat(value, self.lanes)
+
+
+def _transpose(rows: list[Expr]) -> list[Expr]:
+    """Transpose a square of vectors, by swapping ever larger blocks across its diagonal."""
+    side = len(rows)
+    rows = [let(row) for row in rows]
+    for size in (1 << power for power in range(side.bit_length() - 1)):
+        for i in (i for i in range(side) if not i & size):
+            pair = [rows[i], rows[i + size]]
+            rows[i] = let(shuffle(pair, [side + lane - size if lane & size else lane for lane in range(side)]))
+            rows[i + size] = let(shuffle(pair, [side + lane if lane & size else lane + size for lane in range(side)]))
+    return rows
 
 
 def _larger(a: Expr, b: Expr) -> Expr:
@@ -204,12 +224,12 @@ def _exp2(x: Expr) -> Expr:
     """Return 2**x for x up to 0, in half the instructions of `vector.exp`."""
     lanes = lanes_of(x)
     x = let(_larger(splat(LEAST_EXPONENT, lanes), let(x)))
-    biased = let(bitcast("int32", x + splat(ROUNDING_BIAS, lanes)))  # the nearest integer is in its low bits
-    rest = let(x - cast("float32", biased - splat(0x4B400000, lanes, "int32")))
+    whole = let(nearest_integer(x))
+    rest = let(x - cast("float32", whole))
     series = splat(EXP2_TERMS[-1], lanes)
     for term in reversed(EXP2_TERMS[:-1]):
         series = fma(series, rest, splat(term, lanes))
-    return series * bitcast("float32", (biased + splat(127, lanes, "int32")) << splat(23, lanes, "int32"))
+    return bitcast("float32", bitcast("int32", series) + (whole << splat(23, lanes, "int32")))
 
 
 def pool(op: ops.Pool, args: Arguments, lanes: int) -> None:
