@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Loadable = tuple[Plan, TargetInfo]
 
-CPU_PACKED_TOKENS = 512  # in an encoder's step: enough for full speed, and the longest that other requests wait
+CPU_PACKED_TOKENS = 256  # in an encoder's step: enough for full speed, and the longest that other requests wait
 
 
 def start_loop(

@@ -30,14 +30,19 @@ class PackingScheduler(Scheduler):
         (self.running if request in self.running else self.waiting).remove(request)
 
     def schedule(self) -> list[Chunk]:
-        tokens = 0
-        for request in self.waiting[: self.limits.max_sequences]:
-            tokens += len(request.tokens)
-            if self.running and tokens > self._step_tokens:
-                break
+        """Take the first text that waits, and then those of the next that fit the room that is left."""
+        room = self._step_tokens
+        candidates = self.waiting[: self.limits.max_sequences]
+        passed_over = []
+        for request in candidates:
+            if not self.running:
+                self._clock = max(self._clock, request.rank[0] - self._delay(request))
+            elif len(request.tokens) > room:
+                passed_over.append(request)
+                continue
             self.running.append(request)
-            self._clock = max(self._clock, request.rank[0] - self._delay(request))
-        del self.waiting[: len(self.running)]
+            room -= len(request.tokens)
+        self.waiting[: len(candidates)] = passed_over
         return [Chunk(request, 0, len(request.tokens), 1) for request in self.running]
 
     def make_step(self, chunks: list[Chunk]) -> Step:

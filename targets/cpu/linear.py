@@ -17,8 +17,9 @@ from precast.targets.cpu import float_matmul, integer_matmul, rotated_matmul
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.quantized_activations import QuantizedActivations
 from precast.targets.cpu.rotated_activations import Reader, RotatedActivations
+from precast.targets.cpu.rotated_dots import choose_methods
 from precast.targets.cpu.rowwise import inverse_rms, write_epilogue
-from precast.targets.cpu.split import BLOCK_TOKENS, GEMV_MAX_TOKENS, MAX_STRIPS, STRIP, Part, parts
+from precast.targets.cpu.split import BLOCK_TOKENS, GEMV_MAX_TOKENS, LONG_BLOCK_TOKENS, MAX_STRIPS, STRIP, Part, parts
 from precast.targets.cpu.vector import CACHE_LINE, allocate_lines, load_padded, parallel, prefetch
 from precast.targets.layout.arrays import PANEL
 from precast.targets.layout.tiling import round_up
@@ -32,7 +33,9 @@ def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int
             ops.matrices(op), args[op.input], args.tokens, max_tokens, args, isa, norm=op.norm, for_gemv=few
         )
         widths = [output.width for output in op.outputs]
-        for number, part in parts(widths, args.tokens, strip_tokens=prepared.strip_tokens):
+        for number, part in parts(
+            widths, args.tokens, strip_tokens=prepared.strip_tokens, max_block=prepared.max_block
+        ):
             _write_part(op.outputs[number], op.epilogues[number], part, prepared, args)
 
 
@@ -67,6 +70,8 @@ class PreparedInput:
         any_float = not all(matrix.format.is_integer for matrix in matrices)
         # The most tokens for which every matrix's loop can take a lone strip
         self.strip_tokens = 0 if any_float else rotated_matmul.STRIP_TOKENS if rotated else max_count
+        has_tables = all(x.format.is_rotated and choose_methods(x.format, isa)[1].variants > 1 for x in matrices)
+        self.max_block = LONG_BLOCK_TOKENS if has_tables else BLOCK_TOKENS
         sums = integer_matmul.sums_needed(grouped, isa)
         self._quantized = QuantizedActivations(count, max_count, self._width, sums) if grouped else None
         formats = [matrix.format for matrix in rotated]
@@ -124,7 +129,7 @@ class PreparedInput:
         gemv_tokens: int = integer_matmul.UNPACK_AGAIN_TOKENS,
     ) -> Buffer:
         """Return the products of one part as [token, feature], both counted within the part."""
-        products = allocate_lines((BLOCK_TOKENS + integer_matmul.SPARE_ROWS, MAX_STRIPS * STRIP))
+        products = allocate_lines((self.max_block + integer_matmul.SPARE_ROWS, MAX_STRIPS * STRIP))
         if self._rotated and matrix.format.is_rotated:
             rotated_matmul.multiply(matrix, tensors, part, self._rotated, products, self._isa)
         elif self._quantized and matrix.format.is_integer:

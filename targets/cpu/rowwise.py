@@ -34,6 +34,8 @@ from precast.targets.cpu.vector import fma, load_padded, parallel, reduce_lanes,
 from precast.targets.layout.arrays import PANEL
 from precast.targets.layout.tiling import ceil_div
 
+SUM_CHAINS = 4  # of a LayerNorm, whose two sums would otherwise wait on each addition
+
 
 def epilogue_value(
     epilogue: ops.Epilogue,
@@ -128,6 +130,8 @@ def normalize(op: ops.Normalize, args: Arguments, lanes: int) -> None:
     """Write the kernel for RMSNorm or LayerNorm."""
     rows = args[op.input]
     (size,) = op.norm.scale.shape
+    if op.centred and size % (SUM_CHAINS * lanes) == 0:
+        lanes *= SUM_CHAINS
     with parallel(args.tokens) as token, loop(op.input.width // size) as run:
         start = let(run * size)
         mean = let(sum_features(rows, token, start, size, lanes, tirx.Add) / splat(size, 1)) if op.centred else None

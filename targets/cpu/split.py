@@ -22,6 +22,7 @@ from precast.targets.layout.tiling import ceil_div
 STRIP = PANEL // 2
 MAX_STRIPS = 4  # in one task: two panels
 BLOCK_TOKENS = 64  # in one task
+LONG_BLOCK_TOKENS = 128  # the same, where unpacking the weights costs more than a second-level cache does
 GEMV_MAX_TOKENS = 12
 TASKS_PER_THREAD = 4  # with fewer, one task more or less is too large a share
 TILE_TOKENS_MULTIPLE = 8  # every instruction set's tile of tokens divides this
@@ -29,7 +30,7 @@ TILE_TOKENS_MULTIPLE = 8  # every instruction set's tile of tokens divides this
 
 @dataclass(frozen=True)
 class Part:
-    """What one task multiplies: up to `BLOCK_TOKENS` tokens by one strip, one panel, or two panels `gap` apart."""
+    """What one task multiplies: a block of tokens by one strip, one panel, or two panels `gap` apart."""
 
     first_token: Expr
     tokens: Expr
@@ -46,15 +47,15 @@ class Part:
         return (self.first_strip + strip) % 2 * STRIP
 
 
-def parts(widths: Sequence[int], tokens: Expr, *, strip_tokens: int) -> Iterator[tuple[int, Part]]:
+def parts(widths: Sequence[int], tokens: Expr, *, strip_tokens: int, max_block: int) -> Iterator[tuple[int, Part]]:
     """Write a parallel loop over the tasks of several outputs, and yield each output's index with the task's part.
 
     The caller's loop body is written once for each output, and runs only for the one that the task belongs to.
-    A part is a lone strip only in a step of up to `strip_tokens` tokens.
+    A part is a lone strip only in a step of up to `strip_tokens` tokens, and has at most `max_block`.
     """
     threads = pool_threads()
     panels = [count_panels(width) for width in widths]
-    fewest_blocks = opaque(ceil_div(tokens, BLOCK_TOKENS))
+    fewest_blocks = opaque(ceil_div(tokens, max_block))
     enough_blocks = opaque(ceil_div(threads * TASKS_PER_THREAD, sum(panels)))
     enough_panels = opaque(fewest_blocks >= enough_blocks)
     by_strip = opaque(tirx.all(tirx.Not(enough_panels), tokens <= strip_tokens))
