@@ -6,6 +6,7 @@ from functools import partial
 import onnx_ir as ir
 
 from precast.compiler.lower.context import Node
+from precast.compiler.lower.rules import read_heads
 from precast.quantize.pooling import find_pooling
 from precast.runtime.errors import ModelError
 from precast.targets import ops
@@ -39,13 +40,7 @@ def _pool(node: Node, mode: str) -> None:
 
 def _attention(node: Node) -> None:
     query, key, value = (node.flat(i) for i in range(3))
-    heads = node.attribute("q_num_heads", 0)
-    kv_heads = node.attribute("kv_num_heads", 0)
-    node.require(heads > 0 and kv_heads > 0 and heads % kv_heads == 0, "kv_num_heads should divide q_num_heads")
-    head_dim = query.width // heads
-    same_size = query.width == heads * head_dim and key.width == value.width == kv_heads * head_dim
-    node.require(same_size, "its queries, keys and values should have one head size")
-    node.attribute("softmax_precision")  # always float32
+    _, head_dim = read_heads(node)
     scale = node.attribute("scale", head_dim**-0.5)
     before, after = (node.attribute(f"{side}_window_size", -1) for side in ("left", "right"))
     after = 0 if node.attribute("is_causal", 0) else after

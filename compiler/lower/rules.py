@@ -88,20 +88,27 @@ def _rotary_operand(node: Node, number: int, pairs: int) -> ops.Rows | ops.Array
     return node.context.constants.array(node.constant(number))
 
 
-def _attention(node: Node) -> None:
+def read_heads(node: Node) -> tuple[int, int]:
+    """Return an `Attention` node's number of KV heads and their size, which must fit its three inputs."""
     query, key, value = (node.flat(i) for i in range(3))
     heads = node.attribute("q_num_heads", 0)
     kv_heads = node.attribute("kv_num_heads", 0)
-    node.require(
-        node.attribute("is_causal") == 1 and node.attribute("right_window_size", -1) <= 0, "it should be causal"
-    )
-    node.require(node.input(3) is None and node.input(6) is None, "it should have no mask")
-    node.require(_has_one_past(node), "it should have a past of its own, or share its keys and values too")
     node.require(heads > 0 and kv_heads > 0 and heads % kv_heads == 0, "kv_num_heads should divide q_num_heads")
     head_dim = query.width // heads
     same_size = query.width == heads * head_dim and key.width == value.width == kv_heads * head_dim
     node.require(same_size, "its queries, keys and values should have one head size")
     node.attribute("softmax_precision")  # always float32
+    return kv_heads, head_dim
+
+
+def _attention(node: Node) -> None:
+    query, key, value = (node.flat(i) for i in range(3))
+    node.require(
+        node.attribute("is_causal") == 1 and node.attribute("right_window_size", -1) <= 0, "it should be causal"
+    )
+    node.require(node.input(3) is None and node.input(6) is None, "it should have no mask")
+    node.require(_has_one_past(node), "it should have a past of its own, or share its keys and values too")
+    kv_heads, head_dim = read_heads(node)
     window = node.attribute("left_window_size", -1)
     scale = node.attribute("scale", head_dim**-0.5)
     softcap = node.attribute("softcap", 0.0) or None

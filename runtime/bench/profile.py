@@ -44,6 +44,7 @@ def profile_plan(
 ) -> ProfileReport:
     """Profile the last step of a prompt, and then a step of decoding for each number of sequences in `levels`."""
     plan = Plan(path)
+    plan.require_task("generate")
     manifest = plan.manifest
     options = replace(options, kv_cache_tokens=min(max(levels) * (prompt_tokens + PAGE_SIZE), MAX_CACHE_TOKENS))
     target = plan.choose_target(options.device)

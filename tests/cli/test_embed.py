@@ -1,6 +1,7 @@
 """`precast embed`, and the other commands on a plan that does not generate."""
 
 import json
+import os
 
 import encoders
 import numpy as np
@@ -65,7 +66,7 @@ def test_a_command_that_generates_says_what_the_plan_is_for(command, precast, en
 
 def test_a_build_reports_its_cosine_and_can_be_held_to_it(precast, encoder, tmp_path):
     config = tmp_path / "precast.toml"
-    config.write_text(f"[plans.a]\nmodel = '{encoder('modernbert')}'\nmax_context = 600\nmin_cosine = 0.99")
+    config.write_text(f"[plans.a]\nmodel = '{encoder('modernbert')}'\nmin_cosine = 0.99")
     status, output, _ = precast("compile", "--config", config)
     assert status == 0 and "embed: max pooling, 40 dimensions" in output and "cosine 0.99" in output
     measured = json.loads(precast("eval", tmp_path / "artifacts/a", "--json")[1])
@@ -78,9 +79,20 @@ def test_a_build_reports_its_cosine_and_can_be_held_to_it(precast, encoder, tmp_
 
 
 @pytest.mark.parametrize("name", ["bert-reranker", "modernbert-classifier"])
-def test_an_unquantized_classifier_agrees_with_its_model(name, precast, encoder_plan):
-    measured = json.loads(precast("eval", encoder_plan(name), "--json")[1])
-    assert measured["agreement"] > 0.999 and measured["largest_score_error"] < 1e-4 and measured["texts"] > 50
+def test_an_unquantized_classifier_agrees_with_its_model(name, precast, encoder_plan, tmp_path):
+    (tmp_path / "own.txt").write_text("\n".join(TEXTS), encoding="utf-8")
+    measured = json.loads(precast("eval", encoder_plan(name), "--text", tmp_path / "own.txt", "--json")[1])
+    assert measured["agreement"] == 1 and measured["largest_score_error"] < 1e-4 and measured["texts"] >= 7
+
+
+@pytest.mark.skipif(not os.environ.get("PRECAST_LARGE_TESTS"), reason="it builds kernels of its own")
+def test_calibration_on_a_users_text_loses_less(encoder, tmp_path):
+    (tmp_path / "own.txt").write_text(" ".join(TEXTS), encoding="utf-8")
+    losses = []
+    for text in (None, tmp_path / "own.txt"):
+        plan = compile_model(encoder("bert"), tmp_path / "plan", quant="int4", calibration_text=text, evaluate=False)
+        losses.append(1 - encoders.cosines(encoders.plan_outputs(plan), encoders.expected("bert")).mean())
+    assert losses[1] < losses[0] / 2
 
 
 def test_a_limit_for_another_task_is_refused(encoder, checkpoint, tmp_path):

@@ -1,6 +1,7 @@
 """`Engine.embed`, `rerank` and `classify`, on plans of tiny models."""
 
 import asyncio
+import os
 
 import encoders
 import numpy as np
@@ -16,6 +17,7 @@ from precast.runtime.errors import ContextLengthError
 from precast.runtime.plan.step_limits import StepLimits
 
 SHORT = TEXTS[:4]
+USUAL = ("bert", "bert-reranker", "modernbert-classifier", "qwen3")
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +26,7 @@ def embedder(encoder_plan):
         yield engine
 
 
-@pytest.mark.parametrize("name", ["bert", "bert-reranker", "modernbert-classifier", "mistral", "qwen3"])
+@pytest.mark.parametrize("name", encoders.MODELS if os.environ.get("PRECAST_LARGE_TESTS") else USUAL)
 def test_a_plan_gives_the_references_rows(name, encoder_plan):
     tolerance = 2e-3 if name == "qwen3" else 2e-5  # it has a KV cache of 16 bits
     np.testing.assert_allclose(encoders.plan_outputs(encoder_plan(name)), encoders.expected(name), atol=tolerance)
