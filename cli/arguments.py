@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 if TYPE_CHECKING:
     from precast.runtime.engine_core import EngineOptions
+    from precast.runtime.lora.adapter import Adapter
 
 MODEL_HELP = "A hub name, a checkpoint folder, or an ONNX or GGUF file."
 
@@ -16,11 +17,31 @@ Quant = Annotated[
     str | None, Option(metavar="FORMAT", help="Compile a MODEL to this, as for `compile`; by default int8.")
 ]
 Revision = Annotated[str | None, Option(metavar="NAME", help="The branch, tag or commit of a hub model.")]
+Lora = Annotated[
+    list[str] | None, Option(metavar="NAME=PATH", help="A peft adapter, which `model` names; may be repeated.")
+]
 Config = Annotated[Path | None, Option(metavar="FILE", help="By default, the nearest precast.toml.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 OutputFolder = Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")]
 
 _engine = functools.partial(Option, rich_help_panel="Engine")
+
+
+def read_lora(given: list[str] | None) -> dict[str, "Adapter"] | None:
+    """Read the adapters of `--lora`. One that is given with no name takes its folder's."""
+    if not given:
+        return None
+    from precast.runtime.errors import OptionError
+    from precast.runtime.lora.adapter import read_adapters
+
+    paths = {}
+    for flag in given:
+        is_named = "=" in flag and not Path(flag).is_dir()
+        name, path = flag.split("=", 1) if is_named else (Path(flag).absolute().name, flag)
+        if not (name.strip() and path) or name in paths:
+            raise OptionError(f"Cannot use --lora {flag}. Give NAME=PATH, with a name of its own.", field="lora")
+        paths[name] = path
+    return read_adapters(paths)
 
 
 def engine_options(

@@ -20,6 +20,9 @@ def command(
         Argument(metavar="MODEL|NAME", help=f"{arguments.MODEL_HELP} Or one plan of precast.toml; by default all."),
     ] = None,
     revision: arguments.Revision = None,
+    lora: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Merge the peft adapter in this folder into the model.")
+    ] = None,
     output: Annotated[
         str | None, Option("-o", "--output", metavar="PLAN", help="By default, artifacts/<model>-<quant>.")
     ] = None,
@@ -76,6 +79,7 @@ def command(
         options = CompileOptions(
             model=model,
             revision=revision,
+            lora=_one_adapter(lora),
             output=None if output is None else Path(output),
             quant=quant,
             targets=tuple(target or ()),
@@ -105,6 +109,14 @@ def command(
     elif summaries:
         display.print_json(summaries[0])
     return 0 if len(summaries) == len(plans) else MISSED_LIMIT
+
+
+def _one_adapter(given: list[str] | None) -> Path | None:
+    from precast.runtime import OptionError
+
+    if given and len(given) > 1:
+        raise OptionError("A plan merges one --lora. For several, give them to `precast serve`.", field="lora")
+    return Path(given[0]) if given else None
 
 
 def _flags_of_one_plan(ctx: Context) -> list[str]:

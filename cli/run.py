@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,6 +32,7 @@ def command(
         Path | None, Option("-o", "--output", metavar="FILE", help="Write the records of --input here, resuming.")
     ] = None,
     quant: arguments.Quant = None,
+    lora: arguments.Lora = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
     as_json: arguments.Json = False,
@@ -52,6 +54,7 @@ def command(
         jobs = read_jobs(input_file)
     elif output:
         raise OptionError("--output holds the records of --input. Give that too, or redirect the reply with >.")
+    engine = replace(engine, lora=arguments.read_lora(lora))
     path = plan_for(plan, quant, in_default_folder=quant is None)
     with contextlib.closing(EngineCore(path, engine)) as core:
         if input_file is None or not any(job.request for job in jobs):
@@ -59,7 +62,7 @@ def command(
         if core.plan.manifest.task == "generate" and not (raw or system or core.tokenizer.has_chat_template):
             print("note: this model has no chat template, so it continues the text.", file=sys.stderr)
             raw = True
-        prompter = Prompter(core, params, raw=raw, system=system)
+        prompter = Prompter(core, params, raw=raw, system=system, model=plan)
         if input_file is not None:
             return answer_file(prompter, jobs, output)
         if (prompt := prompt if text is None else text) is not None:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -46,6 +47,7 @@ def access_options(
 def command(
     models: Annotated[list[str], Argument(metavar="PLAN|MODEL...", help="Plans, or models to compile first.")],
     quant: arguments.Quant = None,
+    lora: arguments.Lora = None,
     served_model_name: Annotated[
         list[str] | None, Option(metavar="NAME", help="The name of the first model; repeat it for the next.")
     ] = None,
@@ -67,7 +69,7 @@ def command(
     names = _names(models, served_model_name or [])
     serve(
         lambda: [NamedPlan(plan_for(x, quant, apart=True), name) for x, name in zip(models, names, strict=True)],
-        engine,
+        replace(engine, lora=arguments.read_lora(lora)),
         access,
         host=host,
         port=port,

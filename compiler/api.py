@@ -15,6 +15,7 @@ def compile_model(
     model: PathLike,
     output: PathLike | None = None,
     *,
+    lora: PathLike | None = None,
     quant: str | None = None,
     targets: Sequence[str] = (),
     max_context: int | None = None,
@@ -35,6 +36,7 @@ def compile_model(
         model: A hub name, a checkpoint folder, a GGUF file, an ONNX file with its tokenizer beside it, or a plan. That
             is lowered again from its own weights, and keeps its targets and options unless they are given.
         output: By default `artifacts/<model>-<quant>`, or the plan that was given.
+        lora: The folder of a peft adapter to merge into the model, which must be a checkpoint.
         quant: `int8` (the default), `int6`, `int5`, `int4`, `int3`, `fp8`, `none`, or `auto` for the smallest mix that
             meets `max_kld`. Weights that are already quantized keep their values.
         targets: What to build kernels for. The default is `cpu`, this machine's CPU.
@@ -53,6 +55,7 @@ def compile_model(
     options = CompileOptions(
         model=os.fspath(model),
         revision=revision,
+        lora=_path(lora),
         output=_path(output),
         quant=quant,
         targets=(targets,) if isinstance(targets, str) else tuple(targets),

@@ -40,6 +40,7 @@ class CompileOptions:
 
     model: Annotated[str, msgspec.Meta(min_length=1)]
     revision: str | None = None
+    lora: Path | None = None
     output: Path | None = None
     quant: str | None = None
     targets: tuple[str, ...] = ()
@@ -122,6 +123,12 @@ class CompileOptions:
         if self.revision:
             raise OptionError(
                 f"--revision is for hub models, and {plan.path} is a plan. Leave it out.", field="revision"
+            )
+        if self.lora:
+            raise OptionError(
+                f"--lora merges into a checkpoint, and {plan.path} is a plan. Compile from the model, or give --lora "
+                "to `precast serve` or `precast run`.",
+                field="lora",
             )
         if self.calibrates:
             raise OptionError(

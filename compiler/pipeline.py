@@ -48,7 +48,9 @@ def build_plan(
     find_targets(options.targets)  # a missing toolchain is reported before anything is downloaded
 
     # 1. Find the model, on disk or on the hub.
-    source = old or find_source(options.model, options.revision, vet=describe_checkpoint, progress=progress.visible)
+    source = old or find_source(
+        options.model, options.revision, vet=describe_checkpoint, progress=progress.visible, lora=options.lora
+    )
 
     with staged(output, foreign_to_plan) as staging, with_scratch(staging) as (folder, scratch):
         # 2. Read it as a canonical ONNX graph, whose weights stay on disk.

@@ -47,6 +47,7 @@ class BaseEngine:
         speculate: "ngram" drafts the next tokens from earlier text, which speeds up replies that repeat it.
         draft: The plan of a smaller model with the same vocabulary, to draft tokens. Drafting never changes a reply.
         chat_template: A Jinja file to use in place of the model's own chat template.
+        lora: The folders of peft adapters, by name. A request chooses one with `SamplingParams(lora=NAME)`.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class BaseEngine:
         speculate: str | None = None,
         draft: str | os.PathLike[str] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        lora: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         options = EngineOptions(
             target=target,
@@ -73,6 +75,7 @@ class BaseEngine:
             speculate=speculate,
             draft=draft,
             chat_template=chat_template,
+            lora=lora,
         )
         self._opened = EngineCore(plan, options)
         self._close = weakref.finalize(self, self._opened.close)
@@ -143,9 +146,9 @@ class Engine(BaseEngine):
         """Yield the reply to text, token ids or a conversation, as it is made. Closing the generator cancels it."""
         return self._pieces(self._prepare_any(prompt, params, chat))
 
-    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
-        """Return the raw logits after each token of a prompt: [tokens, vocab_size]."""
-        generation = self._core.prepare(prompt, SamplingParams(max_tokens=0))
+    def logits(self, prompt: Prompt, *, lora: str | None = None) -> NDArray[np.float32]:
+        """Return the raw logits after each token of a prompt, under any adapter: [tokens, vocab_size]."""
+        generation = self._core.prepare(prompt, SamplingParams(max_tokens=0, lora=lora))
         rows = np.empty((generation.num_prompt_tokens, self._core.vocab_size), np.float32)
         generation.watch_logits(rows.__setitem__)
         self._complete([Reply(generation)])

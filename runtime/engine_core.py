@@ -3,7 +3,7 @@
 import functools
 import os
 import queue
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from precast.runtime.chat.model import ChatModel
     from precast.runtime.executor.sharing import SharedCores
     from precast.runtime.loading import Loadable
+    from precast.runtime.lora.adapter import Adapter
     from precast.runtime.text.grammar import Constraint, GrammarCompiler
 
 Prompt = str | Sequence[int]
@@ -49,6 +50,7 @@ class EngineOptions:
     speculate: str | None = None
     draft: str | os.PathLike[str] | None = None
     chat_template: str | os.PathLike[str] | None = None
+    lora: Mapping[str, "str | os.PathLike[str] | Adapter"] | None = None
 
     @property
     def device(self) -> str | None:
@@ -88,6 +90,7 @@ class EngineCore:
         if manifest.task != "generate":  # a server gives all of its models the same options
             options = replace(options, speculate=None, draft=None, chat_template=None)
         self.options = options
+        self.adapters = {} if options.lora is None else _fitting_adapters(self.plan, options.lora)
         limits = {"threads": MAX_THREADS, "max_context": manifest.max_context, "kv_cache_tokens": MAX_CACHE_TOKENS}
         for name, limit in limits.items():
             if (value := getattr(options, name)) is not None:
@@ -120,6 +123,8 @@ class EngineCore:
                 self.plan, target, options.gpu_layers, cache_tokens=options.kv_cache_tokens, draft=draft_on_gpu
             )
             self.target = self.parts[0].target
+            if self.adapters and self.target.needs.gpu:
+                raise OptionError("Adapters run on CPUs only. Use --target cpu.", field="lora")
             self.loop = start_loop(
                 self.plan,
                 self.parts,
@@ -130,6 +135,7 @@ class EngineCore:
                 ngram=options.speculate == "ngram",
                 cores=cores,
                 cache_bytes=cache_bytes,
+                adapters=list(self.adapters.values()),
             )
             on_failure.callback(self.loop.close)
             self._sample_kernel = load_sample_kernel(self.plan, self.parts[-1].target)
@@ -261,6 +267,7 @@ class EngineCore:
         """Yield `n` requests for each prompt. What they share is checked and stored once."""
         self.check_tokens(list(params.logit_bias or ()), "logit_bias")
         self.check_tokens(params.stop_token_ids, "stop_token_ids")
+        adapter = self._adapter_number(params.lora)
         bias = Bias.of(params)
         params = with_defaults(replace(params, logit_bias=None), self.tokenizer.defaults)
         choices = [params if params.seed is None else replace(params, seed=params.seed + i) for i in range(batching.n)]
@@ -277,11 +284,20 @@ class EngineCore:
                     max_tokens=max_tokens,
                     tier=batching.tier,
                     owner=batching.owner,
+                    adapter=adapter,
                     sampler=Sampler(own, tokens, self._sample_kernel, bias),
                     constraint=constraint.copy() if constraint else None,
                     shown_tokens=shown_tokens,
                     starts_text=starts_text,
                 )
+
+    def _adapter_number(self, name: str | None) -> int:
+        if name is not None and name not in self.adapters:
+            remedy = (
+                f"Choose from {', '.join(self.adapters)}" if self.adapters else "Open the engine with lora={NAME: PATH}"
+            )
+            raise OptionError(f"There is no adapter {name[:100]!r}. {remedy}.", field="lora")
+        return [None, *self.adapters].index(name)
 
     def _open_draft(self, path: str | os.PathLike[str], target: str | None, tokenizer: Tokenizer) -> "Loadable":
         from precast.runtime.speculation.draft import require_same_tokens
@@ -315,6 +331,16 @@ class EngineCore:
                 field="max_tokens",
             )
         return min(limit, cache_room)
+
+
+def _fitting_adapters(plan: Plan, given: object) -> dict[str, "Adapter"]:
+    from precast.runtime.lora.adapter import read_adapters
+    from precast.runtime.lora.fit import require_fit
+
+    adapters = read_adapters(given)
+    for adapter in adapters.values():
+        require_fit(adapter, plan)
+    return adapters
 
 
 def _too_long(prompt_tokens: int, context: int, remedy: str) -> ContextLengthError:

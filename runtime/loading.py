@@ -19,6 +19,7 @@ from precast.runtime.plan.manifest import LayoutInfo, TargetInfo
 
 if TYPE_CHECKING:
     from precast.runtime.executor.gpu.executor import GpuExecutor
+    from precast.runtime.lora.adapter import Adapter
 
 Loadable = tuple[Plan, TargetInfo]
 
@@ -36,11 +37,12 @@ def start_loop(
     ngram: bool,
     cores: SharedCores | None = None,
     cache_bytes: int | None = None,
+    adapters: Sequence["Adapter"] = (),
 ) -> StepLoop:
     """The loop owns all that is loaded."""
     manifest = plan.manifest
     target = parts[0].target
-    loader = _Loader(threads, cores)
+    loader = _Loader(threads, cores, adapters)
     with ExitStack() as on_failure:
         executor = loader.load_model(plan, parts, cache_tokens, cache_bytes, draft)
         on_failure.callback(executor.close)
@@ -75,7 +77,8 @@ def start_loop(
 class _Loader:
     """Makes one engine's executors. Those on the CPU all use the threads of the first, or of the shared `cores`."""
 
-    def __init__(self, threads: int, cores: SharedCores | None) -> None:
+    def __init__(self, threads: int, cores: SharedCores | None, adapters: Sequence["Adapter"]) -> None:
+        self._adapters = adapters  # of the model, and never of its draft
         self._threads = threads
         self._cores = cores
         self._pool: ThreadPool | None = None
@@ -105,6 +108,7 @@ class _Loader:
                 threads=self._threads,
                 pool=self._shared_pool(plan, cpu),
                 draft=_beside(draft, cpu),
+                adapters=self._adapters,
             )
             on_failure.pop_all()
         self._pool = tail.pool
@@ -121,6 +125,7 @@ class _Loader:
         is_draft: bool = False,
     ) -> Executor:
         """Load all of a plan's layers on one target."""
+        adapters = () if is_draft else self._adapters
         if target.needs.gpu:
             return _gpu_executor()(
                 plan, target, cache_tokens=tokens, cache_bytes=cache_bytes, draft=draft, is_draft=is_draft
@@ -134,6 +139,7 @@ class _Loader:
             pool=self._shared_pool(plan, target),
             draft=draft,
             is_draft=is_draft,
+            adapters=adapters,
         )
         self._pool = executor.pool
         return executor

@@ -58,6 +58,7 @@ class SamplingParams:
     json_schema: Mapping[str, Any] | None = None  # at most one of these three, which the reply is held to
     regex: str | None = None
     choices: Sequence[str] | None = None
+    lora: str | None = None  # the name of one of the engine's adapters
 
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
@@ -82,6 +83,10 @@ class SamplingParams:
             raise OptionError("min_tokens is more than max_tokens. Lower it.", field="min_tokens")
         if not isinstance(self.ignore_eos, bool):
             raise OptionError(f"ignore_eos must be true or false, not {self.ignore_eos!r}.", field="ignore_eos")
+        if not isinstance(self.lora, str | None):
+            raise OptionError(
+                f"lora must be the name of one of the engine's adapters, not {self.lora!r}.", field="lora"
+            )
         self._check_format()
 
     def _check_format(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from precast.runtime.engine_core import Batching, EngineCore
+from precast.runtime.errors import OptionError
 from precast.runtime.params import SamplingParams
 from precast.runtime.reply import Reply
 from precast.runtime.text.tokenizer import is_conversation
@@ -20,13 +21,26 @@ class Prompter:
     params: SamplingParams
     raw: bool = False
     system: str | None = None
+    model: str | None = None  # as the command was given it
 
-    def prepare(self, prompt: Any, **overrides: Any) -> Reply:
+    def find_adapter(self, model: object) -> str | None:
+        """Return the adapter that a prompt's `model` names, which by default is the first, or None for the base."""
+        adapters = self.core.adapters
+        if not adapters or model in (None, ""):
+            return next(iter(adapters), None)
+        if isinstance(model, str) and model in adapters:
+            return model
+        if model in (self.core.plan.name, self.model):
+            return None
+        names = ", ".join([self.core.plan.name, *adapters])
+        raise OptionError(f"There is no model {str(model)[:100]!r}. Set model to one of {names}.", field="model")
+
+    def prepare(self, prompt: Any, model: object = None, **overrides: Any) -> Reply:
         """Return the reply to a prompt, whose text is a user's message unless `raw`.
 
         Decoding is greedy unless the model or an option implies sampling.
         """
-        params = dataclasses.replace(self.params, **overrides)
+        params = dataclasses.replace(self.params, **overrides, lora=self.find_adapter(model))
         hints = (params.temperature, params.top_k, params.top_p, params.min_p, params.seed)
         if all(hint is None for hint in hints) and "temperature" not in self.core.tokenizer.defaults:
             params = dataclasses.replace(params, temperature=0)

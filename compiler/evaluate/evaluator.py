@@ -88,7 +88,8 @@ def find_reference(plan: Plan, model: str | None, progress: Progress, max_contex
     if name is None or (model is None and not revision and not Path(name).exists()):
         cause = f"{name}, its source, is gone" if name else "its report.json names no source"
         raise OptionError(f"{plan.path} cannot be measured: {cause}. {remedy}.", field="model")
-    source = find_source(name, revision, vet=describe_checkpoint, progress=progress.visible)
+    lora = Path(plan.report.lora) if plan.report.lora else None
+    source = find_source(name, revision, vet=describe_checkpoint, progress=progress.visible, lora=lora)
     found = read_model(source, max_context or plan.manifest.max_context)
     program = read_program(found.copy_graph(), found.max_context)
     tokenizer = read_tokenizer_files(source.folder)["tokenizer.json"]

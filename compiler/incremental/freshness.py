@@ -8,8 +8,8 @@ from precast.compiler.cache.toolchain import toolchain
 from precast.compiler.evaluate.limits import missed_limits
 from precast.compiler.options import CompileOptions
 from precast.compiler.source import hub
-from precast.compiler.source.adapter import BASE, blaming_base, named_base
-from precast.compiler.source.find import local_source, split_tag
+from precast.compiler.source.adapter import BASE, LORA, blaming_base, named_base
+from precast.compiler.source.find import find_adapter, local_source, split_tag
 from precast.compiler.source.folder import ModelFolder, describe_file
 from precast.compiler.source.kinds import file_kind
 from precast.runtime.errors import ModelError, PlanError
@@ -51,12 +51,13 @@ def check_plan(path: Path, model: str | None, revision: str | None) -> list[Chan
         revision = revision or plan.report.requested_revision
     if not model:
         raise ModelError(f"{path} does not say where its source is. Name it with --model.")
-    return [*compiler_changes(plan), *source_changes(plan, model, revision)]
+    lora = Path(plan.report.lora) if plan.report.lora else None
+    return [*compiler_changes(plan), *source_changes(plan, model, revision, lora)]
 
 
 def all_changes(plan: Plan, options: CompileOptions) -> list[Change]:
     """Return every way in which an undamaged plan differs from the one that `options` would build."""
-    changes = [*compiler_changes(plan), *source_changes(plan, options.model, options.revision)]
+    changes = [*compiler_changes(plan), *source_changes(plan, options.model, options.revision, options.lora)]
     changes += _differences("options", plan.manifest.options, options.recorded())
     built = [target.name for target in plan.manifest.targets]
     if built != (wanted := resolve_targets(options.targets)):
@@ -70,13 +71,14 @@ def compiler_changes(plan: Plan) -> list[Change]:
     return _differences("compiler", plan.manifest.toolchain, toolchain(targets))
 
 
-def source_changes(plan: Plan, model: str, revision: str | None) -> list[Change]:
+def source_changes(plan: Plan, model: str, revision: str | None, lora: Path | None = None) -> list[Change]:
     """Return how a model differs from the plan's source. Raise if it cannot be reached, since that proves nothing."""
     model, revision = hub.from_address(model, revision)
-    own = {name: info for name, info in plan.manifest.source.items() if not name.startswith(BASE)}
-    of_base = {name.removeprefix(BASE): info for name, info in plan.manifest.source.items() if name not in own}
+    own = {name: info for name, info in plan.manifest.source.items() if not name.startswith((BASE, LORA))}
+    of_base = _marked_files(plan, BASE)
     source = local_source(model, revision)
     changes = _file_changes(source.folder, own, plan) if source else _hub_changes(plan.report, model, revision)
+    changes += _adapter_changes(_marked_files(plan, LORA), lora)
     if not of_base or changes:
         return changes
     origin = plan.report.base or Origin()
@@ -85,6 +87,16 @@ def source_changes(plan: Plan, model: str, revision: str | None) -> list[Change]
         base = local_source(name, pinned)
         changes = _file_changes(base.folder, of_base, None) if base else _hub_changes(origin, name, pinned)
     return [Change("base model", change.detail) for change in changes]
+
+
+def _marked_files(plan: Plan, mark: str) -> dict[str, FileInfo]:
+    return {name.removeprefix(mark): info for name, info in plan.manifest.source.items() if name.startswith(mark)}
+
+
+def _adapter_changes(recorded: dict[str, FileInfo], lora: Path | None) -> list[Change]:
+    if lora is None:
+        return [Change("adapter", "it has one merged in, and should have none")] if recorded else []
+    return [Change("adapter", change.detail) for change in _file_changes(find_adapter(lora), recorded, None)]
 
 
 def _hub_changes(origin: Origin, model: str, revision: str | None) -> list[Change]:

@@ -128,4 +128,5 @@ def _was_made_by_run(path: Path, options: CompileOptions) -> bool:
 
 def _names_same_source(plan: Plan, options: CompileOptions) -> bool:
     _, location = identify(options.model, options.revision)
-    return plan.report.source == location and plan.report.requested_revision == options.revision
+    report = plan.report
+    return report.source == location and report.requested_revision == options.revision and not report.lora

@@ -18,7 +18,7 @@ from precast.compiler.plan.staging import check_output, staged
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.excerpts import tokenize_excerpts
 from precast.compiler.source.adapter import BASE
-from precast.compiler.source.find import identify, local_source
+from precast.compiler.source.find import identify, local_source, merged_name
 from precast.compiler.source.kinds import TEXT_KINDS
 from precast.runtime.errors import OptionError, PrecastError
 from precast.runtime.plan.folder import Plan, is_plan, open_verified
@@ -64,7 +64,7 @@ def make_plan(options: CompileOptions, progress: Progress, *, made_by_run: bool 
 def default_output(options: CompileOptions) -> Path:
     """Return where a model's plan goes if no output is given."""
     name, _ = identify(options.model, options.revision)
-    return Path("artifacts") / f"{name}-{options.quant}"
+    return Path("artifacts") / f"{merged_name(name, options.lora)}-{options.quant}"
 
 
 def _build(
@@ -92,7 +92,7 @@ def _compare(output: Path, options: CompileOptions) -> tuple[Plan | None, list[C
 def _can_replace_text_files(old: Plan, options: CompileOptions, kinds: set[str]) -> bool:
     """Return False if the new files may change the weights or the context, or may be those of an adapter's base."""
     has_base = any(name.startswith(BASE) for name in old.manifest.source)
-    if options.calibrates or options.quant == "auto" or has_base or old.manifest.pooling:
+    if options.calibrates or options.quant == "auto" or has_base or options.lora or old.manifest.pooling:
         return False
     if options.quant == "none" or "tokenizer" not in kinds:
         return True

@@ -25,6 +25,7 @@ REQUIREMENTS = (
     "prometheus-client",
     "prompt-toolkit",
     "rich",
+    "safetensors",
     "starlette",
     "tokenizers",
     "typer",

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx_ir as ir
 
@@ -15,6 +16,7 @@ from precast.compiler.lower.emit import constant_tensors, step_inputs
 from precast.compiler.lower.program import Program
 from precast.compiler.plan.files import write_files, write_manifest
 from precast.compiler.plan.kernels import Library
+from precast.compiler.plan.modules import list_matmuls
 from precast.compiler.plan.restore import RestoredModel
 from precast.compiler.progress import Progress
 from precast.compiler.source.folder import describe_file
@@ -22,6 +24,7 @@ from precast.quantize.formats import FLOAT32
 from precast.quantize.weight import Weight
 from precast.runtime.errors import ModelError
 from precast.runtime.executor.native import TVM_ABI
+from precast.runtime.plan import modules
 from precast.runtime.plan.folder import GRAPH, TOKENIZER
 from precast.runtime.plan.manifest import (
     ALIGNMENT,
@@ -104,6 +107,8 @@ def write_plan(
     write_files(folder / TOKENIZER, tokenizer_files)
     write_graph(folder, graph, program)
     task, pooling = read_task(graph)
+    if task == "generate":
+        write_files(folder, {modules.FILE: msgspec.json.encode(list_matmuls(graph, program))})
     paths = sorted((path for path in folder.rglob("*") if path.is_file()), key=str)
     manifest = Manifest(
         format=FORMAT,

@@ -7,17 +7,19 @@ from typing import Any
 
 from precast.compiler.source.folder import ModelFolder
 from precast.runtime.errors import ModelError
+from precast.runtime.lora.config import ADAPTER_CONFIG, ADAPTER_FILES
 from precast.runtime.plan.manifest import FileInfo
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-BASE = "base model/"  # how the base's files are marked among a plan's inputs
+BASE = "base model/"  # how the base's files are marked among a plan's inputs, if the MODEL is the adapter
+LORA = "lora/"  # and how the adapter's are, if the MODEL is the base
 
 
 class AdapterFolder(ModelFolder):
     """An adapter's folder that holds no model, shown as if its base's files were in it."""
 
-    def __init__(self, own: ModelFolder, base: ModelFolder) -> None:
-        super().__init__(own.path)
+    def __init__(self, own: ModelFolder, base: ModelFolder, *, is_model: bool) -> None:
+        super().__init__(own.path if is_model else base.path)
+        self._marks = {own: "", base: BASE} if is_model else {own: LORA, base: ""}
         self._own = own
         self._base = base
 
@@ -31,7 +33,7 @@ class AdapterFolder(ModelFolder):
         return self._owner(name).read_json(name)
 
     def describe(self) -> dict[str, FileInfo]:
-        inputs = self._own.describe() | {BASE + name: info for name, info in self._base.describe().items()}
+        inputs = {mark + name: x for folder, mark in self._marks.items() for name, x in folder.describe().items()}
         return dict(sorted(inputs.items()))
 
     def _owner(self, name: str) -> ModelFolder:
@@ -71,11 +73,3 @@ def blaming_base(adapter: str, base: str) -> Iterator[None]:
             f"{adapter} is an adapter of {base}. {error} "
             f"To use another base, set base_model_name_or_path in {ADAPTER_CONFIG}."
         ) from error
-
-
-def pickled_adapter(where: str | Path) -> ModelError:
-    """Return the error for an adapter that has no safetensors."""
-    return ModelError(
-        f"{where} has an adapter with no {ADAPTER_WEIGHTS}. Precast never opens adapter_model.bin, which can run "
-        "code: if you trust it, load and save the adapter with peft, which writes safetensors."
-    )

@@ -9,20 +9,24 @@ from pathlib import Path
 
 from precast.compiler.source import hub, sentence_transformers
 from precast.compiler.source.adapter import (
-    ADAPTER_CONFIG,
-    ADAPTER_FILES,
-    ADAPTER_WEIGHTS,
     AdapterFolder,
     blaming_base,
     has_adapter,
     named_base,
-    pickled_adapter,
 )
 from precast.compiler.source.folder import GGUF_MAGIC, GGUF_PART, ModelFolder, split_parts
-from precast.compiler.source.lora_config import read_lora_config
 from precast.compiler.source.model_kind import require_language_model
 from precast.compiler.source.shards import INDEX, SINGLE, find_shards, weights_entry
 from precast.runtime.errors import ModelError, OptionError
+from precast.runtime.lora.config import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    ADAPTER_WEIGHTS,
+    pickled_adapter,
+    read_lora_config,
+    require_adapter_files,
+)
+from precast.runtime.lora.fit import require_same_base
 from precast.runtime.plan.report import Origin
 from precast.runtime.text import tokenizer
 
@@ -49,11 +53,13 @@ class Source:
     requested_revision: str | None = None
     needs_base: bool = False  # it is an adapter, for a model that is elsewhere
     base: "Source | None" = None  # that model, once `find_source` has found it
+    lora: str | None = None  # the absolute path of an adapter to merge into it
 
     @property
     def origin(self) -> Origin:
         """Where the model was found, for a plan's report."""
-        return Origin(self.location, self.requested_revision, self.revision, self.base.origin if self.base else None)
+        base = self.base.origin if self.base else None
+        return Origin(self.location, self.requested_revision, self.revision, base, self.lora)
 
     @property
     def gguf_file(self) -> str | None:
@@ -61,9 +67,14 @@ class Source:
         return self.folder.gguf_file
 
 
-def find_source(model: str | os.PathLike[str], revision: str | None, *, vet: Vet, progress: bool) -> Source:
+def find_source(
+    model: str | os.PathLike[str], revision: str | None, *, vet: Vet, progress: bool, lora: Path | None = None
+) -> Source:
     """Find a model, and an adapter's base. `vet` may refuse a hub checkpoint's config before its weights download."""
-    source = _find(*hub.from_address(os.fspath(model), revision), vet, progress)
+    model, revision = hub.from_address(os.fspath(model), revision)
+    if lora:
+        return _find_with_adapter(model, revision, vet, progress, lora)
+    source = _find(model, revision, vet, progress)
     if not source.needs_base:
         return source
     if not source.folder.has(ADAPTER_WEIGHTS):
@@ -74,7 +85,35 @@ def find_source(model: str | os.PathLike[str], revision: str | None, *, vet: Vet
         base = _find(name, pinned, vet, progress, needs_tokenizer=not source.folder.has("tokenizer.json"))
         if base.gguf_file or base.onnx_file or has_adapter(base.folder):
             raise ModelError("It is not a plain checkpoint.")
-    return replace(source, folder=AdapterFolder(source.folder, base.folder), base=base)
+    return replace(source, folder=AdapterFolder(source.folder, base.folder, is_model=True), base=base)
+
+
+def find_adapter(path: Path) -> ModelFolder:
+    """Return the folder that `--lora` names."""
+    require_adapter_files(path := path.expanduser().absolute())
+    source = _track_inputs(_local_path(path))
+    if not source.needs_base:
+        raise ModelError(f"{path} holds a model beside its adapter. Compile it as the MODEL, with no --lora.")
+    return source.folder
+
+
+def merged_name(name: str, lora: Path | None) -> str:
+    """Return the name of a model with any adapter merged into it."""
+    return f"{name}-{lora.expanduser().resolve().name}" if lora else name
+
+
+def _find_with_adapter(model: str, revision: str | None, vet: Vet, progress: bool, lora: Path) -> Source:
+    adapter = find_adapter(lora)
+    read_lora_config(fields := adapter.read_json(ADAPTER_CONFIG))  # both are refused before the model is downloaded
+    require_same_base(lora, fields.get("base_model_name_or_path"), identify(model, revision)[1])
+    base = _find(model, revision, vet, progress, needs_tokenizer=not adapter.has("tokenizer.json"))
+    if base.gguf_file or base.onnx_file or has_adapter(base.folder):
+        raise ModelError(
+            f"--lora merges into a plain checkpoint, and {model} is not one. Give the checkpoint, or leave --lora "
+            "out here and give it to `precast serve` or `precast run`."
+        )
+    folder = AdapterFolder(adapter, base.folder, is_model=False)
+    return replace(base, name=merged_name(base.name, lora), folder=folder, lora=str(adapter.path))
 
 
 def _find(model: str, revision: str | None, vet: Vet, progress: bool, *, needs_tokenizer: bool = True) -> Source:

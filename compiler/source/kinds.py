@@ -1,7 +1,8 @@
 """Name the part of a model that each of its files is."""
 
-from precast.compiler.source.adapter import ADAPTER_FILES, BASE
+from precast.compiler.source.adapter import BASE, LORA
 from precast.compiler.source.sentence_transformers import FILES
+from precast.runtime.lora.config import ADAPTER_FILES
 from precast.runtime.text.tokenizer import TEMPLATE_FILES
 
 TEXT_KINDS = {
@@ -19,7 +20,7 @@ TEXT_KINDS = {
 
 def file_kind(name: str) -> str:
     """Return the part of a model that a source file is, such as "weights" or "chat template"."""
-    if name in ADAPTER_FILES:
+    if name in ADAPTER_FILES or name.startswith(LORA):
         return "adapter"
     if name.startswith(BASE):
         return "base model"

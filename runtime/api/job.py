@@ -67,11 +67,12 @@ class Context:
     system: str | None = None
     store: ResponseStore | None = None
     served_name: str | None = None
+    adapter: str | None = None
 
     @property
     def model(self) -> str:
         """The name that a response gives as its model's."""
-        return self.served_name or self.core.plan.name
+        return self.adapter or self.served_name or self.core.plan.name
 
     def chat(
         self,
@@ -130,6 +131,8 @@ class Context:
         return self._start(body, params, n, sequences, prepare, echo=echo)
 
     def _with_defaults(self, params: SamplingParams) -> SamplingParams:
+        if self.adapter:
+            params = dataclasses.replace(params, lora=self.adapter)
         if self.defaults is _UNSET:
             return params
         given = {name: value for name, value in vars(params).items() if value != getattr(_UNSET, name)}

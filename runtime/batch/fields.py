@@ -14,7 +14,7 @@ from precast.runtime.errors import OptionError
 from precast.runtime.params import SamplingParams
 
 PROMPTS = ("prompt", "messages")
-OPTIONS = tuple(option.name for option in dataclasses.fields(SamplingParams))
+OPTIONS = tuple(option.name for option in dataclasses.fields(SamplingParams) if option.name != "lora")  # see `model`
 
 _KNOWN = {fold_name(name): name for name in ("id", *PROMPTS, *OPTIONS)}
 _ELSEWHERE = {

@@ -21,7 +21,8 @@ def fingerprint_jobs(prompter: Prompter, jobs: list[Job]) -> dict[int, str]:
     files = {name: info.xxh3 for name, info in core.plan.manifest.files.items()}
     options = {name: value for name, value in vars(prompter.params).items() if value is not None}
     template = core.tokenizer.chat_template.source if core.options.chat_template else None
-    settings = _hash([files, core.max_context, options, prompter.raw, prompter.system, template])
+    adapters = [(name, adapter.digest) for name, adapter in core.adapters.items()]
+    settings = _hash([files, core.max_context, options, prompter.raw, prompter.system, template, *adapters])
     return {job.line: f"{settings}-{_hash_job(job)}" for job in jobs}
 
 

@@ -30,7 +30,7 @@ def prepare_task(prompter: Prompter, job: Job) -> Task:
         raise OptionError(job.error)
     if job.request:
         return _prepare_request(prompter, job, job.request)
-    reply = prompter.prepare(job.prompt, **job.overrides)
+    reply = prompter.prepare(job.prompt, job.carried.get("model"), **job.overrides)
     return Task([reply.generation], lambda pieces: vars(reply.complete(pieces[0])))
 
 
@@ -51,7 +51,10 @@ def _prepare_request(prompter: Prompter, job: Job, request: ServerRequest) -> Ta
         raise HttpError(404, f"There is no route {request.path[:100]}. {remedy}.", "unknown_route")
     # A value that a request gives wins over the command's, also if it is the default, such as a penalty of 0.
     given = {name: unset for name, unset in vars(SamplingParams()).items() if request.body.get(name) is not None}
-    context = Context(prompter.core, defaults=replace(prompter.params, **given), system=prompter.system)
+    adapter = prompter.find_adapter(request.body.get("model"))
+    context = Context(
+        prompter.core, defaults=replace(prompter.params, **given), system=prompter.system, adapter=adapter
+    )
     prepared = ENDPOINTS[request.path].prepare(context, {**request.body, "stream": None})
 
     def answer(pieces: Sequence[Sequence[Piece]]) -> Json:

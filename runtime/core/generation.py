@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from precast.runtime.core.pages import owner_key
 from precast.runtime.core.request import Chunk, Request
 from precast.runtime.errors import PrecastError
 from precast.runtime.executor.interface import Row
@@ -43,6 +44,7 @@ class Generation:
         max_tokens: int,
         tier: str,
         owner: bytes = b"",
+        adapter: int = 0,
         sampler: Sampler | None = None,
         constraint: "Constraint | None" = None,
         shown_tokens: frozenset[int] = frozenset(),
@@ -55,7 +57,8 @@ class Generation:
         self.sampler = sampler or Sampler(params, prompt)
         self.num_prompt_tokens = len(prompt)
         is_plain = self.sampler.is_plain_greedy and not (constraint or params.min_tokens) and params.logprobs is None
-        self.request = Request(prompt, len(prompt) - 1, tier, owner, needs_logits=not is_plain)
+        owner = owner_key(owner, adapter) if adapter else owner  # an adapter changes all that is cached
+        self.request = Request(prompt, len(prompt) - 1, tier, owner, needs_logits=not is_plain, adapter=adapter)
         self._params = params
         self._tokenizer = tokenizer
         self._max_tokens = max_tokens

@@ -26,6 +26,7 @@ class Request:
     token_types: Sequence[int] = ()  # for an encoder: which text of a pair each token is in
     num_tokens_ahead: int = 0  # for an encoder: in the texts that came before it in the same call
     describe_sampling: Callable[["Chunk"], Sequence[RowSampling]] | None = None  # set if the device samples
+    adapter: int = 0  # which LoRA adapter, counted from 1. `owner` must differ with it
     num_prompt_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:

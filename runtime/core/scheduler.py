@@ -56,10 +56,12 @@ class Scheduler:
         for number, chunk in enumerate(chunks):
             if describe := chunk.request.describe_sampling:
                 step[number] = step[number]._replace(samplings=describe(chunk))
+            if chunk.request.adapter:
+                step[number] = step[number]._replace(adapter=chunk.request.adapter)
         return step
 
     def make_draft_step(self, chunks: list[Chunk]) -> Step:
-        """Return the same for a draft model, all of whose layers use the page tables of full attention."""
+        """Return the same for a draft model, which has no adapters and uses only the page tables of full attention."""
         table = self.cache.page_table
         return [
             Segment(x.start, x.tokens, table(x.request, x.stop), x.num_logits, x.request.needs_logits) for x in chunks

@@ -24,6 +24,7 @@ class Segment(NamedTuple):
     )
     token_types: Sequence[int] = ()  # for an encoder. With none, all are 0
     samplings: Sequence[RowSampling] = ()  # for each row, if a device that can is to sample in place of giving logits
+    adapter: int = 0  # which of the executor's LoRA adapters, counted from 1
 
     @property
     def stop(self) -> int:

@@ -49,6 +49,7 @@ class Origin(Struct, frozen=True):
     requested_revision: str | None = None
     revision: str | None = None  # the hub's commit
     base: "Origin | None" = None  # of an adapter whose model is elsewhere
+    lora: str | None = None  # the absolute path of an adapter that `--lora` merged into it
 
 
 class Report(Origin, frozen=True):

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from precast.runtime.engine_core import EngineOptions
+from precast.runtime.lora.adapter import read_adapters
 from precast.runtime.plan.cache_costs import CPU_CACHE_SHARE, GPU_CACHE_SHARE, CacheCosts, default_cache_tokens
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.memory_needs import PROCESS_BYTES, memory_needs
@@ -30,7 +31,7 @@ class Demand:
 
     @classmethod
     def of(cls, plan: Plan, options: EngineOptions) -> "Demand":
-        """Count a plan with its draft model, if it has one."""
+        """Count a plan with its adapters and its draft model."""
         manifest = plan.manifest
         target = plan.choose_target(options.device)
         cpu = next((x for x in manifest.targets if not x.needs.gpu and not x.needs.unmet()), None)
@@ -41,6 +42,8 @@ class Demand:
             loaded.append((draft.manifest, draft.choose_target(options.device)))
         needs = [memory_needs(own, built, 1, built.limits.max_sequences) for own, built in loaded]
         fixed = sum(x.weights + x.working for x in needs)
+        if options.lora:
+            fixed += sum(adapter.nbytes for adapter in read_adapters(options.lora).values())
         fixed -= PROCESS_BYTES * sum(not built.needs.gpu for _, built in loaded)
         draft_page_bytes = sum(own.layouts[built.layout].page_bytes for own, built in loaded[1:])
         costs = CacheCosts.of(manifest, target)

@@ -12,8 +12,10 @@ from precast.runtime.api.errors import HttpError
 from precast.runtime.engine_core import EngineOptions
 from precast.runtime.errors import OptionError, PrecastError
 from precast.runtime.executor.sharing import SharedCores
+from precast.runtime.lora.fit import require_fit
 from precast.runtime.plan.folder import MANIFEST, Plan
 from precast.runtime.plan.tasks import Task, require_task
+from precast.runtime.server.adapters import ServedAdapters
 from precast.runtime.server.budget import Budget, Demand
 from precast.runtime.server.gate import log
 from precast.runtime.server.metrics import Metrics
@@ -44,6 +46,7 @@ class Models:
         if twice := [name for name, count in Counter(self.names).items() if count > 1]:
             raise OptionError(f"Two models are named {twice[0]}. Name them with --served-model-name.")
         self._lead = next((x for x, y in zip(self.names, opened, strict=True) if y.manifest.task == "generate"), None)
+        self.adapters = ServedAdapters(options.lora or {}, dict(zip(self.names, opened, strict=True)))
         self.metrics = Metrics(self.names)
         demands = {name: self._demand(name, plan) for name, plan in zip(self.names, opened, strict=True)}
         self._models = {
@@ -65,14 +68,18 @@ class Models:
         return describe_engine(core) if core and self._is_one else None
 
     def find(self, name: object, task: Task | None = None) -> Model:
-        """Return the model that answers to a name, or with no name the first for a task. An only one answers to any."""
-        if self._is_one or name is None:
+        """Return the model that answers to a name, which may be an adapter's, or with no name the first for a task.
+
+        An only model with no adapters answers to any name.
+        """
+        if (self._is_one and not self._options.lora) or name is None:
             return min(self._models.values(), key=lambda model: task not in (None, model.current.task))
         if isinstance(name, str) and name in self._models:
             return self._models[name]
-        raise HttpError(
-            404, f"There is no model {str(name)[:100]!r}. This server has {', '.join(self.names)}.", "model_not_found"
-        )
+        if base := self.adapters.find_base(name):
+            return self._models[base]
+        names = ", ".join([*self.names, *self.adapters.bases])
+        raise HttpError(404, f"There is no model {str(name)[:100]!r}. This server has {names}.", "model_not_found")
 
     async def acquire(self, model: Model, task: Task | None) -> Version:
         """Return a model's newest version that loads, and keep it loaded until `release`."""
@@ -127,6 +134,8 @@ class Models:
         from precast.runtime.executor.native import require_abi
 
         require_abi(plan)
+        for adapter in self.adapters.of(name).values():
+            require_fit(adapter, plan)
         demands = {other: model.current.demand for other, model in self._models.items()}
         version = self._version(name, plan, demands | {name: self._demand(name, plan)})
         if problem := self._too_large(version):
@@ -134,7 +143,7 @@ class Models:
         return version
 
     def _options_for(self, name: str, plan: Plan) -> EngineOptions:
-        options = self._options
+        options = replace(self._options, lora=self.adapters.of(name))
         if not self._is_one and options.max_context:
             options = replace(options, max_context=min(options.max_context, plan.manifest.max_context))
         if not self._is_one and not plan.choose_target(options.device).needs.gpu:

@@ -124,4 +124,5 @@ class _Handlers:
             about = {"display_name": card.name, "created_at": self._started, "lifecycle": "active"}
             return {"id": card.name, "type": "model", **about, "max_input_tokens": card.max_context - 1}
         about = {"created": int(self._started.timestamp()), "owned_by": "precast", "task": card.task}
+        about |= {"parent": card.parent} if card.parent else {}
         return {"id": card.name, "object": "model", **about, "max_model_len": card.max_context}

@@ -66,6 +66,7 @@ async def _run(server: uvicorn.Server, models: Models, listener: socket.socket) 
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
     log.setLevel(logging.INFO)
     names = ", ".join(models.names) + (f" ({engine})" if engine else "")
+    names += "".join(f", {name} (an adapter of {base})" for name, base in models.adapters.bases.items())
     log.info("Serving %s at %s/v1, with a chat page at %s/", names, url, url)
     await server.serve([listener])
     log.setLevel(logging.WARNING)

@@ -24,6 +24,7 @@ class Card(NamedTuple):
     name: str
     task: str
     max_context: int
+    parent: str | None  # an adapter's base
 
 
 class Service:
@@ -35,13 +36,14 @@ class Service:
         self.store = ResponseStore()
 
     def cards(self) -> list[Card]:
-        """Describe every model, loaded or not."""
-        return [self.card(name) for name in self._models.names]
+        """Describe every model, loaded or not, and then every adapter."""
+        return [self.card(name) for name in (*self._models.names, *self._models.adapters.bases)]
 
     def card(self, name: str) -> Card:
         """Describe the model that answers to a name."""
         version = self._models.find(name).current
-        return Card(version.name, version.task, version.max_context)
+        parent = self._models.adapters.bases.get(name)
+        return Card(name if parent else version.name, version.task, version.max_context, parent)
 
     async def answer(self, endpoint: Endpoint, exchange: Exchange) -> bytes | AsyncIterator[bytes]:
         """Return a response's JSON, or its server-sent events. The exchange's cleanup stops what is unfinished."""
@@ -51,11 +53,14 @@ class Service:
         fields = await dispatcher.compute(ticket, decode) if ticket.large_bytes else decode()
 
         model = self._models.find(fields.get("model"), endpoint.task)
-        exchange.facts["model"] = model.name
+        adapter = next((name for name in self._models.adapters.bases if name == fields.get("model")), None)
+        exchange.facts["model"] = adapter or model.name
         version = await self._models.acquire(model, endpoint.task)
         exchange.cleanup.callback(self._models.release, version)
         assert version.core
-        context = Context(version.core, exchange.api_key, exchange.id, store=self.store, served_name=model.name)
+        context = Context(
+            version.core, exchange.api_key, exchange.id, store=self.store, served_name=model.name, adapter=adapter
+        )
         job = await dispatcher.compute(ticket, partial(endpoint.prepare, context, fields))
         if isinstance(job, dict):
             return await dispatcher.compute(ticket, partial(msgspec.json.encode, job))

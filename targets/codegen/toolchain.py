@@ -1,6 +1,7 @@
 """Compile and link with the Zig toolchain from PyPI, so that a build needs no system compiler."""
 
 import errno
+import functools
 import os
 import subprocess
 import sys
@@ -14,12 +15,17 @@ import ziglang
 from precast.runtime.errors import PrecastError
 
 
-def compile_c(source: Path, triple: str, output: Path) -> None:
-    """Compile a C file that needs no system headers into an object file."""
+@functools.cache
+def compile_c(source: Path, triple: str, cpu: str = "generic") -> bytes:
+    """Return the object file for a C file that needs no system headers."""
     headers = Path(ziglang.__file__).parent / "lib" / "include"
     flags = ["-target", triple, "-std=c11", "-O2", "-fPIC", "-ffreestanding", "-nostdinc", "-isystem", str(headers)]
     flags += ["-mno-outline-atomics"] if triple.startswith("aarch64") else []  # they would need libgcc
-    _zig("clang", *flags, "-c", str(source), "-o", str(output))
+    flags += [] if cpu == "generic" else [f"-march={cpu}"]
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch, "compiled.o")
+        _zig("clang", *flags, "-fno-math-errno", "-c", str(source), "-o", str(output))
+        return output.read_bytes()
 
 
 def link(library: str | Path, objects: Sequence[str | Path], aliases: Mapping[str, str] | None = None) -> None:

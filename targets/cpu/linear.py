@@ -5,14 +5,30 @@
     products   [token, feature] on a task's stack, so that they are still in cache for the epilogue
 
 `split.py` cuts the work into tasks, and `rotated_matmul.py`, `integer_matmul.py` and `float_matmul.py` have the inner
-loops.
+loops. The products of any LoRA adapters are added before the epilogue, by `adapters.c`.
 """
 
 from collections.abc import Callable, Sequence
 
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
 from precast.quantize.formats import GROUP, count_groups
 from precast.targets import ops
-from precast.targets.codegen.tir import Arguments, Buffer, Expr, allocate, let, load, loop, opaque, splat, store, when
+from precast.targets.codegen.tir import (
+    Arguments,
+    Buffer,
+    Expr,
+    allocate,
+    index,
+    let,
+    load,
+    loop,
+    opaque,
+    splat,
+    store,
+    when,
+)
 from precast.targets.cpu import float_matmul, integer_matmul, rotated_matmul
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.quantized_activations import QuantizedActivations
@@ -24,6 +40,8 @@ from precast.targets.cpu.vector import CACHE_LINE, allocate_lines, load_padded, 
 from precast.targets.layout.arrays import PANEL
 from precast.targets.layout.tiling import round_up
 
+Products = dict[ops.MatrixOperand, Buffer]
+
 
 def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int) -> None:
     """Write the body of the matmul kernel."""
@@ -32,11 +50,15 @@ def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int
         prepared = PreparedInput(
             ops.matrices(op), args[op.input], args.tokens, max_tokens, args, isa, norm=op.norm, for_gemv=few
         )
+        shrunk = _shrink(op, args)
         widths = [output.width for output in op.outputs]
         for number, part in parts(
             widths, args.tokens, strip_tokens=prepared.strip_tokens, max_block=prepared.max_block
         ):
-            _write_part(op.outputs[number], op.epilogues[number], part, prepared, args)
+            epilogue = op.epilogues[number]
+            products = {x: prepared.multiply(x, args.packed(x), part) for x in ops.matrices(epilogue)}
+            _expand(shrunk, op, products, part)
+            _write_part(op.outputs[number], epilogue, products, part, args)
 
 
 class PreparedInput:
@@ -139,8 +161,23 @@ class PreparedInput:
         return products
 
 
-def _write_part(output: ops.Rows, epilogue: ops.Epilogue, part: Part, prepared: PreparedInput, args: Arguments) -> None:
-    products = {matrix: prepared.multiply(matrix, args.packed(matrix), part) for matrix in ops.matrices(epilogue)}
+def _shrink(op: ops.Linear, args: Arguments) -> Expr:
+    """Multiply the input by the first factors of the step's adapters. The result is zero if there are none."""
+    weights = args.packed(ops.matrices(op)[0])[0]
+    return opaque(tirx.call_extern("int64", "precast_adapters_shrink", weights.data, args[op.input].data, args.tokens))
+
+
+def _expand(shrunk: Expr, op: ops.Linear, products: Products, part: Part) -> None:
+    """Multiply by the adapters' second factors, and add that to a part's products."""
+    with when(shrunk != 0), loop(part.strips) as strip:
+        column = let(part.panel(strip) * PANEL + part.column(strip))
+        for matrix, product in products.items():
+            place = [ops.matrices(op).index(matrix), column, part.first_token, part.first_token + part.tokens]
+            sums = tirx.address_of(load(product, 0, strip * STRIP)), index(product.shape[1])
+            T.evaluate(tirx.call_extern("int32", "precast_adapters_expand", shrunk, *map(index, place), *sums))
+
+
+def _write_part(output: ops.Rows, epilogue: ops.Epilogue, products: Products, part: Part, args: Arguments) -> None:
     with loop(part.tokens) as token, loop(part.strips) as strip:
         column = let(part.panel(strip) * PANEL + part.column(strip))
         with when(column < output.width):

@@ -106,6 +106,24 @@ int precast_pool_announce(int tasks) {
   return 0;
 }
 
+typedef struct {
+  int tasks;
+  void (*body)(int task, void *closure);
+  void *closure;
+} Loop;
+
+static int run_loop(int first, Group *group, void *closure) {
+  Loop *loop = closure;
+  for (int task = first; task < loop->tasks; task += group->num_task) loop->body(task, loop->closure);
+  return 0;
+}
+
+// A parallel loop for the library's own C.
+int precast_pool_for(int tasks, void (*body)(int task, void *closure), void *closure) {
+  announced = tasks;
+  return launch(run_loop, &(Loop){tasks, body, closure}, 0);
+}
+
 int precast_pool_threads(void) { return attached->threads; }
 
 // The bytes of zeroed, 64-byte aligned memory that a pool needs.

@@ -123,9 +123,10 @@ class CpuTarget:
             executable = relax.build(module, self.llvm_target, relax_pipeline=pipeline)
         with tempfile.TemporaryDirectory() as folder:
             scratch = Path(folder)
-            compiled = [scratch / f"{name}.o" for name in ("pool", "calls", "probes")]
+            compiled = [scratch / f"{name}.o" for name in ("pool", "calls", "probes", "adapters")]
             for path in compiled:
-                toolchain.compile_c(Path(__file__).with_name(f"{path.stem}.c"), self.triple, path)
+                cpu = self.isa.llvm_cpu if path.stem == "adapters" else "generic"  # only it does arithmetic in C
+                path.write_bytes(toolchain.compile_c(Path(__file__).with_name(f"{path.stem}.c"), self.triple, cpu))
             executable.export_library(
                 str(library), fcompile=lambda output, objects: self.link(module, output, [*objects, *compiled], scratch)
             )

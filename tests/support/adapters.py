@@ -33,6 +33,9 @@ CASES = {
             "alpha_pattern": {"layers.0.self_attn.q_proj": 20, "proj": 99, "q_proj": 1},
         },
     ),
+    "high_ranks": Case(
+        "plain", {"target_modules": [*ATTENTION, "up_proj"], "rank_pattern": {"q_proj": 70, "v_proj": 17}}
+    ),
     "dora": Case("plain", {"target_modules": ["q_proj", "down_proj"], "use_dora": True}),
     "biases": Case(TIED, {"target_modules": ATTENTION, "bias": "all"}),
     "saved_modules": Case("plain", {"target_modules": ATTENTION, "modules_to_save": ["lm_head", "input_layernorm"]}),
@@ -46,8 +49,10 @@ CASES = {
         TIED, {"target_modules": ATTENTION, "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
     ),
     "gpt2": Case("gpt2", {"target_modules": ["c_attn", "c_proj", "wte", "lm_head"], "fan_in_fan_out": True}),
+    "gpt2_layers": Case("gpt2", {"target_modules": ["c_attn", "c_proj", "c_fc"], "fan_in_fan_out": True}),
     "gpt2_dora": Case("gpt2", {"target_modules": ["c_proj"], "use_dora": True}),
     "phi3": Case("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+    "qwen3_5": Case("qwen3_5_text", {"target_modules": "all-linear"}),
     "gemma3": Case("gemma3", {"target_modules": [*ATTENTION, "embed_tokens"]}),
 }
 

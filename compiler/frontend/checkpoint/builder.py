@@ -14,12 +14,11 @@ from precast.compiler.graph.canonical import CanonicalGraph
 from precast.compiler.graph.context import ContextLimits
 from precast.compiler.graph.file_tensor import FileTensor
 from precast.compiler.graph.foreign_weights import convert
+from precast.compiler.graph.modules import Rows, label_module
 from precast.compiler.graph.pooling import append_pooling
 from precast.compiler.graph.weights import write_weight
 from precast.quantize.formats import format_of
 from precast.quantize.weight import Weight
-
-Rows = slice | np.ndarray[Any, Any]
 
 
 class GraphBuilder:
@@ -105,6 +104,7 @@ class GraphBuilder:
     ) -> ir.Value:
         """Apply one of the checkpoint's `torch.nn.Linear` modules."""
         product = self.matmul(module, x, self.find(module, inputs, outputs, by_input=by_input))
+        self.label(product, x, module, outputs)
         return self.op(f"{module}.biased", "Add", product, self.vector(f"{module}.bias", outputs)) if bias else product
 
     def fused_linear(
@@ -125,11 +125,18 @@ class GraphBuilder:
         for part, kept in rows.items():
             name = f"{module}.{part}"
             result = self.matmul(name, x, whole.take_outputs(kept))
+            self.label(result, x, module, outputs, kept)
             if bias:
                 own = self.checkpoint.take(f"{module}.bias", (outputs,)).read()[kept].astype(np.float32)
                 result = self.op(f"{name}.biased", "Add", result, self.constant(f"{name}.bias", own))
             results.append(result)
         return results
+
+    def label(self, product: ir.Value, x: ir.Value, module: str, outputs: int, rows: Rows = slice(None)) -> None:
+        """Let adapters of a module join its product with `x`, unless the inputs were reordered or the result scaled."""
+        node = product.producer()
+        if node and node.op_type == "MatMul" and node.inputs[0] is x and self.checkpoint.keeps_order(module):
+            label_module(node, module, outputs, rows)
 
     def rotate(
         self, name: str, x: ir.Value, rope: Rope, heads: int, head_dim: int, scaling: QueryScaling | None = None

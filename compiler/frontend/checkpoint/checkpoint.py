@@ -64,6 +64,10 @@ class Checkpoint:
         """Return whether any tensor is that module's."""
         return any(name.startswith(f"{module}.") for name in self._tensors)
 
+    def keeps_order(self, module: str) -> bool:
+        """Return whether a module's inputs and outputs are in the order that transformers, and so an adapter, has."""
+        return True
+
     def keep_only(self, prefixes: Mapping[str, str]) -> None:
         """Forget the tensors whose names start with none of these, and replace the prefix of the rest."""
         self._tensors = renamed(self._tensors, prefixes)

@@ -63,7 +63,9 @@ class Description(ABC):
     def head(self, graph: GraphBuilder, x: ir.Value, embedding: str, table: ir.Value) -> ir.Value:
         """Return each token's logits. `table` is the graph's value for the tensor named `embedding`."""
         if self.tie_word_embeddings and not self._has_its_own_head(graph.checkpoint, embedding):
-            return graph.op("lm_head", "MatMul", x, graph.op("lm_head.weight", "Transpose", table, perm=[1, 0]))
+            logits = graph.op("lm_head", "MatMul", x, graph.op("lm_head.weight", "Transpose", table, perm=[1, 0]))
+            graph.label(logits, x, "lm_head", self.vocab_size)
+            return logits
         return graph.linear("lm_head", x, self.hidden_size, self.vocab_size)
 
     def _has_its_own_head(self, checkpoint: Checkpoint, embedding: str) -> bool:

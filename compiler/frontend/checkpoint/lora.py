@@ -4,7 +4,6 @@ The result is what peft computes with the adapter loaded. Merged tensors are flo
 much of a small update.
 """
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -22,15 +21,18 @@ from precast.compiler.frontend.checkpoint.checkpoint import (
     renamed,
 )
 from precast.compiler.graph.file_tensor import FileTensor
-from precast.compiler.source.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, pickled_adapter
 from precast.compiler.source.folder import ModelFolder
-from precast.compiler.source.lora_config import LoraConfig, read_lora_config, unmergeable
 from precast.runtime.errors import ModelError
-
-KEY = re.compile(
-    r"(base_model\.model\.)?(?P<module>.+?)\.(base_layer\.)?"
-    r"(?P<part>lora_(A|B|embedding_A|embedding_B|magnitude_vector)|weight|bias)(\.weight)?"
+from precast.runtime.lora.config import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    KEY,
+    LoraConfig,
+    pickled_adapter,
+    read_lora_config,
+    unmergeable,
 )
+
 EMBEDDINGS = (".embed_tokens", ".wte")
 SLAB_ROWS = 64
 

@@ -24,6 +24,10 @@ class GgufCheckpoint(Checkpoint):
         self.take(f"{module}.weight", (outputs, inputs))
         return tensor.as_weight()
 
+    def keeps_order(self, module: str) -> bool:
+        """Return False for the gated delta rule, whose heads llama.cpp's converter reorders."""
+        return ".linear_attn." not in module
+
     def as_table(self, tensor: FileTensor) -> Weight:
         """Keep a quantized table as it is, where a format holds it."""
         if isinstance(tensor, GgufTensor) and tensor.type in EXACT_TYPES:

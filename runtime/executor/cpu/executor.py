@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tvm_ffi
@@ -20,6 +21,9 @@ from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import LayoutInfo, TargetInfo
 from precast.runtime.system import hardware
 from precast.runtime.system.memory import reserve
+
+if TYPE_CHECKING:
+    from precast.runtime.lora.adapter import Adapter
 
 
 class CpuExecutor(Executor):
@@ -40,6 +44,7 @@ class CpuExecutor(Executor):
         draft: LayoutInfo | None = None,
         is_draft: bool = False,
         cache_bytes: int | None = None,
+        adapters: Sequence["Adapter"] = (),
     ) -> None:
         manifest = plan.manifest
         layout = manifest.layouts[target.layout]
@@ -54,7 +59,7 @@ class CpuExecutor(Executor):
 
         self.cache_size = CacheCosts.of(manifest, target, is_draft=is_draft).fit(
             cache_tokens,
-            memory=memory - len(stored),
+            memory=memory - len(stored) - sum(x.nbytes for x in adapters),
             draft=draft,
             default_tokens=default_cache_tokens(manifest, target),
             default_share=CPU_CACHE_SHARE,
@@ -72,13 +77,20 @@ class CpuExecutor(Executor):
             self._step = self._native_step(CallList.of(plan, target))
         else:
             self._step = self._vm_step(self.library.start_vm())
+        self._adapters = None
+        if adapters:
+            from precast.runtime.executor.cpu.adapters import CpuAdapters
+
+            addresses = {number: x.ctypes.data for number, x in enumerate(self.weights)}
+            self._adapters = CpuAdapters(plan, target, self.library, adapters, addresses)
         self.pool = pool or ThreadPool(self.library, threads)
         self._owns_pool = pool is None
 
     def run(self, step: Step) -> Sequence[Row]:
         lengths = self._inputs.named_lengths(self._inputs.fill(step))
         self.pool.attach(self.library)
-        self._step(lengths)
+        with self._adapters.applying(step) if self._adapters else nullcontext():
+            self._step(lengths)
         return self._rows[: lengths["num_logits"]]
 
     def run_watched(self, step: Step, watch: Callable[[str, list[NDArray[Any]]], None]) -> None:
@@ -100,7 +112,7 @@ class CpuExecutor(Executor):
     def close(self) -> None:
         if self._owns_pool:
             self.pool.close()
-        del self._step, self._arrays, self._logits, self._rows, self.weights, self.caches
+        del self._step, self._arrays, self._logits, self._rows, self.weights, self.caches, self._adapters
 
     def _native_step(self, calls: CallList) -> NativeStep:
         arguments = zip(self._arguments, self._arrays, strict=True)

@@ -1,16 +1,19 @@
 """Run a range of a model's layers on the CPU, holding only their weights and their state."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
 from precast.runtime.executor import native
 from precast.runtime.executor.calls import CallRunner, Lengths, Placed
+from precast.runtime.executor.cpu.adapters import CpuAdapters
 from precast.runtime.executor.cpu.memory import HostMemory
 from precast.runtime.executor.cpu.threads import ThreadPool
 from precast.runtime.executor.interface import Activations, Row, Stage, StepInputs
 from precast.runtime.executor.self_test import SelfTest
 from precast.runtime.executor.step import Step
+from precast.runtime.lora.adapter import Adapter
 from precast.runtime.plan.cache_costs import CPU_CACHE_SHARE, CacheCosts, default_cache_tokens, state_tensors
 from precast.runtime.plan.calls import STATE, WEIGHTS, CallList
 from precast.runtime.plan.folder import Plan
@@ -33,6 +36,7 @@ class CpuStage(Stage):
         pool: ThreadPool | None = None,
         draft: LayoutInfo | None = None,
         cache_bytes: int | None = None,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         manifest = plan.manifest
         layout = manifest.layouts[target.layout]
@@ -64,6 +68,8 @@ class CpuStage(Stage):
             kind = state[number]
             given[f"{STATE}.{number}"] = Placed(memory.allocate(kind.nbytes), kind.shape, kind.dtype)
         self._runner = CallRunner(span, self._library, memory, self._inputs.capacities).connect(given)
+        addresses = {number: given[f"{WEIGHTS}.{number}"].address for number in weights}
+        self._adapters = CpuAdapters(plan, target, self._library, adapters, addresses) if adapters else None
         self_test.run_on_cpu(self._library, self._stored, threads)
         self.pool = pool or ThreadPool(self._library, threads)
         self._owns_pool = pool is None
@@ -77,11 +83,12 @@ class CpuStage(Stage):
     def close(self) -> None:
         if self._owns_pool:
             self.pool.close()
-        del self._runner, self._logits, self._stored
+        del self._runner, self._logits, self._stored, self._adapters
 
     def _compute(self, step: Step, activations: Activations | None) -> Lengths:
         lengths = self._inputs.named_lengths(self._inputs.fill(step))
         self._runner.write(activations or {}, lengths)
         self.pool.attach(self._library)
-        self._runner.run(lengths)
+        with self._adapters.applying(step) if self._adapters else nullcontext():
+            self._runner.run(lengths)
         return lengths

@@ -64,6 +64,40 @@ def test_an_adapter_alone_finds_its_base_and_check_follows_both(base, tmp_path, 
     assert main(["check", str(plan)]) == 1 and "adapter: adapter_config.json changed" in capsys.readouterr().out
 
 
+def test_lora_merges_into_the_model_that_is_named_and_check_follows_both(base, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    folder = adapters.write_adapter(tmp_path / "tuned", "plain", "/gone/base")
+    assert main(["compile", "base", "--lora", "tuned", "--quant", "none", "--no-eval"]) == 0
+    plan = tmp_path / "artifacts/base-tuned-none"
+    assert error_of("plain", plan_logits(plan, adapters.TOKENS)) < 1e-4 and main(["check", str(plan)]) == 0
+
+    table = f"[plans.tuned]\nmodel = 'base'\nquant = 'none'\nevaluate = false\noutput = '{plan}'\n"
+    (tmp_path / "precast.toml").write_text(f"{table}lora = 'tuned'")
+    assert main(["check"]) == 0
+    (tmp_path / "precast.toml").write_text(table)
+    assert main(["check"]) == 1 and "has one merged in" in capsys.readouterr().out
+
+    tiny.edit_json(folder / "adapter_config.json", lora_alpha=0)
+    assert main(["check", str(plan)]) == 1 and "adapter: adapter_config.json changed" in capsys.readouterr().out
+    compile_model(base, plan, lora=folder, quant="none", evaluate=False)
+    assert error_of("plain", plan_logits(plan, adapters.TOKENS)) > 0.1 and main(["check", str(plan)]) == 0
+    tiny.write_checkpoint(base, weights=tiny.tensors(tiny.LLAMA, seed=1))
+    assert main(["check", str(plan)]) == 1 and "weights: model.safetensors changed" in capsys.readouterr().out
+
+
+def test_lora_refuses_what_it_cannot_merge_into(base, tiny_plan, tiny_onnx, tmp_path, capsys):
+    folder = adapters.write_adapter(tmp_path / "tuned", "plain", "org/other")
+    for arguments, cause in [
+        ([tiny_plan(), "--lora", folder], "is a plan"),
+        ([tiny_onnx(), "--lora", folder], "plain checkpoint"),
+        (["org/model", "--lora", folder], "trained on org/other, not on org/model"),
+        ([base, "--lora", base], "has no adapter_config.json"),
+        ([base, "--lora", folder, "--lora", folder], "merges one"),
+    ]:
+        assert main(["compile", *map(str, arguments), "-o", str(tmp_path / "plan")]) == 2
+        assert cause in " ".join(capsys.readouterr().err.split())
+
+
 def test_an_adapter_that_appears_later_makes_the_plan_stale(base, tmp_path, capsys):
     plan = compile_model(base, tmp_path / "plan", quant="none", evaluate=False)
     adapters.write_adapter(base, "plain")

@@ -2,14 +2,21 @@
 
 import math
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from precast.compiler.source.adapter import ADAPTER_CONFIG
 from precast.runtime.errors import ModelError
 
 Rank = Annotated[int, msgspec.Meta(gt=0)]
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+KEY = re.compile(
+    r"(base_model\.model\.)?(?P<module>.+?)\.(base_layer\.)?"
+    r"(?P<part>lora_(A|B|embedding_A|embedding_B|magnitude_vector)|weight|bias)(\.weight)?"
+)
+"""The name of a tensor in `ADAPTER_WEIGHTS`."""
 
 DESCRIPTIVE = (
     "auto_mapping",
@@ -34,7 +41,7 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 
 
 class LoraConfig(msgspec.Struct, frozen=True):
-    """The fields that shape the merge, with peft's defaults. Modules go by their names in transformers."""
+    """The fields that shape the result, with peft's defaults. Modules go by their names in transformers."""
 
     r: Rank = 8
     lora_alpha: float = 8
@@ -74,7 +81,7 @@ class LoraConfig(msgspec.Struct, frozen=True):
 
 
 def read_lora_config(fields: dict[str, Any]) -> LoraConfig:
-    """Raises on any field that asks for more than LoRA, rsLoRA or DoRA."""
+    """Return the config, or raise on any field that asks for more than LoRA, rsLoRA or DoRA."""
     for name, value in sorted(fields.items(), key=lambda field: field[0] != "peft_type"):
         known = name in (*LoraConfig.__struct_fields__, *DESCRIPTIVE)
         if value and not known and value not in IMPLEMENTED.get(name, ()):
@@ -90,8 +97,28 @@ def read_lora_config(fields: dict[str, Any]) -> LoraConfig:
 
 
 def unmergeable(cause: str) -> ModelError:
-    """The error for an adapter that only peft can merge."""
+    """Return the error for an adapter that only peft can merge."""
     return ModelError(f"{cause}. Merge the adapter with peft's merge_and_unload(), save the model, and compile that.")
+
+
+def require_adapter_files(folder: Path) -> None:
+    """Raise unless a folder has both of an adapter's files."""
+    if not (folder / ADAPTER_CONFIG).is_file():
+        found = f"has no {ADAPTER_CONFIG}" if folder.exists() else "does not exist"
+        raise ModelError(
+            f"{folder} is not an adapter: it {found}. Give the folder that peft saved, or fetch one from the hub "
+            "with `hf download NAME --local-dir FOLDER`."
+        )
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise pickled_adapter(folder)
+
+
+def pickled_adapter(where: str | Path) -> ModelError:
+    """Return the error for an adapter that has no safetensors."""
+    return ModelError(
+        f"{where} has an adapter with no {ADAPTER_WEIGHTS}. Precast never opens adapter_model.bin, which can run "
+        "code: if you trust it, load and save the adapter with peft, which writes safetensors."
+    )
 
 
 def _by_pattern(patterns: dict[str, Any] | None, module: str, default: float) -> float:
