@@ -76,6 +76,7 @@ def test_lora_merges_into_the_model_that_is_named_and_check_follows_both(base, t
     assert main(["check"]) == 0
     (tmp_path / "precast.toml").write_text(table)
     assert main(["check"]) == 1 and "has one merged in" in capsys.readouterr().out
+    (tmp_path / "precast.toml").unlink()
 
     tiny.edit_json(folder / "adapter_config.json", lora_alpha=0)
     assert main(["check", str(plan)]) == 1 and "adapter: adapter_config.json changed" in capsys.readouterr().out
