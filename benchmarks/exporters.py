@@ -22,7 +22,7 @@ PROMPT, REPLY = 256, 64
 
 def accuracy(file: Path, plan: Path) -> list[str]:
     """Return the mean and largest KL divergence over the start of the built-in text."""
-    tokens = Tokenizer(Plan(plan).tokenizer_files()).encode(Text.builtin(quick=False).content)[:PROMPT]
+    tokens = Tokenizer(Plan(plan).tokenizer_files()).encode(Text.builtin().content)[:PROMPT]
     expected = original_logits(file, tokens)
     with Engine(plan) as engine:
         found = divergence(expected, engine.logits(tokens)[-len(expected) :])

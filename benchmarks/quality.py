@@ -37,7 +37,7 @@ def reference_logits(model: Model, chunks: Chunks) -> Logits:
     path = cache_folder() / "references" / f"{digest(model.source_files(), chunks)}.npy"
     if not path.exists():
         reference = GraphLogits(model.copy_graph().graph, chunks, "Running the reference", Progress(visible=False))
-        scored = [logits for _, start, logits in reference.slabs() if start >= LENGTH - SCORED]
+        scored = [logits for *_, logits in reference.slabs(1 - SCORED / LENGTH)]
         path.parent.mkdir(parents=True, exist_ok=True)
         np.save(path, np.concatenate(scored).reshape(len(chunks), SCORED, -1))
     return np.load(path, mmap_mode="r")

@@ -30,7 +30,7 @@ def command(
         str | None,
         Option(
             metavar="FORMAT",
-            help="int3 to int6, int8 (the default), fp8, none, or auto: a mix in --max-kld.",
+            help="int3 to int6, int8 (the default), fp8, none, or auto: a mix for --max-size-mib or --max-kld.",
         ),
     ] = None,
     target: Annotated[
@@ -52,6 +52,9 @@ def command(
     ] = None,
     min_agreement: Annotated[
         float | None, Option(metavar="X", help="The same for a classifier or reranker, below this agreement.")
+    ] = None,
+    max_size_mib: Annotated[
+        float | None, Option(metavar="N", help="The same if the weights would take more than this.")
     ] = None,
     no_eval: Annotated[bool, Option("--no-eval", help="Do not measure the loss.")] = False,
     dump_ir: Annotated[
@@ -91,6 +94,7 @@ def command(
             max_kld=max_kld,
             min_cosine=min_cosine,
             min_agreement=min_agreement,
+            max_size_mib=max_size_mib,
             dump_ir=dump_ir,
         )
         plans = [options]

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from precast.cli import arguments, display
+from precast.cli.loss_words import explain_loss
 
 
 def command(
@@ -24,7 +25,7 @@ def command(
     from precast.compiler.evaluate.texts import Text
     from precast.compiler.progress import Progress
 
-    sample = Text.read(text) if text else Text.builtin(quick=False)
+    sample = Text.read(text) if text else Text.builtin()
     quality = evaluate_plan(Path(plan), sample, model, Progress(visible=True))
     (display.print_json if as_json else print_quality)(msgspec.to_builtins(quality))
 
@@ -50,6 +51,7 @@ def _logit_figures(quality: dict[str, Any]) -> list[tuple[str, str]]:
         ("By position", bands),
         ("Same top token", f"{quality['top_token_agreement']:.1%}"),
         ("Perplexity", f"{quality['perplexity']:.3f}, against the model's {quality['reference_perplexity']:.3f}"),
+        ("In words", explain_loss(quality)[0]),
     ]
 
 

@@ -10,6 +10,7 @@ from typer import Option
 
 from precast.cli import arguments, display
 from precast.cli.eval import caveats, describe_pooled
+from precast.cli.loss_words import explain_loss, suggest
 
 
 def command(
@@ -48,7 +49,7 @@ def print_summary(plan: dict[str, Any]) -> None:
         *_describe_task(plan),
         ("Weights", f"{display.size(plan['weight_bytes'])}, {plan['bits_per_weight']:.2f} bits a weight ({formats})"),
         *(("Mix", line) for line in (_describe_mix(plan["tensors"]) if plan["options"]["quant"] == "auto" else ())),
-        *_describe_loss(plan["quality"]),
+        *_describe_loss(plan["quality"], plan["options"]),
         (
             "Context",
             f"{plan['max_context']:,} tokens" + (cache if plan["kv_bytes_per_token"] or not plan["pooling"] else ""),
@@ -87,15 +88,17 @@ def _describe_memory(memory: dict[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def _describe_loss(quality: dict[str, Any] | None) -> list[tuple[str, str]]:
+def _describe_loss(quality: dict[str, Any] | None, options: dict[str, Any]) -> list[tuple[str, str]]:
     if not quality:
         return [("Loss", "not measured; `precast eval` measures it")]
     if "kld" in quality:
         figures = f"KLD {quality['kld']:.3g}, same top token {quality['top_token_agreement']:.1%}"
+        words = [*explain_loss(quality), *suggest(quality, options)]
     else:
         figures = describe_pooled(quality)
+        words = []
     sample = f"{quality['tokens']:,} tokens, {quality['text']}"
-    return [("Loss", f"{figures} ({sample})"), *(("", caveat) for caveat in caveats(quality))]
+    return [("Loss", f"{figures} ({sample})"), *(("", sentence) for sentence in (*words, *caveats(quality)))]
 
 
 def _describe_chat(chat: dict[str, Any] | None) -> list[tuple[str, str]]:

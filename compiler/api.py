@@ -25,6 +25,7 @@ def compile_model(
     max_kld: float | None = None,
     min_cosine: float | None = None,
     min_agreement: float | None = None,
+    max_size_mib: float | None = None,
     evaluate: bool = True,
     revision: str | None = None,
     dump_ir: PathLike | None = None,
@@ -38,7 +39,7 @@ def compile_model(
         output: By default `artifacts/<model>-<quant>`, or the plan that was given.
         lora: The folder of a peft adapter to merge into the model, which must be a checkpoint.
         quant: `int8` (the default), `int6`, `int5`, `int4`, `int3`, `fp8`, `none`, or `auto` for the smallest mix that
-            meets `max_kld`. Weights that are already quantized keep their values.
+            meets `max_kld`, or the best one in `max_size_mib`. Weights that are already quantized keep their values.
         targets: What to build kernels for. The default is `cpu`, this machine's CPU.
         kv_dtype: `k16v8` (the default for quantized weights on x86) or `fp16`; `int8` or `int4` for more tokens.
         max_context: The most tokens in a prompt and its reply. By default, the model's limit.
@@ -47,6 +48,7 @@ def compile_model(
         max_kld: Raise `QualityError`, and replace nothing, if the mean KL divergence from the model is above this.
         min_cosine: The same for an embedder, if the mean cosine with the model's embeddings is below this.
         min_agreement: The same for a classifier or a reranker, if a smaller share of labels or orders is the model's.
+        max_size_mib: The same if the weights would take more than this.
         evaluate: Whether to measure the loss, and keep the figures in the plan's `report.json`.
         revision: A branch, tag or commit of a hub model.
         dump_ir: A folder to write the IR to, as text, after each stage and pass.
@@ -67,6 +69,7 @@ def compile_model(
         max_kld=max_kld,
         min_cosine=min_cosine,
         min_agreement=min_agreement,
+        max_size_mib=max_size_mib,
         dump_ir=_path(dump_ir),
     )
     return make_plan(options, Progress(progress))

@@ -63,6 +63,10 @@ class CompileOptions:
             check_number("max_context", self.max_context, Integral, 2)
         if self.max_kld is not None and not _is_positive(self.max_kld):
             raise OptionError(f"--max-kld is {self.max_kld!r}. Give a number above 0, such as 0.05.", field="max_kld")
+        if self.max_size_mib is not None and not _is_positive(self.max_size_mib):
+            raise OptionError(
+                f"--max-size-mib is {self.max_size_mib!r}. Give a number above 0, such as 1000.", field="max_size_mib"
+            )
         for name, value in self.budgets.items():
             if name != "max_kld" and not (_is_positive(value) and value <= 1):
                 raise OptionError(f"{_flag(name)} is {value!r}. Give a number up to 1, such as 0.99.", field=name)
@@ -106,8 +110,10 @@ class CompileOptions:
 
     def for_model(self) -> "CompileOptions":
         """Return these options with the defaults of a new plan, and a page's address turned into a hub name."""
-        if self.quant == "auto" and self.max_kld is None:
-            raise OptionError("--quant auto needs a budget. Add --max-kld, such as 0.035.", field="max_kld")
+        if self.quant == "auto" and self.max_kld is None and self.max_size_mib is None:
+            raise OptionError(
+                "--quant auto needs a budget. Add --max-size-mib, or --max-kld such as 0.035.", field="max_kld"
+            )
         model, revision = hub.from_address(self.model, self.revision)
         return replace(
             self,
@@ -168,7 +174,8 @@ class CompileOptions:
             recorded["calibrate"] = True
             recorded["calibration_text"] = xxhash.xxh3_128_hexdigest(text.encode()) if text else None
         if self.quant == "auto":
-            recorded["max_kld"] = float(self.max_kld or 0)
+            limits = {"max_kld": self.max_kld, "max_size_mib": self.max_size_mib}
+            recorded |= {name: float(limit) for name, limit in limits.items() if limit is not None}
         return recorded
 
     def budget_remedy(self) -> str:
@@ -176,7 +183,9 @@ class CompileOptions:
         ways = ["Raise the budget"]
         if self.kv_dtype not in DEFAULT_KV_DTYPES:
             ways.append("use --kv-dtype fp16")
-        if self.quant not in ("int8", "auto", "none") and not self.calibrates:
+        if by_size := self.quant == "auto" and self.max_size_mib is not None:
+            ways.append("raise --max-size-mib")
+        if (by_size or self.quant not in ("int8", "auto", "none")) and not self.calibrates:
             ways.append("add --calibrate")
         if self.quant not in ("auto", "none"):
             ways.append("use --quant auto")

@@ -98,7 +98,7 @@ def build_plan(
         recipe = Recipe("none")
         if isinstance(model, Model):
             trials = TrialPlans(model, options, compile_into, evaluator, scratch, progress)
-            recipe = choose_recipe(model, options, trials, progress)
+            recipe = choose_recipe(model, options, trials, scratch, progress)
         compile_into(folder, recipe, options, progress)
 
         # 7. Evaluate the plan against the model. One that misses a limit replaces nothing.
@@ -122,7 +122,9 @@ def build_plan(
 def export_onnx(options: CompileOptions, output: Path, progress: Progress) -> Path:
     """Run the stages as far as the quantized graph, write that to `output`, and return the ONNX file's path."""
     if options.quant == "auto":
-        raise OptionError("--quant auto chooses by measuring plans. Use it with `precast compile`.", field="quant")
+        raise OptionError(
+            "--quant auto chooses for a plan's size or loss. Use it with `precast compile`.", field="quant"
+        )
     check_output(output, foreign_to_export)
     source = find_source(options.model, options.revision, vet=describe_checkpoint, progress=progress.visible)
     graph = read_graph(source, progress)
@@ -141,7 +143,7 @@ def _evaluator_for(options: CompileOptions, built_from: Model | Plan, progress: 
         return None
     if isinstance(built_from, Plan):
         built_from = find_reference(built_from, None, progress, options.max_context)
-    return Evaluator(built_from, Text.builtin(quick=not options.budgets), progress)
+    return Evaluator(built_from, Text.builtin() if options.budgets else Text.quick(built_from.pools), progress)
 
 
 def _carried_report(old: Plan, options: CompileOptions, quality: Quality | PooledQuality | None) -> Report:

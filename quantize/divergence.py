@@ -18,10 +18,3 @@ def divergence(expected: NDArray[np.float64], actual: NDArray[np.float64]) -> ND
     """Return KL(expected ‖ actual) in nats for each row of log-probabilities."""
     rows: NDArray[np.float64] = np.einsum("ij,ij->i", np.exp(expected), expected - actual)
     return rows
-
-
-def mean_divergence(expected: NDArray[np.float32], actual: NDArray[np.float32]) -> float:
-    """Return the mean KL divergence over all the positions of two arrays of logits."""
-    p, q = (logits.reshape(-1, logits.shape[-1]) for logits in (expected, actual))
-    slabs = [slice(start, start + SLAB_ROWS) for start in range(0, len(p), SLAB_ROWS)]
-    return float(sum(divergence(log_softmax(p[rows]), log_softmax(q[rows])).sum() for rows in slabs)) / len(p)

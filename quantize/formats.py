@@ -173,9 +173,6 @@ AT_EDGE = {ROTATED_INT3: ROTATED_INT5, ROTATED_INT4: ROTATED_INT6, ROTATED_INT5:
 SENSITIVE = {ROTATED_INT3: ROTATED_INT4, ROTATED_INT4: ROTATED_INT5, ROTATED_INT5: ROTATED_INT6}
 """The format of the few matrices that lose the most for their size, under a `--quant`."""
 
-MIXED_PRECISION = (ROTATED_INT4, ROTATED_INT8)
-"""The narrow and the wide format that `--quant auto` mixes. FP8 is the size of the wide one, and coarser."""
-
 
 def find_format(name: str) -> Format:
     """Return the format that an option, a graph or a manifest names."""

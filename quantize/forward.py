@@ -117,15 +117,20 @@ class Forward:
 
     def _run_experts(self, block: ExpertBlock, values: State, observe: Observer) -> Array:
         rows = values[block.input][0]
-        downs = self.weights[block.down]
-        if any(array.shape[1] % block.num_experts for array in downs.arrays()):
-            downs = Weight.of(FLOAT32, downs.dequantize())
+        downs = self._expert_downs(block)
         total: Array = np.zeros((len(rows), downs.shape[0]), self._dtype)
         for expert, tokens, routing in routed_tokens(values[block.routing][0]):
             features = self.expert_features(expert, rows[tokens], routing)
             observe(block.combining[-2].outputs[0], expert, features)
             total[tokens] += self._multiply(features, downs.take_segment(expert, block.num_experts))
         return total[None]
+
+    def _expert_downs(self, block: ExpertBlock) -> Weight:
+        """Return the down projections in a format that can be cut between experts."""
+        downs = self.weights[block.down]
+        if any(array.shape[1] % block.num_experts for array in downs.arrays()):
+            return Weight.of(FLOAT32, downs.dequantize())
+        return downs
 
     def _run_node(self, node: ir.Node, values: State, sequences: Sequence[slice]) -> State:
         inputs: list[Any] = [None if value is None else values.get(value) for value in node.inputs]

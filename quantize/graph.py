@@ -151,8 +151,12 @@ def default_format(site: WeightSite, requested: Format) -> Format:
     """Return the format that a weight gets when `--quant` asks for `requested`."""
     if site.at_edge:
         return AT_EDGE.get(requested, NEAR_LOSSLESS)
-    makes_values = any(_is_attended_to(node.outputs[0]) for node in site.products)
-    return SENSITIVE.get(requested, requested) if makes_values else requested
+    return SENSITIVE.get(requested, requested) if makes_values(site) else requested
+
+
+def makes_values(site: WeightSite) -> bool:
+    """Return whether a weight is attention's value projection."""
+    return any(_is_attended_to(node.outputs[0]) for node in site.products)
 
 
 def _is_attended_to(value: ir.Value) -> bool:

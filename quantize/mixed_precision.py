@@ -1,71 +1,146 @@
-"""Choose the smallest mix of formats that meets a budget of KL divergence.
+"""Choose a mix of formats: the one that loses least within a size, or the smallest within a KL divergence.
 
-Sensitivities put every possible widening of a weight in order of loss saved for each bit spent. They only predict, so
-how far to go down that list is decided by scoring whole models.
+From the narrowest formats, every widening is put in order of loss saved for each byte spent. A size says where that
+list ends. Sensitivities only predict, so where it meets a divergence is decided by scoring whole models.
 """
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
-from precast.quantize.formats import MIXED_PRECISION, Format
-from precast.quantize.graph import WeightSite
+from precast.quantize.formats import NEAR_LOSSLESS, ROTATED_FORMATS, Format
+from precast.quantize.graph import WeightSite, makes_values
+from precast.quantize.rtn import quantize_rtn
+from precast.quantize.smoothing import share_inputs
 
-Formats = dict[WeightSite, Format]  # a weight that is left out keeps its float type
+Choice = Format | None  # None is the weight's own float type
+Mix = dict[str, Format]  # by a weight's name. One that is left out keeps its float type
 
-NARROW, WIDE = MIXED_PRECISION
-WIDE_LOSS = 1 / 50  # as a share of the narrow format's, with the quantized activations that both bring
+CHOICES: tuple[Choice, ...] = (*ROTATED_FORMATS, None)
 CLOSE_ENOUGH = 0.96  # of the budget; the rest would buy under 1% of the size
 
 
 @dataclass(frozen=True)
+class WeightSizes:
+    """The bytes of a weights file: for each weight, by name, in each of `CHOICES`, and for all else."""
+
+    by_weight: Mapping[str, Mapping[Choice, int]]
+    fixed: int
+
+    @property
+    def least(self) -> int:
+        return self.fixed + sum(min(own.values()) for own in self.by_weight.values())
+
+
+@dataclass(frozen=True)
 class _Widening:
-    site: WeightSite
-    format: Format | None  # None is the weight's own float type
+    names: tuple[str, ...]
+    format: Choice
     loss_saved: float
-    bits_spent: float
+    bytes_spent: int
 
 
-def choose_mix(
-    sensitivity: Mapping[WeightSite, float], budget: float, score: Callable[[Formats], float], trials: int
-) -> Formats:
+@dataclass(frozen=True)
+class Mixes:
+    """Ever wider mixes. Each is the one before it with one more widening."""
+
+    narrowest: Mapping[str, Choice]
+    widenings: Sequence[_Widening]
+    losses: Sequence[float]  # as predicted, for each mix
+
+    def __len__(self) -> int:
+        return len(self.losses)
+
+    def __getitem__(self, number: int) -> Mix:
+        widened = {name: x.format for x in self.widenings[: range(len(self))[number]] for name in x.names}
+        return {name: format for name, format in {**self.narrowest, **widened}.items() if format}
+
+
+def tie_siblings(sites: Iterable[WeightSite]) -> list[tuple[str, ...]]:
+    """Return the names of the weights that get one format, since each combination of siblings' is another kernel."""
+    tied = defaultdict(list)
+    for number, siblings in enumerate(share_inputs(sites)):
+        for site in siblings:
+            tied[number, site.shape, makes_values(site)].append(site.name)
+    return list(map(tuple, tied.values()))
+
+
+def list_mixes(
+    ties: Iterable[tuple[str, ...]], sensitivity: Mapping[str, float], sizes: WeightSizes, most_bytes: float
+) -> Mixes:
+    """Return the mixes from the least size up to `most_bytes`, which must be at least that."""
+    narrowest: dict[str, Choice] = {}
+    candidates: list[_Widening] = []
+    loss = 0.0
+    for names in ties:
+        own = {choice: sum(sizes.by_weight[name][choice] for name in names) for choice in CHOICES}
+        first = min(reversed(CHOICES), key=own.__getitem__)
+        narrowest |= dict.fromkeys(names, first)
+        total = sum(sensitivity[name] for name in names)
+        loss += total * relative_error(first)
+        candidates += _widenings(names, total, own, first)
+    room = most_bytes - sizes.least
+    widenings = []
+    losses = [loss]
+    stuck = set()  # a weight's later widenings start from the one that did not fit
+    for widening in sorted(candidates, key=lambda x: -x.loss_saved / x.bytes_spent):
+        if widening.names in stuck or widening.bytes_spent > room:
+            stuck.add(widening.names)
+        else:
+            room -= widening.bytes_spent
+            widenings.append(widening)
+            losses.append(max(losses[-1] - widening.loss_saved, 0))
+    return Mixes(narrowest, widenings, losses)
+
+
+def smallest_within(mixes: Mixes, budget: float, score: Callable[[Mix], float], trials: int) -> Mix:
     """Return the smallest mix scored that meets the budget, or the best one scored if even the widest misses it."""
-    steps = _widenings(sensitivity)
-    predicted = np.append(np.cumsum([x.loss_saved for x in reversed(steps)])[::-1], 0)  # after each count of steps
-
-    def mix(count: int) -> Formats:
-        formats = dict.fromkeys(sensitivity, NARROW) | {step.site: step.format for step in steps[:count]}
-        return {site: format for site, format in formats.items() if format is not None}
-
     scores: dict[int, float] = {}
-    missed, met = -1, len(steps) + 1  # the counts between these two are still open
+    missed, met = -1, len(mixes)  # the mixes between these two are still open
     while met - missed > 1:
         if met in scores and (len(scores) >= trials or scores[met] >= CLOSE_ENOUGH * budget):
             break
-        known = sorted((float(predicted[count]), scores[count]) for count in (missed, met) if count in scores)
+        known = sorted((mixes.losses[number], scores[number]) for number in (missed, met) if number in scores)
         # Past the planned trials nothing has met the budget yet, so aim ever further below it.
         aim = budget * (1 + CLOSE_ENOUGH) / 2 / 4 ** max(len(scores) + 1 - trials, 0)
-        count = int(np.clip(np.argmax(predicted <= _prediction_for(aim, known)), missed + 1, met - 1))
-        scores[count] = score(mix(count))
-        if scores[count] <= budget:
-            met = count
+        allowed = _prediction_for(aim, known)
+        number = min(max(sum(loss > allowed for loss in mixes.losses), missed + 1), met - 1)
+        scores[number] = score(mixes[number])
+        if scores[number] <= budget:
+            met = number
         else:
-            missed = count
-    return mix(met if met in scores else min(scores, key=scores.__getitem__))
+            missed = number
+    return mixes[met if met in scores else min(scores, key=scores.__getitem__)]
 
 
-def _widenings(sensitivity: Mapping[WeightSite, float]) -> list[_Widening]:
-    """Return both widenings of every weight, with the most loss saved for each bit first."""
-    steps = []
-    for site, loss in sensitivity.items():
-        size = math.prod(site.shape)
-        to_wide = WIDE.bits_per_weight - NARROW.bits_per_weight
-        to_float = site.tensor.dtype.bitwidth - WIDE.bits_per_weight
-        steps.append(_Widening(site, WIDE, loss * (1 - WIDE_LOSS), to_wide * size))
-        steps.append(_Widening(site, None, loss * WIDE_LOSS, to_float * size))
-    return sorted(steps, key=lambda step: -step.loss_saved / step.bits_spent)
+def relative_error(choice: Choice) -> float:
+    """Return the squared error of a product, as a share of its square. Activations lose what int8 weights do."""
+    return _weight_error(choice) + _weight_error(NEAR_LOSSLESS) if choice else 0
+
+
+@functools.cache
+def _weight_error(format: Format) -> float:
+    matrix = np.random.RandomState(0).normal(size=(32, 2048)).astype(np.float32)  # as rotation leaves any weights
+    with ThreadPoolExecutor(1) as workers:
+        weight = quantize_rtn(matrix, format, np.ones((1, matrix.shape[1]), np.float16), workers)
+    return float(np.square(weight.dequantize() - matrix).mean())
+
+
+def _widenings(
+    names: tuple[str, ...], sensitivity: float, sizes: Mapping[Choice, int], current: Choice
+) -> Iterator[_Widening]:
+    """Yield the steps up to float, each the one that saves the most for a byte. So none saves more than the last."""
+    while wider := CHOICES[CHOICES.index(current) + 1 :]:
+        saved = {x: relative_error(current) - relative_error(x) for x in wider}
+        spent = {x: sizes[x] - sizes[current] for x in wider}
+        rates = {x: saved[x] / spent[x] for x in wider}
+        current = max(rates, key=rates.__getitem__)
+        yield _Widening(names, current, sensitivity * saved[current], spent[current])
 
 
 def _prediction_for(score: float, known: list[tuple[float, float]]) -> float:

@@ -25,7 +25,7 @@ def run_operator(node: ir.Node, inputs: Sequence[Any], sequences: Sequence[slice
     """Return a node's outputs. An input is None if it is left out or is a past, and so is an output for the future."""
     settings = {name: attribute.value for name, attribute in node.attributes.items()}
     if node.op_type == "Attention":
-        return _attention(settings, inputs, sequences, with_scores=len(node.outputs) > 3)
+        return attention(settings, inputs, sequences, with_scores=len(node.outputs) > 3)
     if recurrent.is_recurrent(node):
         past = node.inputs[-1]
         assert past is not None and past.shape is not None
@@ -113,9 +113,7 @@ _BY_TOKEN: dict[str, Callable[..., Array]] = {
 }
 
 
-def _attention(
-    settings: Settings, inputs: Sequence[Any], sequences: Sequence[slice], *, with_scores: bool
-) -> list[Any]:
+def attention(settings: Settings, inputs: Sequence[Any], sequences: Sequence[slice], *, with_scores: bool) -> list[Any]:
     """Return the result, and the masked scores as [1, heads, tokens, keys] if sinks read them."""
     heads, kv_heads = settings["q_num_heads"], settings["kv_num_heads"]
     tokens = inputs[0].shape[1]

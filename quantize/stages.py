@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.quantize.constants import initializer_of, read_constant
+from precast.quantize.constants import read_constant
 from precast.quantize.pooling import find_result
 from precast.quantize.recurrent import DOMAIN, definition, is_recurrent, without_past
 from precast.quantize.session import InputType, Session
@@ -122,12 +122,12 @@ def first_state(graph: ir.Graph, tokens: Sequence[int], types: Sequence[int] = (
 
 
 class StageRunner:
-    """One stage of a canonical graph, with its weights in float32. A run can swap them for others."""
+    """One stage of a canonical graph, with its weights in float32."""
 
     def __init__(self, stage: Stage, threads: int) -> None:
         self._stage = stage
         self._matrices = {node.inputs[1] for node in stage.matmuls}.intersection(stage.constants)
-        self._feeds = {self._feed_name(value): self._feed(value, {}) for value in stage.constants}
+        self._feeds = {self._feed_name(value): self._feed(value) for value in stage.constants}
         types: dict[str, InputType] = {name: (array.dtype, array.shape) for name, array in self._feeds.items()}
         for value in stage.inputs:
             types[str(value.name)] = (np.dtype(np.int64 if value.is_graph_input() else np.float32), None)
@@ -136,18 +136,16 @@ class StageRunner:
         functions = [definition(name) for name in sorted({x.op_type for x in stage.nodes if is_recurrent(x)})]
         self._session = Session(self._nodes(), types, outputs, opsets, threads, functions=functions)
 
-    def run(self, states: Sequence[State], replaced: Mapping[ir.Value, NDArray[Any]] | None = None) -> list[State]:
-        """Return each state after the stage, with `replaced` standing in for those initializers."""
-        swapped = [value for value in self._stage.constants if replaced and initializer_of(value) in replaced]
-        constants = self._feeds | {self._feed_name(value): self._feed(value, replaced or {}) for value in swapped}
-        return [self._stage.run(self._session, constants, state) for state in states]
+    def run(self, states: Sequence[State]) -> list[State]:
+        """Return each state after the stage."""
+        return [self._stage.run(self._session, self._feeds, state) for state in states]
 
     def _feed_name(self, value: ir.Value) -> str:
         return f"{value.name}/by_output" if value in self._matrices else str(value.name)
 
-    def _feed(self, value: ir.Value, replaced: Mapping[ir.Value, NDArray[Any]]) -> NDArray[Any]:
+    def _feed(self, value: ir.Value) -> NDArray[Any]:
         """Return a constant, and a matrix as [outputs, inputs]: ONNX Runtime fuses a transpose, where NumPy copies."""
-        array = read_constant(value, replaced)
+        array = read_constant(value, {})
         return np.asarray(array.T if value in self._matrices else array, order="C")
 
     def _nodes(self) -> list[onnx.NodeProto]:

@@ -1,6 +1,7 @@
 """Measure plans against one model on one text."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from precast.compiler.cache.entries import Entry, digest
 from precast.compiler.evaluate.pooled import compare_pooled
 from precast.compiler.evaluate.quality import LogitComparison
-from precast.compiler.evaluate.reference import GraphLogits
+from precast.compiler.evaluate.reference import GraphLogits, Slabs
 from precast.compiler.evaluate.texts import Text
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint
 from precast.compiler.frontend.model import Model, read_model
@@ -62,13 +63,16 @@ class Evaluator:
             cache = Entry("references", list[np.ndarray], self._model.cache_key(), sequences)
             self._reference = GraphLogits(graph, sequences, "Running the reference", self._progress, cache)
         target = next((target.name for target in manifest.targets if target.needs.unmet() is None), None)
+        unscored = self._text.unscored
         if target:
-            pairs = _run_plan(plan, target, sequences, self._reference)
+            # The head is read before the plan is mapped, since a large one takes memory for a moment.
+            pairs = _run_plan(plan, target, sequences, self._reference.slabs(unscored))
         else:
             own = GraphLogits(restore_graph(plan).graph, sequences, "Running the quantized graph", self._progress)
-            pairs = ((*slab, actual) for slab, (*_, actual) in zip(self._reference.slabs(), own.slabs(), strict=True))
+            both = zip(self._reference.slabs(unscored), own.slabs(unscored), strict=True)
+            pairs = ((*slab, actual) for slab, (*_, actual) in both)
         comparison = LogitComparison()
-        with self._progress.bar("Measuring the loss", sum(map(len, sequences))) as bar:
+        with self._progress.bar("Measuring the loss", sum(len(x) - int(len(x) * unscored) for x in sequences)) as bar:
             for number, start, expected, actual in pairs:
                 comparison.add(sequences[number], start, expected, actual)
                 bar.update(len(expected))
@@ -106,16 +110,15 @@ def find_reference(plan: Plan, model: str | None, progress: Progress, max_contex
     return found
 
 
-def _run_plan(plan: Plan, target: str, sequences: list[list[int]], reference: GraphLogits) -> Pairs:
-    slabs = reference.slabs()  # before the plan is mapped, since reading a large head takes memory for a moment
+def _run_plan(plan: Plan, target: str, sequences: list[list[int]], slabs: Slabs) -> Pairs:
     with Engine(plan.path, target=target, kv_cache_tokens=max(map(len, sequences)), prefix_cache=False) as engine:
-        for number, start, expected in slabs:
-            if start == 0:
-                logits = engine.logits(sequences[number])
-            yield number, start, expected, logits[start : start + len(expected)]
+        for number, own in groupby(slabs, key=lambda slab: slab[0]):
+            logits = engine.logits(sequences[number])
+            for _, start, expected in own:
+                yield number, start, expected, logits[start : start + len(expected)]
 
 
 def _same_tokens(first: bytes, second: bytes) -> bool:
     """Return whether two `tokenizer.json` files encode a text alike. Tools write one tokenizer in many ways."""
-    sample = Text.builtin(quick=False).content
+    sample = Text.builtin().content
     return len({tuple(Tokenizer({"tokenizer.json": x}).encode(sample)) for x in {first, second}}) == 1

@@ -1,5 +1,6 @@
 """Hold a plan to its limits on loss and on size. A build and `precast check` decide by the same rules."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,6 +35,16 @@ def missed_limits(plan: Plan, options: CompileOptions) -> Iterator[str]:
             yield f"its {name} is {figure:.7g}, under min_{name} {least:.7g}"
     if options.max_size_mib is not None and (size := weights_mib(plan)) > options.max_size_mib:
         yield f"its weights take {size:.4g} MiB, over max_size_mib {options.max_size_mib:g}"
+
+
+def require_room(least_bytes: int, options: CompileOptions) -> None:
+    """Raise `QualityError` if the smallest mix of formats, which has this size, is over the limit."""
+    if options.max_size_mib is not None and least_bytes > options.max_size_mib * 2**20:
+        least = math.ceil(least_bytes / 2**20 * 100) / 100
+        raise QualityError(
+            f"This model's weights take at least {least} MiB, over --max-size-mib {options.max_size_mib:g}, so nothing "
+            "was replaced. Raise the limit, or use a smaller model."
+        )
 
 
 def require_limits(plan: Plan, options: CompileOptions, output: Path, *, lowered_again: bool) -> None:

@@ -40,9 +40,10 @@ class LogitComparison:
         """Return the figures for all that was added."""
         positions = np.array(self._positions)
         divergences = np.array(self._divergences)
-        edges = [*(first for first in BANDS if first <= positions.max()), positions.max() + 1]
+        lowest, highest = positions.min(), positions.max()
+        edges = [lowest, *(first for first in BANDS if lowest < first <= highest), highest + 1]
         bands = {f"{a}-{b - 1}": divergences[(a <= positions) & (positions < b)].mean() for a, b in pairwise(edges)}
-        perplexity, reference_perplexity = np.exp(np.mean(self._nlls, axis=0).clip(max=MAX_NLL)).tolist()
+        perplexity, reference_perplexity = np.exp(np.mean(self._nlls or [(0, 0)], axis=0).clip(max=MAX_NLL)).tolist()
         return Quality(
             kld=float(divergences.mean()),
             kld_p99=float(np.percentile(divergences, 99)),

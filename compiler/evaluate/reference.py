@@ -14,6 +14,8 @@ from precast.runtime.system import hardware
 
 SLAB_TOKENS = 128  # whose logits are held at a time
 
+Slabs = Iterator[tuple[int, int, NDArray[np.float32]]]
+
 
 class GraphLogits:
     """Holds the head's inputs, and keeps them in `cache`, rather than the logits, which are fifty times larger."""
@@ -40,15 +42,19 @@ class GraphLogits:
         arrays = iter(cache.fetch(run_body, display) if cache else run_body())
         self._states: list[State] = [{x: next(arrays) for x in self._inputs} for _ in sequences]
 
-    def slabs(self) -> Iterator[tuple[int, int, NDArray[np.float32]]]:
-        """Read the head now, and then give a sequence's number, a position, and the logits of a run from there."""
-        return self._run_head([load() for load in cut_stage(self._head, hardware.usable_cpus())])
+    def slabs(self, skipped: float = 0) -> Slabs:
+        """Read the head now, and then give a sequence's number, a position, and the logits of a run from there.
 
-    def _run_head(self, head: Sequence[Runner]) -> Iterator[tuple[int, int, NDArray[np.float32]]]:
+        `skipped` is the share of each sequence, at its start, whose logits are not wanted.
+        """
+        return self._run_head([load() for load in cut_stage(self._head, hardware.usable_cpus())], skipped)
+
+    def _run_head(self, head: Sequence[Runner], skipped: float) -> Slabs:
         for number, (state, length) in enumerate(zip(self._states, self._lengths, strict=True)):
             step = length if self._head.attends else SLAB_TOKENS
-            for start in range(0, length, step):
+            first = int(length * skipped)
+            for start in range(0 if self._head.attends else first, length, step):
                 result = {value: array[:, start : start + step] for value, array in state.items()}
                 for runner in head:
                     (result,) = runner.run([result])
-                yield number, start, result[self._head.kept[0]][0]
+                yield number, max(start, first), result[self._head.kept[0]][0, max(first - start, 0) :]

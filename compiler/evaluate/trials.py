@@ -7,16 +7,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from precast.compiler.evaluate.evaluator import Evaluator
-from precast.compiler.evaluate.limits import weights_mib
+from precast.compiler.evaluate.limits import require_room, weights_mib
+from precast.compiler.evaluate.sizes import weight_sizes
 from precast.compiler.frontend.model import Model
 from precast.compiler.lower.program import read_program
+from precast.compiler.lower.regroup import regroup_weights
 from precast.compiler.options import CompileOptions
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.recipe import Recipe
 from precast.quantize.formats import NEAR_LOSSLESS
+from precast.quantize.mixed_precision import WeightSizes
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.report import Quality
 from precast.targets.ops import MatrixOperand
+from precast.targets.registry import find_targets
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,14 @@ class TrialPlans:
     def dimensions(self) -> tuple[int, int]:
         program = read_program(self.model.copy_graph(), self.model.max_context)
         return program.vocab_size, max(x.inputs for x in program.constants if isinstance(x, MatrixOperand))
+
+    def weight_sizes(self) -> WeightSizes:
+        graph = self.model.copy_graph()
+        regroup_weights(graph)
+        layout = find_targets(self.options.targets)[0].layout
+        sizes = weight_sizes(graph.graph, read_program(graph, self.model.max_context), layout)
+        require_room(sizes.least, self.options)
+        return sizes
 
     @contextmanager
     def sampling_plan(self) -> Iterator[Path]:

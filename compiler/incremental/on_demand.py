@@ -51,7 +51,7 @@ def ensure_plan(model: str, quant: str | None, *, in_default_folder: bool = Fals
     """
     if quant == "auto":
         raise OptionError(
-            f"--quant auto needs a budget. Build the plan with `precast compile {model} --quant auto --max-kld X`.",
+            f"--quant auto needs a budget. Build a plan with `precast compile {model} --quant auto --max-size-mib N`.",
             field="quant",
         )
     options = CompileOptions(model=model, quant=quant, evaluate=False).for_model()

@@ -1,4 +1,4 @@
-"""The short text that smoothing scales come from. `excerpts.txt` is model-written, and no loss is measured on it."""
+"""The text for smoothing and sensitivity. `excerpts.txt` is model-written, and no loss is measured on it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,3 +19,9 @@ def tokenize_excerpts(
     excerpts = EXCERPTS.read_text(encoding="utf-8").split("\n\n")
     vocab_size = tokenizer.num_ordinary_tokens
     return [x for text in excerpts for x in cut_text(text, tokenizer, length, vocab_size, whole=whole)[:1]]
+
+
+def join_excerpts(tokenizer_files: Mapping[str, bytes], length: int) -> list[list[int]]:
+    """Return all of the text, in sequences of up to `length` tokens."""
+    tokenizer = Tokenizer(tokenizer_files)
+    return cut_text(EXCERPTS.read_text(encoding="utf-8"), tokenizer, length, tokenizer.num_ordinary_tokens)

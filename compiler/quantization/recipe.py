@@ -13,6 +13,7 @@ from precast.compiler.progress import Progress
 from precast.compiler.quantization.weights import Calibration, Sequences, default_formats, quantized
 from precast.quantize.formats import Format
 from precast.quantize.graph import find_weights
+from precast.quantize.mixed_precision import WeightSizes
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Trials(Protocol):
 
     def dimensions(self) -> tuple[int, int]:
         """Return the size of the vocabulary, and the most inputs that a matrix has."""
+
+    def weight_sizes(self) -> WeightSizes:
+        """Return what each weight would take in each format. Refuse a limit on size that no mix meets."""
 
     def sampling_plan(self) -> AbstractContextManager[Path]:
         """Build a nearly lossless plan for this machine, which lasts as long as the block."""

@@ -20,9 +20,7 @@ from precast.compiler.quantization.smoothing import ModelSmoothing, load_matrix
 from precast.quantize.calibrate import Calibrator
 from precast.quantize.formats import Format, QuantizeError, find_format
 from precast.quantize.graph import WeightSite, default_format, find_weights
-from precast.quantize.mixed_precision import Formats
 from precast.quantize.rtn import quantize_rtn
-from precast.quantize.sensitivity import measure_sensitivity, split_layers
 from precast.quantize.session import StageError
 from precast.quantize.store import WeightStore
 from precast.quantize.weight import Weight
@@ -30,6 +28,7 @@ from precast.runtime.errors import ModelError
 from precast.runtime.system import hardware
 
 Sequences = Sequence[Sequence[int]]
+Formats = dict[WeightSite, Format]  # a weight that is left out keeps its float type
 Quantizer = Callable[[WeightSite, Format], Weight]
 
 
@@ -103,23 +102,6 @@ def _calibrate(
             entry.write(store[site].arrays())
 
 
-def measure_weights(model: Model, sequences: Sequences, display: Progress) -> dict[WeightSite, float]:
-    """Return the KL divergence that each float weight would add in the narrow format of a mix."""
-    graph = model.copy_graph().graph
-    layers = split_layers(graph)
-    sites = find_weights(graph)
-
-    def measure() -> dict[str, float]:
-        smoothing = ModelSmoothing(model, graph, display)
-        with _rtn_quantizer(smoothing, display) as rtn, display.bar("Measuring sensitivity", len(layers)) as bar:
-            found = measure_sensitivity(layers, sites, sequences, rtn, hardware.usable_cpus(), bar.update)
-        return {site.name: float(kld) for site, kld in found.items()}
-
-    by_name = {site.name: site for site in sites}
-    found = Entry("sensitivity", dict[str, float], model.cache_key(), sequences).fetch(measure, display)
-    return {by_name[name]: kld for name, kld in found.items()}
-
-
 @contextmanager
 def _rtn_quantizer(smoothing: ModelSmoothing, display: Progress) -> Iterator[Quantizer]:
     with ThreadPoolExecutor(hardware.usable_cpus()) as workers:
@@ -142,4 +124,4 @@ def _rtn_quantizer(smoothing: ModelSmoothing, display: Progress) -> Iterator[Qua
         except QuantizeError as error:
             raise ModelError(f"{error}. Use an undamaged copy of the model.") from error
         except StageError as error:
-            raise ModelError(f"{error}. Compile without --calibrate and --quant auto.") from error
+            raise ModelError(f"{error}. Compile without --calibrate.") from error

@@ -5,6 +5,9 @@ from msgspec import Struct
 
 from precast.runtime.plan.json_text import format_json
 
+COMPARABLE_TEXT = "Newton's Opticks"
+"""The `text` of a figure that can be compared with those in the manual."""
+
 
 class Quality(Struct, frozen=True):
     """How far a plan's logits are from the reference's. Divergences are in nats."""
@@ -60,7 +63,7 @@ class Report(Origin, frozen=True):
     notes: tuple[str, ...] = ()
     quality: Quality | None = None
     pooled_quality: PooledQuality | None = None  # in its place, for a plan that does not generate
-    fully_measured: bool = False  # on the whole built-in text, rather than on excerpts
+    fully_measured: bool = False  # on the whole built-in text, rather than quickly
     cache: dict[str, CacheCount] = {}
     seconds: float | None = None
 

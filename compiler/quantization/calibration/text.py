@@ -9,7 +9,6 @@ from precast.compiler.progress import Progress
 from precast.compiler.quantization.calibration.given import tokenize_given
 from precast.compiler.quantization.calibration.sampled import sample_text
 from precast.compiler.quantization.recipe import Trials
-from precast.compiler.quantization.weights import Sequences
 from precast.compiler.source.text_file import spread
 from precast.quantize.graph import find_weights
 from precast.runtime.errors import OptionError
@@ -18,8 +17,6 @@ from precast.runtime.text.tokenizer import Tokenizer
 LENGTH = 256
 USUAL_TOKENS = 8192
 TOKENS_PER_INPUT = (3, 16)  # of the widest matrix: too few to estimate its Hessian, and more than enough
-PROBE_COUNT = 6  # sensitivity takes about one pass over the probes for each layer
-PROBE_LENGTH = 96
 
 
 def calibration_text_for(model: Model, options: CompileOptions, trials: Trials, progress: Progress) -> list[list[int]]:
@@ -52,16 +49,6 @@ def calibration_text_for(model: Model, options: CompileOptions, trials: Trials, 
         parts.append(f"{missing * length:,} tokens that the model sampled itself")
     progress.note(f"Calibrated on {' and '.join(parts)}.")
     return sequences
-
-
-def probe_text(model: Model, calibration: Sequences, trials: Trials, progress: Progress) -> list[list[int]]:
-    """Return a few sequences of one length to measure sensitivity on, from the calibration text if there is any."""
-    length = min(PROBE_LENGTH, model.max_context)
-    if not calibration:
-        return _sample(model, PROBE_COUNT, length, trials, progress)
-    length = min(length, max(map(len, calibration)))
-    long_enough = [list(tokens[:length]) for tokens in calibration if len(tokens) >= length]
-    return spread(long_enough, PROBE_COUNT * length)
 
 
 def _sample(model: Model, count: int, length: int, trials: Trials, progress: Progress) -> list[list[int]]:

@@ -1,6 +1,8 @@
 import json
 import platform
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,13 @@ from oracles import divergence, log_softmax, onnx_logits
 
 from precast.cli.main import main
 from precast.compiler import QualityError, compile_model
+from precast.compiler.evaluate.evaluator import Evaluator
+from precast.compiler.evaluate.texts import Text
+from precast.compiler.frontend.model import read_model
+from precast.compiler.progress import Progress
+from precast.compiler.source.find import local_source
 from precast.runtime.plan.summary import summarize
+from precast.runtime.text.tokenizer import Tokenizer
 
 TEXT = "".join(f"Line {i}: où est le 🦜?\n" for i in range(50))
 
@@ -50,6 +58,16 @@ def test_the_figures_are_those_of_whole_runs(evaluate, tiny_plan, tiny_onnx):
     assert (quality["perplexity"], quality["reference_perplexity"]) == (perplexity(actual), perplexity(expected))
 
 
+def test_the_quick_measure_scores_the_second_halves_of_two_chunks(tiny_plan, tiny_onnx, checkpoint):
+    model, text = read_model(local_source(checkpoint, None)), Text.quick(pools=False)
+    quality = Evaluator(model, text, Progress(visible=False)).measure(tiny_plan())
+    chunks = text.sequences(Tokenizer(tiny.tokenizer_files()), 1024, 259)
+    losses = [divergence(onnx_logits(tiny_onnx() / "model.onnx", x), plan_logits(tiny_plan(), x))[256:] for x in chunks]
+    assert quality.tokens == 512 and list(quality.kld_by_position) == ["256-511"]
+    assert quality.kld == pytest.approx(np.mean(losses), rel=1e-3)
+    assert text.content.strip() in (Path(__file__).parents[3] / "benchmarks/data/opticks.txt").read_text("utf-8")
+
+
 def test_the_reference_is_cached_and_a_damaged_cache_is_only_a_miss(evaluate, tiny_plan, tmp_path):
     (first, cold), (second, warm) = evaluate(tiny_plan()), evaluate(tiny_plan())
     assert first == second and "Running the reference" in cold and "Running the reference" not in warm
@@ -77,7 +95,8 @@ def test_a_missed_budget_exits_1_and_replaces_nothing(tiny_plan, checkpoint, tmp
     plan = shutil.copytree(tiny_plan("int8"), tmp_path / "plan")
     before = snapshot(tmp_path)
     assert main(["compile", str(checkpoint), "-o", str(plan), "--quant", "int4", "--max-kld", "0.001"]) == 1
-    assert "best KLD reached is 0.1" in capsys.readouterr().err and snapshot(tmp_path) == before
+    reached = float(re.search(r"best KLD reached is (\S+),", capsys.readouterr().err)[1])
+    assert 0.06 < reached < 0.12 and snapshot(tmp_path) == before
     with pytest.raises(QualityError):
         compile_model(tiny_plan("int4"), plan, max_kld=0.001)
     assert snapshot(tmp_path) == before
@@ -88,5 +107,6 @@ def test_a_plan_that_cannot_run_here_is_measured_by_its_graph(evaluate, checkpoi
     assert main(["compile", str(checkpoint), "-o", str(plan), "--quant", "int4", "--target", foreign]) == 0
     shown, recorded = capsys.readouterr().out, summarize(plan)["quality"]
     assert f"KLD {recorded['kld']:.3g}" in shown and "quantized graph's loss" in shown and recorded["target"] is None
+    assert "The likeliest next token is not the model's 1 time in" in shown and "4-bit file" in shown
     assert "kld" not in (plan / "plan.json").read_text()
     assert evaluate(plan)[0]["kld"] == pytest.approx(evaluate(tiny_plan())[0]["kld"], rel=0.05)

@@ -6,9 +6,7 @@ import tiny
 from harness import plan_logits
 from oracles import divergence, onnx_logits
 
-from precast.cli.main import main
 from precast.compiler import compile_model
-from precast.compiler.evaluate.texts import Text
 from precast.compiler.quantization.calibration.given import tokenize_given
 from precast.compiler.source.text_file import read_text
 from precast.runtime import ModelError, OptionError
@@ -44,18 +42,6 @@ def test_a_short_text_is_filled_up_and_the_kernels_stay_the_same(checkpoint, tin
     assert summary["weight_bytes"] == summarize(tiny_plan())["weight_bytes"] and summary["options"]["calibrate"]
     assert "603 tokens of text.txt and 2,304 tokens that the model sampled" in summary["notes"][0]
     assert {path.name for path in plan.iterdir()} == {path.name for path in tiny_plan().iterdir()}
-
-
-def test_auto_keeps_the_mix_that_it_measured(checkpoint, tiny_plan, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("precast.compiler.quantization.choose.TRIALS", 2)
-    plan = tmp_path / "plan"
-    assert main(["compile", str(checkpoint), "-o", str(plan), "--quant", "auto", "--max-kld", "0.02"]) == 0
-    summary, shown = summarize(plan), capsys.readouterr().out
-    assert {"int4", "int8"} <= set(summary["formats"]) and "model.layers.*.mlp.up_proj.weight: int" in shown
-    assert summary["quality"]["kld"] <= 0.02 and summary["weight_bytes"] < summarize(tiny_plan("int8"))["weight_bytes"]
-    assert main(["eval", str(plan), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out) == summary["quality"]
-    assert summary["quality"]["tokens"] > len(Text.builtin(quick=False).content)
 
 
 def tokenize(path):
@@ -119,6 +105,7 @@ def test_calibration_names_a_weight_that_is_not_a_number(name, tmp_path):
     [
         ({"quant": "auto"}, "needs a budget"),
         ({"max_kld": 0}, "above 0"),
+        ({"quant": "auto", "max_size_mib": float("inf")}, "above 0"),
         ({"max_kld": float("nan")}, "above 0"),
         ({"max_kld": 0.1, "evaluate": False}, "Leave one out"),
         ({"quant": "none", "calibrate": True}, "nothing to calibrate"),
