@@ -11,7 +11,7 @@ _AVX2 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "movbe")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
 NEEDS = {
-    **{f"cuda-sm{number}": Needs(_HOST, (), f"sm_{number}") for number in (90, 89, 80)},
+    **{f"cuda-sm{number}": Needs(_HOST, (), f"sm_{number}") for number in (120, 100, 90, 89, 80)},
     **{f"rocm-{gpu}": Needs(_HOST, (), gpu) for gpu in ("gfx942", "gfx90a", "gfx1100")},
     "cpu-avx512vnni": Needs("x86_64", (*_AVX512, "avx512_vnni")),
     "cpu-avx512": Needs("x86_64", _AVX512),

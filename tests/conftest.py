@@ -111,9 +111,18 @@ def drivers(once):
     return once("drivers", emulated.build_drivers)
 
 
+@pytest.fixture
+def gpu_kernels(drivers, tmp_path):
+    """`gpu_kernels(like, named_ops, **tiles)` builds kernels for the emulator, as that real target would."""
+    return functools.partial(emulated.single_kernels, drivers, tmp_path)
+
+
 @pytest.fixture(scope="session")
 def emulated_int4(once, tiny_plan):
-    return once("emulated-int4", lambda folder: emulated.compile_plan(tiny_plan("int4"), folder, self_test=True))
+    return once(
+        "emulated-int4",
+        lambda folder: emulated.compile_plan(tiny_plan("int4"), folder, every_tile=True, self_test=True),
+    )
 
 
 def pytest_collection_modifyitems(items):

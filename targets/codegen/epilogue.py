@@ -1,14 +1,13 @@
-"""Evaluate a matmul's epilogue, and find which of its outputs a task computes. Every target does both alike."""
+"""Evaluate a matmul's epilogue, which every target does alike."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tvm import tirx
 
 from precast.targets import ops
-from precast.targets.codegen.tir import Expr, lanes_of, let, splat, when
-from precast.targets.layout.tiling import ceil_div
+from precast.targets.codegen.tir import Expr, lanes_of, let, splat
 
 Function = Callable[..., Expr]
 ARITHMETIC: dict[str, Function] = {
@@ -72,17 +71,3 @@ def evaluate(
         return known[term]
 
     return value(epilogue)
-
-
-def output_tiles(op: ops.Linear, task: Expr, tile_size: int) -> Iterator[tuple[ops.Rows, ops.Epilogue, Expr]]:
-    """Yield each output, its epilogue, and the index of `task` among its tiles of `tile_size` features.
-
-    Tasks are numbered through the outputs in turn. The caller's loop body is written once for each output, under a
-    condition, so it runs only for the output that `task` belongs to.
-    """
-    first = 0
-    for output, epilogue in zip(op.outputs, op.epilogues, strict=True):
-        end = first + ceil_div(output.width, tile_size)
-        with when(tirx.all(first <= task, task < end)):
-            yield output, epilogue, let(task - first)
-        first = end

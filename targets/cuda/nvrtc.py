@@ -6,10 +6,7 @@ from pathlib import Path
 from precast.runtime.errors import OptionError
 from precast.runtime.system.gpus import INSTALL_CUDA, cuda_package
 
-PRELUDE = """#include <cuda/std/cstdint>
-using cuda::std::int8_t, cuda::std::int16_t, cuda::std::int32_t, cuda::std::int64_t;
-using cuda::std::uint8_t, cuda::std::uint16_t, cuda::std::uint32_t, cuda::std::uint64_t;
-"""
+PRELUDE = Path(__file__).with_name("prelude.cuh")
 
 
 def headers() -> list[Path]:
@@ -27,7 +24,7 @@ def compile_cubin(source: str, architecture: str) -> bytes:
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device", *(f"-I{x}" for x in headers())]
     from cuda.bindings import nvrtc
 
-    text = PRELUDE + source.replace("#include <cuda.h>", "")
+    text = PRELUDE.read_text() + source.replace("#include <cuda.h>", "")
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernels.cu", 0, None, None)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])

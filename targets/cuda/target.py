@@ -4,40 +4,25 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
-from tvm.tirx.script import builder as T
+from tvm import relax
 
 from precast.targets.codegen import toolchain
-from precast.targets.codegen.tir import Expr
 from precast.targets.cuda import nvrtc
+from precast.targets.cuda.vendor import Nvidia
 from precast.targets.gpu.target import GpuTarget
+from precast.targets.gpu.tiles import Tiles
 
-SHARED_BYTES = 48 << 10  # what a block may have on every CUDA GPU without asking
-
-
-@dataclass(frozen=True)
-class Nvidia:
-    """The `Vendor` for NVIDIA GPUs."""
-
-    max_threads: int = 512
-    tensor_cores: bool = True
-
-    def barrier(self) -> None:
-        T.evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
-
-    def shuffle_xor(self, value: Expr, distance: int) -> Expr:
-        return tirx.call_extern(
-            str(value.ty.dtype), "__shfl_xor_sync", tirx.const(2**32 - 1, "uint32"), value, distance
-        )
+STATIC_SHARED_BYTES = 48 << 10  # what a block may have on every CUDA GPU without asking
 
 
 class CudaTarget(GpuTarget):
     """The `Target` for one CUDA architecture."""
+
+    backend_unrolls = True
 
     def check_toolchain(self) -> None:
         nvrtc.headers()
@@ -46,7 +31,7 @@ class CudaTarget(GpuTarget):
         return {
             "kind": "cuda",
             "arch": self.gpu,
-            "max_shared_memory_per_block": SHARED_BYTES,
+            "max_shared_memory_per_block": STATIC_SHARED_BYTES,
             "max_threads_per_block": 1024,
         }
 
@@ -108,4 +93,9 @@ def replace_source(packed: bytes, source: bytes, cubin: bytes) -> bytes:
     )
 
 
-CUDA_TARGETS = [CudaTarget(f"cuda-sm{number}", f"sm_{number}", Nvidia()) for number in (90, 89, 80)]
+MULTIPROCESSORS = {120: 188, 100: 148, 90: 132, 89: 142, 80: 132}  # as many as each one's largest card has, or more
+WITH_FLOAT8 = (120, 89)  # the others have no `mma.sync` for it, or turn that into float16
+CUDA_TARGETS = [
+    CudaTarget(f"cuda-sm{number}", f"sm_{number}", Nvidia(number in WITH_FLOAT8), tiles=Tiles(2 * count))
+    for number, count in MULTIPROCESSORS.items()
+]

@@ -12,7 +12,6 @@ from tvm import tirx
 from precast.quantize.formats import GROUP, Format, Packing
 from precast.targets.codegen.loads import Panel, codebook_value, e4m3_value, gather_quad
 from precast.targets.codegen.tir import Expr, bitcast, index, let, splat
-from precast.targets.gpu.rotated import unrotated_group
 from precast.targets.layout.panels import packing_of
 from precast.targets.layout.rotated import code_offset, planes
 
@@ -29,9 +28,6 @@ def load_group(panel: Panel, group: Expr, column: Expr) -> Group:
     """Load a group now, and leave the arithmetic to `code`. Past a float matrix's end, its last input repeats."""
     format = panel.matrix.format
     packing = packing_of(format)
-    if format.is_rotated:
-        values, scale = unrotated_group(panel, group, column)
-        return Group(values.__getitem__, scale)
     if packing is Packing.PLAIN:
         inputs = (tirx.min(group * GROUP + i, index(panel.matrix.inputs - 1)) for i in range(GROUP))
         return Group([let(panel.floats(input, column)) for input in inputs].__getitem__, splat(1.0, 1))

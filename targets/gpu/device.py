@@ -1,7 +1,8 @@
 """What the GPU kernels need of a vendor, and the threads, warps and launches that they are written with.
 
 A warp here is always 32 threads: NVIDIA's warp, a wavefront on RDNA, or half a wavefront on CDNA. So the same kernels
-serve all three, and emulating one says something of the others.
+serve all three, and emulating one says something of the others. Only matrix instructions take a whole wave, whose size
+is the vendor's.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +13,24 @@ from typing import Protocol
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from precast.targets.codegen.tir import Buffer, Expr, cast, index, let, load, loop, splat, when
+from precast.targets.codegen.tir import Buffer, Expr, allocate, cast, index, let, loop, opaque, splat, store, when
+from precast.targets.gpu.fragments import Element, Fragments
 from precast.targets.layout.tiling import ceil_div
 
 WARP_SIZE = 32
+
+
+class AsyncCopies(Protocol):
+    """Copies from global to shared memory that a thread starts, and waits for later."""
+
+    def start(self, destination: Expr, source: Expr) -> None:
+        """Start to copy 16 aligned bytes between two addresses."""
+
+    def commit(self) -> None:
+        """Make a group of the copies that were started since the last one."""
+
+    def wait(self, pending: int) -> None:
+        """Wait for all of this thread's groups but the latest `pending`."""
 
 
 class Vendor(Protocol):
@@ -26,14 +41,52 @@ class Vendor(Protocol):
         """The most threads that a block may have."""
 
     @property
-    def tensor_cores(self) -> bool:
-        """Whether `wmma` fragments exist."""
+    def shared_bytes(self) -> int:
+        """The most shared memory that a block may take from `allocate_shared`."""
+
+    @property
+    def fragments(self) -> Fragments:
+        """The layout of the operands of `multiply`."""
+
+    @property
+    def has_float8(self) -> bool:
+        """Whether `multiply` takes `Element.FLOAT8`."""
+
+    @property
+    def copies(self) -> AsyncCopies | None:
+        """The instructions that fill shared memory in the background, if there are any."""
+
+    def allocate_shared(self, words: int) -> Buffer:
+        """Return int32 shared memory of up to `shared_bytes`. A launch may call this once."""
 
     def barrier(self) -> None:
         """Wait for the whole block, and see what it wrote to shared memory."""
 
     def shuffle_xor(self, value: Expr, distance: int) -> Expr:
         """Return the 32-bit `value` of lane `own lane ^ distance`. The whole warp must call it."""
+
+    def multiply(
+        self, element: Element, sums: Buffer, first: Expr, left: Sequence[Sequence[Expr]], right: Sequence[Expr]
+    ) -> None:
+        """Run a matrix instruction on int32 words, adding to a local array from `first` on. The whole wave must."""
+
+    def pack_halves(self, low: Expr, high: Expr) -> Expr:
+        """Round two float32 to float16, and return them in an int32."""
+
+    def fma_halves(self, a: Expr, b: Expr, c: Expr) -> Expr:
+        """Return `a * b + c` for int32 that each hold two float16."""
+
+    def exp2(self, x: Expr) -> Expr:
+        """Return 2**x by one instruction. Its least results may be zero."""
+
+    def fence(self) -> None:
+        """Order this thread's reads and writes of global memory, as all other blocks see them."""
+
+    def increment(self, counters: Buffer, number: Expr) -> Expr:
+        """Add one to an int32 in global memory atomically, and return what it was."""
+
+    def pin(self, value: Expr) -> Expr:
+        """Return an int64 that the backend keeps, where it would compute it again at each turn of a loop."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +122,13 @@ class Thread:
         ):
             yield item
 
+    @contextmanager
+    def consecutive(self, count: Expr) -> Iterator[Expr]:
+        """Loop over this thread's share of `count` items, which all come before the next thread's."""
+        share = opaque(ceil_div(index(count), self.count))
+        with loop(share) as turn, when((item := opaque(self.number * share + turn)) < count):
+            yield item
+
 
 @contextmanager
 def launch(vendor: Vendor, blocks: Sequence[Expr], threads: int) -> Iterator[Thread]:
@@ -84,10 +144,22 @@ def launch(vendor: Vendor, blocks: Sequence[Expr], threads: int) -> Iterator[Thr
         yield Thread(vendor, block, number, threads)
 
 
-def load_four(buffer: Buffer, *position: Expr) -> list[Expr]:
-    """Load four floats with one 16-byte instruction."""
-    vector = let(load(buffer, *position, lanes=4))
-    return [tirx.Shuffle([vector], [i]) for i in range(4)]
+@contextmanager
+def unrolled(count: int) -> Iterator[Expr]:
+    """Count up to `count` in a loop that the backend unrolls, so that the local arrays it indexes stay in registers."""
+    if count == 1:
+        yield index(0)
+    else:
+        with T.unroll(index(count)) as counter:
+            yield counter
+
+
+def filled(size: int, value: Expr) -> Buffer:
+    """Return a local array with `value` in each element."""
+    array = allocate((size,), str(value.ty.dtype))
+    with unrolled(size) as i:
+        store(array, i, value=value)
+    return array
 
 
 def sigmoid(x: Expr) -> Expr:

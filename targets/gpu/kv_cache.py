@@ -1,10 +1,13 @@
 """Store keys and values in a GPU's pages, and decode them. `layout/kv_pages.py` says what a page holds.
 
-A warp takes one head of one token, with feature `32 * piece + lane` in each lane. In an int4 cache, a byte has an even
+Keys are [slot, column] and values [column, slot], so that the axis that attention sums over comes last in both.
+
+A warp stores one head of one token, with feature `32 * piece + lane` in each lane. In an int4 cache, a byte has an even
 feature in its low nibble and the next in its high one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from tvm import tirx
@@ -15,6 +18,7 @@ from precast.targets.codegen import kv_codes
 from precast.targets.codegen.kv_codes import Head, Lanes
 from precast.targets.codegen.tir import (
     Arguments,
+    Buffer,
     Expr,
     Variable,
     bitcast,
@@ -27,22 +31,14 @@ from precast.targets.codegen.tir import (
     store,
     when,
 )
-from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch
+from precast.targets.gpu.device import WARP_SIZE, Thread, unrolled
 from precast.targets.gpu.rowwise import head_feature
-from precast.targets.layout.kv_pages import KEYS, VALUES, anchor_offset, cached_offset, padded_dim, scale_offset
-
-Part = Callable[[Expr], Expr]
-"""Loads the element at an offset in one head's keys, or its values, in a page."""
-
-
-def attended_dim(cache: ops.Cache) -> int:
-    """Return how many features attention multiplies: a rotation spreads a head over its padding too."""
-    return padded_dim(cache) if cache.has_nibbles else cache.head_dim
+from precast.targets.layout.kv_pages import KEYS, VALUES, anchor_offset, columns, padded_dim, scale_offset
 
 
 def head_features(cache: ops.Cache, thread: Thread) -> list[Expr]:
     """Return the feature that a lane has in each piece of a head. The last may be past the head's end."""
-    return [thread.lane + start for start in range(0, attended_dim(cache), WARP_SIZE)]
+    return [thread.lane + start for start in range(0, padded_dim(cache), WARP_SIZE)]
 
 
 def rotated(cache: ops.Cache, thread: Thread, head: Head) -> Head:
@@ -63,13 +59,12 @@ def read_head(
     return rotated(op.cache, thread, [let(piece.get()) for piece in pieces])
 
 
-def store_kv(op: ops.Attend, keys: ops.Rows, values: ops.Rows, args: Arguments, vendor: Vendor) -> None:
-    """Write the launch that applies RoPE to the step's keys, and stores its keys and values in their pages."""
+def store_kv(op: ops.Attend, keys: ops.Rows, values: ops.Rows, args: Arguments, thread: Thread) -> None:
+    """Store the key, with RoPE applied, and the value of the token and the head that are `thread.block`."""
     assert op.cache.dtype != "k16v8", "only CPUs have a k16v8 cache"
-    with launch(vendor, [args.tokens, op.cache.heads], WARP_SIZE) as thread:
-        _store_head(op, args, thread, KEYS, keys, op.key_rotary)
-        if not op.cache.latent:
-            _store_head(op, args, thread, VALUES, values, None)
+    _store_head(op, args, thread, KEYS, keys, op.key_rotary)
+    if not op.cache.latent:
+        _store_head(op, args, thread, VALUES, values, None)
 
 
 def _store_head(
@@ -104,30 +99,41 @@ def _store_head(
         codes, scales = kv_codes.quantize_nibbles(codes, anchor, lanes)
     elif cache.is_quantized:
         codes, scales = kv_codes.quantize(codes, lanes, 127)
-    store_codes(codes, partial(cached_offset, cache, kind, slot))
+    store_codes(codes, partial(_code_offset, cache, kind, slot))
     if cache.is_quantized:
         with when(thread.lane < 4):
             byte = cast("int8", bitcast("int32", scales) >> 8 * lanes.number)
             store(*part, scale_offset(cache, kind, slot) + thread.lane, value=byte)
 
 
-def cached_scales(cache: ops.Cache, part: Part, kind: int, slot: Expr) -> Expr:
-    """Return the int32 with a slot's scales, in a quantized cache."""
-    word = splat(0, 1, "int32")
-    for byte in range(4):
-        word |= (cast("int32", part(scale_offset(cache, kind, slot) + byte)) & 255) << 8 * byte
-    return let(word)
+def _code_offset(cache: ops.Cache, kind: int, slot: Expr, column: Expr) -> Expr:
+    return slot * columns(cache, kind) + column if kind == KEYS else column * PAGE_SIZE + slot
 
 
-def cached_feature(cache: ops.Cache, part: Part, kind: int, slot: Expr, feature: Expr) -> Expr:
-    """Return a feature as float32, in the basis of the cache. That of an int8 cache still needs its slot's scale."""
-    if not cache.has_nibbles:
-        return let(cast("float32", part(cached_offset(cache, kind, slot, feature))))
-    offsets = cached_offset(cache, kind, slot, feature // 2), anchor_offset(cache, kind) + feature // 2
-    shift = let(cast("int32", feature % 2 * 4))
-    own, anchor = (cast("float32", kv_codes.level(cast("int32", part(x)) >> shift)) for x in offsets)
-    scale, share = kv_codes.scale_and_share(cached_scales(cache, part, kind, slot))
-    return let(own * scale + anchor * share)
+def count_code_words(cache: ops.Cache) -> int:
+    """Return how many int32 hold the codes of one part of a quantized page."""
+    return PAGE_SIZE * columns(cache, KEYS) // 4
+
+
+@contextmanager
+def decode_word(
+    cache: ops.Cache, kind: int, words: Buffer, first: Expr, number: Expr, word: Expr
+) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Loop over the slot, feature and value of each code in word `number` of the part that starts at `words[first]`."""
+    width = columns(cache, kind)
+    with unrolled(4) as byte, unrolled(2 if cache.has_nibbles else 1) as nibble:
+        offset = 4 * number + byte
+        slot, column = (offset // width, offset % width) if kind == KEYS else (offset % PAGE_SIZE, offset // PAGE_SIZE)
+        scales = let(load(words, first + scale_offset(cache, kind, 0) // 4 + slot))
+        code = word >> cast("int32", 8 * byte + 4 * nibble)
+        if cache.has_nibbles:
+            anchors = load(words, first + anchor_offset(cache, kind) // 4 + column // 4)
+            anchor = anchors >> cast("int32", column % 4 * 8 + 4 * nibble)
+            scale, share = kv_codes.scale_and_share(scales)
+            own, base = (cast("float32", kv_codes.level(x)) for x in (code, anchor))
+            yield slot, 2 * column + nibble, own * scale + base * share
+        else:
+            yield slot, column, cast("float32", code << 24 >> 24) * bitcast("float32", scales)
 
 
 def _lanes(thread: Thread) -> Lanes:

@@ -1,11 +1,12 @@
 """The MoE kernels on a GPU. A slot is one pair of a token and one of its top-k experts.
 
 Slots are sorted by expert, so that a tile of consecutive slots reads one expert's weights; `scratch` has the shapes.
-A small step runs the GEMV of `gemv.py` once for each slot, and a larger one the GEMM of `gemm.py` once for each tile.
+Both matmuls are those of `matmul.py`, with the smallest tile that holds twice an expert's average share of the slots.
 The grids depend only on the number of tokens, so a step can be replayed as a graph.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
@@ -31,20 +32,23 @@ from precast.targets.codegen.tir import (
     let,
     load,
     loop,
+    opaque,
     splat,
     store,
     when,
 )
-from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch
-from precast.targets.gpu.gemm import THREADS, TILE_SIZE, GemmTile, ScaledActivations
-from precast.targets.gpu.gemv import GEMV_MAX_TOKENS, GemvBlock
-from precast.targets.gpu.rowwise import LOWEST, block_reduce, epilogue_value, write_epilogue
+from precast.targets.gpu import matmul
+from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch, unrolled
+from precast.targets.gpu.matmul import Matmul, Output
+from precast.targets.gpu.matmul_tiles import tile_tokens
+from precast.targets.gpu.rowwise import LOWEST, block_reduce, epilogue_value, sum_before, write_epilogue
 from precast.targets.gpu.rowwise import THREADS as ROW_THREADS
-from precast.targets.layout.arrays import PANEL, count_panels
+from precast.targets.gpu.tiles import Tiles
 from precast.targets.layout.tiling import ceil_div
 
 TOKEN, EXPERT = range(2)  # the fields of a slot
-FIRST, END = range(2)  # the fields of a tile: its first slot, and one past its last
+FIRST, END = range(2)  # the fields of a tile: its first slot, and one past its expert's last
+COUNTED_AT_ONCE = 8  # tokens whose weights a thread loads together
 
 
 def route(op: ops.Route, args: Arguments, vendor: Vendor) -> None:
@@ -100,131 +104,134 @@ def _rank(keys: Buffer, number: Expr) -> Expr:
     return let(rank.get())
 
 
-def scratch(op: ops.MoE, max_tokens: int) -> list[TensorType]:
-    """Return the types of the MoE kernel's working memory, in the order that `_Launches` unpacks them."""
+def scratch(op: ops.MoE, vendor: Vendor, tiles: Tiles, max_tokens: int) -> list[TensorType]:
+    """Return the types of the MoE kernel's working memory, in the order that `moe` unpacks them."""
     slots = max_tokens * op.top_k
     num_experts = op.routing.width
     return [
         TensorType((slots, 2), "int32"),  # slots: [slot, TOKEN or EXPERT]
         TensorType((max_tokens, num_experts), "int32"),  # slot_of: [token, expert]
-        TensorType((num_experts + slots // TILE_SIZE, 2), "int32"),  # tiles: [tile, FIRST or END]
+        TensorType((num_experts + slots // tile_tokens(tiles)[0], 2), "int32"),  # tiles: [tile, FIRST or END]
         TensorType((slots, op.down.inputs), "float32"),  # hidden: [slot, intermediate_size]
         TensorType((slots, op.outputs[0].width), "float32"),  # results: [slot, hidden_size]
-        *ScaledActivations.types(slots, max(op.input.width, op.down.inputs)),
+        *matmul.scratch([ops.matrices(op.hidden)], vendor, tiles, max_tokens),
+        *matmul.scratch([[op.down]], vendor, tiles, slots),
     ]
 
 
-def moe(op: ops.MoE, args: Arguments, vendor: Vendor) -> None:
+def moe(op: ops.MoE, args: Arguments, vendor: Vendor, tiles: Tiles) -> None:
     """Write the MoE kernel: sort the slots, run the two matmuls, and sum each token's weighted results."""
-    launches = _Launches(op, args, vendor)
-    launches.sort()
-    with when(args.tokens <= GEMV_MAX_TOKENS):
-        launches.gemv()
-    with when(args.tokens > GEMV_MAX_TOKENS):
-        launches.gemm()
-    launches.combine()
+    slots, slot_of, table, hidden, results, *rest = args.scratch
+    buffers = iter(rest)
+    count = args.tokens * op.top_k
+    by_slot = _SlotTiles(slots, table, count, op.routing.width)
+    size = let(ceil_div(2 * count, op.routing.width))
+    *smaller, tokens = map(index, tile_tokens(tiles))
+    for holding in reversed(smaller):
+        tokens = tirx.Select(size <= holding, holding, tokens)
+    _sort(op, args, vendor, by_slot, slot_of, opaque(tokens))
+
+    def activation(products: Mapping[ops.MatrixOperand, Expr], slot: Expr, expert: Expr, column: Expr) -> Expr:
+        return epilogue_value(op.hidden, products, args, by_slot.field(slot, TOKEN), expert * op.down.inputs + column)
+
+    up = Matmul(args, vendor, tiles, [Output(hidden, op.down.inputs, ops.matrices(op.hidden), activation)], buffers)
+    up.prepare(args[op.input], args.tokens)
+    up.multiply(replace(by_slot, reads_tokens=True), size)
+    result = Output(results, op.outputs[0].width, [op.down], lambda products, *_: products[op.down])
+    down = Matmul(args, vendor, tiles, [result], buffers)
+    down.prepare(hidden, count, expert=lambda slot: by_slot.field(slot, EXPERT) if op.down.experts > 1 else 0)
+    down.multiply(by_slot, size)
+    _combine(op, args, vendor, slot_of, results)
 
 
-class _Launches:
-    """The launches of one MoE kernel, and the scratch that they share."""
+@dataclass(frozen=True)
+class _SlotTiles:
+    """The `RowTiles` of the sorted slots."""
 
-    def __init__(self, op: ops.MoE, args: Arguments, vendor: Vendor) -> None:
-        self.op = op
-        self.args = args
-        self.vendor = vendor
-        self.routing = args[op.routing]
-        self.slots, self.slot_of, self.tiles, self.hidden, self.results, *scaled = args.scratch
-        self.scaled = ScaledActivations(*scaled)
-        self.slot_count = args.tokens * op.top_k
-        self.tile_count = tirx.min(self.slot_count, op.routing.width + self.slot_count // TILE_SIZE)  # an upper bound
+    slots: Buffer
+    tiles: Buffer
+    slot_count: Expr
+    num_experts: int
+    reads_tokens: bool = False  # whether the activations have a row for each token, rather than for each slot
 
-    def sort(self) -> None:
-        """Fill `slots`, `slot_of` and `tiles` in one block, with a thread for each expert. Spare tiles are empty."""
-        tokens = self.args.tokens
-        num_experts = self.op.routing.width
-        with launch(self.vendor, [1], ROW_THREADS) as thread:
-            counts = allocate((num_experts,), "int32", "shared")
-            with thread.strided(self.tile_count) as tile:
-                _store_pair(self.tiles, tile, 0, 0)
-            with thread.strided(num_experts) as expert:
-                count = Variable(splat(0, 1, "int32"))
-                with loop(tokens) as token:
-                    count.set(count.get() + cast("int32", is_routed(self.routing, token, expert)))
-                store(counts, expert, value=count.get())
-            self.vendor.barrier()
-            with thread.strided(num_experts) as expert:
-                slot = Variable(index(0))
-                tile = Variable(index(0))
-                with loop(expert) as earlier:
-                    slot.set(slot.get() + index(load(counts, earlier)))
-                    tile.set(tile.get() + ceil_div(index(load(counts, earlier)), TILE_SIZE))
-                end = let(slot.get() + index(load(counts, expert)))
-                with loop(ceil_div(index(load(counts, expert)), TILE_SIZE)) as i:
-                    _store_pair(self.tiles, tile.get() + i, slot.get() + i * TILE_SIZE, end)
-                with loop(tokens) as token, when(is_routed(self.routing, token, expert)):
-                    _store_pair(self.slots, slot.get(), token, expert)
-                    store(self.slot_of, token, expert, value=cast("int32", slot.get()))
-                    slot.set(slot.get() + 1)
+    def count(self, tokens: Expr) -> Expr:
+        return tirx.min(self.slot_count, self.num_experts + self.slot_count // tokens)
 
-    def gemv(self) -> None:
-        """Write the gate and up matmul, and then the down matmul, with a block for each slot and panel."""
-        op = self.op
-        for is_down, width in ((False, op.down.inputs), (True, op.outputs[0].width)):
-            with launch(self.vendor, [count_panels(width), self.slot_count], self.vendor.max_threads) as thread:
-                panel, slot = thread.block
-                rows, row = (self.hidden, slot) if is_down else (self.args[op.input], self._field(slot, TOKEN))
-                used = [op.down] if is_down else ops.matrices(op.hidden)
-                block = GemvBlock(self.args, thread, rows, used[0].inputs, None, 1, row, row + 1)
-                first_panel = self._field(slot, EXPERT) * count_panels(width)
-                for products, _, column in block.multiply(used, first_panel + panel):
-                    self._finish(products, slot, panel * PANEL + column, is_down=is_down)
+    def locate(self, number: Expr, tokens: int) -> tuple[Expr, Expr, Expr]:
+        first, end = (let(index(load(self.tiles, number, part))) for part in (FIRST, END))
+        return first, end, self.field(first, EXPERT)
 
-    def gemm(self) -> None:
-        """Write the gate and up matmul, and then the down matmul, with a block for each tile of slots and outputs."""
-        op = self.op
-        args = self.args
-        for is_down, width in ((False, op.down.inputs), (True, op.outputs[0].width)):
-            used = [op.down] if is_down else ops.matrices(op.hidden)
-            with launch(self.vendor, [self.slot_count], ROW_THREADS) as thread:
-                slot = thread.block[0]
-                rows, row = (self.hidden, slot) if is_down else (args[op.input], self._field(slot, TOKEN))
-                self.scaled.write(args, thread, rows, row, used[0].inputs, None)
-            with launch(self.vendor, [self.tile_count, ceil_div(width, TILE_SIZE)], THREADS) as thread:
-                first, end = (let(index(load(self.tiles, thread.block[0], part))) for part in (FIRST, END))
-                tile = GemmTile(args, thread, self.scaled, first, end)
-                start = thread.block[1] * TILE_SIZE
-                with when(first < end):
-                    panel = let(self._field(first, EXPERT) * count_panels(width) + start // PANEL)
-                    for products, slot, column in tile.multiply(used, panel):
-                        self._finish(products, slot, start + column, is_down=is_down)
+    def source(self, row: Expr, group: Expr) -> Expr:
+        return self.field(row, TOKEN) if self.reads_tokens else row
 
-    def combine(self) -> None:
-        """Sum each token's results, weighted by the router, and apply the epilogue."""
-        op = self.op
-        (output,) = self.op.outputs
-        with launch(self.vendor, [self.args.tokens, ceil_div(output.width, ROW_THREADS)], ROW_THREADS) as thread:
-            token = thread.block[0]
-            column = let(thread.block[1] * ROW_THREADS + thread.number)
-            with when(column < output.width):
-                total = Variable(splat(0.0, 1))
-                with loop(op.routing.width) as expert, when(is_routed(self.routing, token, expert)):
-                    result = load(self.results, load(self.slot_of, token, expert), column)
-                    total.set(total.get() + result * load(self.routing, token, expert))
-                write_epilogue(output, op.epilogue, {op.down: total.get()}, self.args, token, column)
-
-    def _finish(self, products: Mapping[ops.MatrixOperand, Expr], slot: Expr, column: Expr, *, is_down: bool) -> None:
-        """Store a slot's result or hidden activation at `column`, which is counted within the expert."""
-        op = self.op
-        with when(column < (op.outputs[0].width if is_down else op.down.inputs)):
-            if is_down:
-                store(self.results, slot, column, value=products[op.down])
-            else:
-                feature = self._field(slot, EXPERT) * op.down.inputs + column
-                value = epilogue_value(op.hidden, products, self.args, self._field(slot, TOKEN), feature)
-                store(self.hidden, slot, column, value=value)
-
-    def _field(self, slot: Expr, part: int) -> Expr:
+    def field(self, slot: Expr, part: int) -> Expr:
         return let(index(load(self.slots, slot, part)))
+
+
+def _sort(op: ops.MoE, args: Arguments, vendor: Vendor, tables: _SlotTiles, slot_of: Buffer, tile_size: Expr) -> None:
+    """Fill the tables of slots and tiles, and `slot_of`, with a block for each expert. Spare tiles are empty."""
+    routing = args[op.routing]
+    with launch(vendor, [op.routing.width], ROW_THREADS) as thread:
+        (expert,) = thread.block
+        counts = _count_tokens(op, args, thread)
+        earlier_slots = Variable(index(0))
+        earlier_tiles = Variable(index(0))
+        with thread.strided(expert) as earlier:
+            earlier_slots.set(earlier_slots.get() + index(load(counts, earlier)))
+            earlier_tiles.set(earlier_tiles.get() + ceil_div(index(load(counts, earlier)), tile_size))
+        first_slot, first_tile = (
+            index(block_reduce(thread, tirx.Add, cast("int32", x.get()))) for x in (earlier_slots, earlier_tiles)
+        )
+        count = let(index(load(counts, expert)))
+        own_tiles = opaque(ceil_div(count, tile_size))
+        with thread.strided(own_tiles) as i:
+            _store_pair(tables.tiles, first_tile + i, first_slot + i * tile_size, first_slot + count)
+        spare = opaque(tables.count(tile_size) - first_tile - own_tiles)
+        with when(expert == op.routing.width - 1), thread.strided(spare) as i:
+            _store_pair(tables.tiles, first_tile + own_tiles + i, 0, 0)
+
+        routed = Variable(splat(0, 1, "int32"))
+        with thread.consecutive(args.tokens) as token:
+            routed.set(routed.get() + cast("int32", is_routed(routing, token, expert)))
+        slot = Variable(first_slot + index(sum_before(thread, routed.get())))
+        with thread.consecutive(args.tokens) as token, when(is_routed(routing, token, expert)):
+            _store_pair(tables.slots, slot.get(), token, expert)
+            store(slot_of, token, expert, value=cast("int32", slot.get()))
+            slot.set(slot.get() + 1)
+
+
+def _count_tokens(op: ops.MoE, args: Arguments, thread: Thread) -> Buffer:
+    """Return, in shared memory, how many tokens each expert up to the block's own has."""
+    num_experts = op.routing.width
+    parts = max(thread.count // num_experts, 1)
+    counts = allocate((parts * num_experts,), "int32", "shared")
+    with thread.strided(parts * num_experts) as i, when(i % num_experts <= thread.block[0]):
+        count = Variable(splat(0, 1, "int32"))
+        with loop(ceil_div(args.tokens, parts * COUNTED_AT_ONCE)) as turn, unrolled(COUNTED_AT_ONCE) as j:
+            token = let((turn * COUNTED_AT_ONCE + j) * parts + i // num_experts)
+            routed = let(is_routed(args[op.routing], tirx.min(token, args.tokens - 1), i % num_experts))
+            count.set(count.get() + cast("int32", tirx.all(token < args.tokens, routed)))
+        store(counts, i, value=count.get())
+    thread.vendor.barrier()
+    with thread.strided(thread.block[0] + 1) as expert, loop(parts - 1) as part:
+        store(counts, expert, value=load(counts, expert) + load(counts, (part + 1) * num_experts + expert))
+    thread.vendor.barrier()
+    return counts
+
+
+def _combine(op: ops.MoE, args: Arguments, vendor: Vendor, slot_of: Buffer, results: Buffer) -> None:
+    """Sum each token's results, weighted by the router, and apply the epilogue."""
+    (output,) = op.outputs
+    routing = args[op.routing]
+    with launch(vendor, [args.tokens, ceil_div(output.width, ROW_THREADS)], ROW_THREADS) as thread:
+        token = thread.block[0]
+        column = let(thread.block[1] * ROW_THREADS + thread.number)
+        with when(column < output.width):
+            total = Variable(splat(0.0, 1))
+            with loop(op.routing.width) as expert, when(is_routed(routing, token, expert)):
+                result = load(results, load(slot_of, token, expert), column)
+                total.set(total.get() + result * load(routing, token, expert))
+            write_epilogue(output, op.epilogue, {op.down: total.get()}, args, token, column)
 
 
 def _store_pair(table: Buffer, row: Expr, *pair: Expr) -> None:

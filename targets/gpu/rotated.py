@@ -1,57 +1,59 @@
-"""Decode the rotated formats of `layout/rotated.py` on a GPU."""
+"""The Hadamard transform of the rotated formats on a GPU, and their embedding kernel.
+
+A warp takes one block of 64 inputs, with inputs `lane` and `lane + 32` in each lane.
+"""
+
+from collections.abc import Sequence
 
 from tvm import tirx
 
-from precast.quantize.formats import GROUP, STEP_GROUP, Format
-from precast.quantize.rotation import BLOCK
-from precast.targets.codegen.loads import Panel
-from precast.targets.codegen.tir import Expr, Variable, allocate, cast, let, load, splat, store
-from precast.targets.layout.arrays import count_panels
+from precast.quantize.formats import STEP_GROUP
+from precast.quantize.rotation import BLOCK, count_blocks
+from precast.targets import ops
+from precast.targets.codegen.loads import codebook_value
+from precast.targets.codegen.tir import Arguments, Buffer, Expr, Variable, cast, index, let, load, splat, store, when
+from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch
+from precast.targets.layout.arrays import PANEL
 from precast.targets.layout.rotated import code_offset, planes
 
-
-def unrotated_group(panel: Panel, group: Expr, column: Expr) -> tuple[list[Expr], Expr]:
-    """Return one output's group of weights with the rotation and the smoothing undone, and their common scale."""
-    matrix = panel.matrix
-    block = group // 2
-    sign = let(tirx.Select(group % 2 == 0, splat(1.0, 1), splat(-1.0, 1)))
-    first, second = (_integers(panel, block, half, column) for half in range(2))
-    values = allocate((GROUP,), "float32")  # as bound values, the butterflies take TVM's simplifier minutes
-    for i in range(GROUP):
-        store(values, i, value=cast("float32", first[i]) + cast("float32", second[i]) * sign)
-    for stride in (1, 2, 4, 8, 16):
-        for i in (i for i in range(GROUP) if not i & stride):
-            low = Variable(load(values, i))
-            store(values, i, value=low.get() + load(values, i + stride))
-            store(values, i + stride, value=low.get() - load(values, i + stride))
-    expert = panel.number // (count_panels(matrix.outputs) // matrix.experts)
-    smoothing = [cast("float32", load(panel.tensors[-1], expert, group * GROUP + i)) for i in range(GROUP)]
-    scale = let(load(panel.tensors[1], panel.number, column) * splat(BLOCK**-0.5, 1))
-    return [load(values, i) * factor for i, factor in enumerate(smoothing)], scale
+HADAMARD_SCALE = BLOCK**-0.5
 
 
-def _integers(panel: Panel, block: Expr, half: int, column: Expr) -> list[Expr]:
-    """Return each code of half a block times its step."""
-    format = panel.matrix.format
-    words = [Variable(load(panel.tensors[0], panel.number, block, half, i, column)).get() for i in range(format.bits)]
+def hadamard(thread: Thread, pair: Sequence[Expr]) -> list[Expr]:
+    """Rotate a block, but for its factor of `HADAMARD_SCALE`. The whole warp must call it."""
+    low, high = map(let, pair)
+    values = [Variable(low + high), Variable(low - high)]
+    for distance in (1, 2, 4, 8, 16):
+        sign = let(tirx.Select(thread.lane & distance == 0, splat(1.0, 1), splat(-1.0, 1)))
+        for value in values:
+            value.set(value.get() * sign + let(thread.vendor.shuffle_xor(value.get(), distance)))
+    return [value.get() for value in values]
+
+
+def embed_rotated(op: ops.Embed, args: Arguments, vendor: Vendor) -> None:
+    """Write the embedding kernel, with a warp for each block of each token's row."""
+    table = op.table
+    tensors = args.packed(table)
+    with launch(vendor, [args.tokens, count_blocks(table.inputs)], WARP_SIZE) as thread:
+        token, block = thread.block
+        row = let(index(load(args[op.tokens], token)))
+        pair = [cast("float32", _integer(table, tensors, row, block, half, thread.lane)) for half in range(2)]
+        scale = let(load(tensors[1], row // PANEL, row % PANEL) * splat(HADAMARD_SCALE, 1))
+        for half, value in enumerate(hadamard(thread, pair)):
+            with when((i := block * BLOCK + half * WARP_SIZE + thread.lane) < table.inputs):
+                store(args[op.outputs[0]], token, i, value=value * scale * cast("float32", load(tensors[-1], 0, i)))
+
+
+def _integer(table: ops.MatrixOperand, tensors: list[Buffer], row: Expr, block: Expr, half: int, i: Expr) -> Expr:
+    """Return code `i` of half a block, times its step."""
+    format = table.format
+    field = splat(0, 1, "int32")
+    for low, width in planes(format.bits):
+        word = load(tensors[0], row // PANEL, block, half, low + i // (32 // width), row % PANEL)
+        field |= (word >> cast("int32", i % 4 * 8 + i // 4 % (8 // width) * width) & (1 << width) - 1) << low
     if not format.steps:
-        return [words[i // 4] << 24 - 8 * (i % 4) >> 24 for i in range(GROUP)]
-    indices = let(cast("int32", load(panel.tensors[2], panel.number, block, column)))
-    steps = [_step(format, indices >> (2 * half + run) * format.step_bits) for run in range(GROUP // STEP_GROUP)]
-    integers = []
-    for i in range(GROUP):
-        code = splat(-code_offset(format), 1, "int32")
-        for low, width in planes(format.bits):
-            word, field = divmod(i // 4, 8 // width)
-            code += (words[low + word] >> 8 * (i % 4) + field * width & (1 << width) - 1) << low
-        integers.append(code * steps[i // STEP_GROUP])
-    return integers
-
-
-def _step(format: Format, index: Expr) -> Expr:
-    """Return the step that the low bits of `index` stand for."""
-    index = Variable(index & (1 << format.step_bits) - 1).get()
-    table = bytes(step % 256 for step in format.steps).ljust(16, b"\0")
-    words = [splat(int.from_bytes(table[i : i + 4], "little", signed=True), 1, "int32") for i in range(0, 16, 4)]
-    word = tirx.Select(index < 8, tirx.Select(index < 4, *words[:2]), tirx.Select(index < 12, *words[2:]))
-    return Variable(word << 24 - 8 * (index & 3) >> 24).get()
+        return field << 24 >> 24
+    indices = cast("int32", load(tensors[2], row // PANEL, block, row % PANEL))
+    shift = cast("int32", (half * WARP_SIZE + i) // STEP_GROUP * format.step_bits)
+    step = codebook_value(format.steps, let(indices >> shift & (1 << format.step_bits) - 1))
+    return (field - code_offset(format)) * step

@@ -24,12 +24,14 @@ from precast.targets.codegen.tir import (
     index,
     let,
     load,
+    loop,
     splat,
     store,
     when,
 )
 from precast.targets.gpu.dequantize import load_group
 from precast.targets.gpu.device import WARP_SIZE, Thread, Vendor, launch, sigmoid, tanh
+from precast.targets.gpu.rotated import embed_rotated
 from precast.targets.layout.arrays import PANEL
 
 THREADS = 256
@@ -69,6 +71,23 @@ def block_reduce(thread: Thread, combine: Callable[[Expr, Expr], Expr], value: E
     for warp in range(1, thread.count // WARP_SIZE):
         total = combine(total, load(warps, warp))
     return let(total)
+
+
+def sum_before(thread: Thread, value: Expr) -> Expr:
+    """Return the sum of an int32 over the block's earlier threads. It must not be called in a loop."""
+    warps = allocate((thread.count // WARP_SIZE,), "int32", "shared")
+    total = Variable(value)
+    before = Variable(splat(0, 1, "int32"))
+    for distance in (1, 2, 4, 8, 16):
+        other = let(thread.vendor.shuffle_xor(total.get(), distance))
+        before.set(before.get() + tirx.Select(thread.lane & distance == 0, splat(0, 1, "int32"), other))
+        total.set(total.get() + other)
+    with when(thread.lane == 0):
+        store(warps, thread.warp, value=total.get())
+    thread.vendor.barrier()
+    with loop(thread.warp) as warp:
+        before.set(before.get() + load(warps, warp))
+    return let(before.get())
 
 
 def inverse_rms(squares: Expr, norm: ops.Norm) -> Expr:
@@ -145,6 +164,9 @@ def gather_rows(op: ops.GatherRows, args: Arguments, vendor: Vendor) -> None:
 def embed(op: ops.Embed, args: Arguments, vendor: Vendor) -> None:
     """Write the embedding kernel. It reads the matmul's layout, with a thread for each group."""
     table = op.table
+    if table.format.is_rotated:
+        embed_rotated(op, args, vendor)
+        return
     with launch(vendor, [args.tokens], EMBED_THREADS) as thread, thread.strided(count_groups(table.inputs)) as group:
         row = let(index(load(args[op.tokens], thread.block[0])))
         weights = load_group(Panel(table, args.packed(table), row // PANEL, lanes=1), group, row % PANEL)

@@ -3,7 +3,7 @@
 import math
 import platform
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,13 @@ from precast.runtime.system.hardware import Needs
 from precast.targets import ops
 from precast.targets.catalog import NEEDS
 from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
-from precast.targets.codegen.tir import Arguments, build_kernel, when
-from precast.targets.gpu import attention, gemm, gemv, head_linear, moe, recurrent, rowwise, sample, whole_texts
+from precast.targets.codegen.tir import Arguments, build_kernel
+from precast.targets.gpu import attention, linear, moe, recurrent, rowwise, sample, whole_texts
 from precast.targets.gpu.device import Vendor
 from precast.targets.gpu.scratch import pass_in_scratch
+from precast.targets.gpu.tiles import Tiles
 from precast.targets.interface import Dump, Layout
 from precast.targets.layout.panels import PanelLayout
-
-GEMV_BLOCK_TOKENS = 4  # for a step of several tokens
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,8 @@ class GpuTarget(ABC):
     name: str
     gpu: str  # the vendor's name for the architecture
     vendor: Vendor
+    tiles: Tiles = field(default=Tiles(), kw_only=True)
+    backend_unrolls = False  # whether loops may be left for the backend to unroll, which is quicker
     entries = ("step", "sample", "feed")
     limits = StepLimits(max_tokens=2048, max_sequences=1024, max_logits=1024)
 
@@ -47,25 +48,22 @@ class GpuTarget(ABC):
 
     def scratch(self, op: ops.Op, max_tokens: int) -> list[TensorType]:
         if isinstance(op, ops.Attend):
-            return attention.scratch(op, max_tokens)
-        if isinstance(op, ops.HeadLinear):
-            return head_linear.scratch(op, max_tokens)
-        if isinstance(op, ops.MoE):
-            return moe.scratch(op, max_tokens)
-        return gemm.ScaledActivations.types(max_tokens, op.input.width) if isinstance(op, ops.Linear) else []
+            return attention.scratch(op, self.vendor, self.tiles, max_tokens)
+        if isinstance(op, ops.Linear | ops.HeadLinear):
+            return linear.scratch(op, self.vendor, self.tiles, max_tokens)
+        return moe.scratch(op, self.vendor, self.tiles, max_tokens) if isinstance(op, ops.MoE) else []
 
     def kernel(self, op: ops.Op, max_tokens: int) -> tirx.PrimFunc:
         def body(args: Arguments) -> None:
             match op:
                 case ops.Linear():
-                    with when(args.tokens == 1):
-                        gemv.gemv(op, args, self.vendor, 1)
-                    with when(tirx.all(args.tokens > 1, args.tokens <= gemv.GEMV_MAX_TOKENS)):
-                        gemv.gemv(op, args, self.vendor, GEMV_BLOCK_TOKENS)
-                    with when(args.tokens > gemv.GEMV_MAX_TOKENS):
-                        gemm.gemm(op, args, self.vendor)
+                    linear.linear(op, args, self.vendor, self.tiles)
+                case ops.HeadLinear():
+                    linear.head_linear(op, args, self.vendor, self.tiles)
+                case ops.MoE():
+                    moe.moe(op, args, self.vendor, self.tiles)
                 case ops.Attend():
-                    attention.attend(op, args, self.vendor, max_tokens)
+                    attention.attend(op, args, self.vendor, self.tiles, max_tokens)
                 case _:
                     _KERNELS[type(op)](op, args, self.vendor)
 
@@ -89,8 +87,9 @@ class GpuTarget(ABC):
             after_planning=[pass_in_scratch(scratch.extend)],
             dump=dump,
         )
+        config = {**PASS_CONFIG, "tirx.UnrollLoop": {"explicit_unroll": not self.backend_unrolls}}
         # The kernels place their own barriers.
-        with tvm.transform.PassContext(config=PASS_CONFIG, disabled_pass=[*DISABLED_PASSES, "s_tir.ThreadSync"]):
+        with tvm.transform.PassContext(config=config, disabled_pass=[*DISABLED_PASSES, "s_tir.ThreadSync"]):
             self.compile(module, tvm.target.Target(self.target_options(), host=host), pipeline, library)
         return tuple(scratch)
 
@@ -111,9 +110,7 @@ _KERNELS: dict[type, Any] = {
     ops.Normalize: rowwise.normalize,
     ops.Rotate: rowwise.rotate,
     ops.Sinusoid: rowwise.sinusoid,
-    ops.HeadLinear: head_linear.head_linear,
     ops.Route: moe.route,
-    ops.MoE: moe.moe,
     ops.Convolve: recurrent.convolve,
     ops.Scan: recurrent.scan,
     ops.GatherRows: rowwise.gather_rows,

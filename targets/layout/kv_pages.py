@@ -16,7 +16,7 @@ common, so the first token of an int4 page gives it an anchor, and a slot's code
 leaves over. `codegen/kv_codes.py` has the arithmetic.
 
 A head is filled with zeros to `padded_dim` features. How codes are ordered within their field is up to the kernels that
-store and read them. `cached_offset` is the order on a GPU, and of float16 on a CPU.
+store and read them. `cached_offset` is the order of float16 on a CPU.
 """
 
 from typing import Any

@@ -1,41 +1,18 @@
 """ROCm targets. TVM's LLVM writes the code object and Zig's linker links it, so no part of ROCm is needed to build."""
 
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
-from tvm.tirx.script import builder as T
+from tvm import relax
 
 from precast.targets.codegen import toolchain
-from precast.targets.codegen.tir import Expr, bitcast
+from precast.targets.gpu.fragments import MFMA_CDNA2, MFMA_CDNA3, WMMA_RDNA3
 from precast.targets.gpu.target import GpuTarget
+from precast.targets.gpu.tiles import Tiles
 from precast.targets.interface import Dump
-
-WAVEFRONTS = {"gfx942": 64, "gfx90a": 64, "gfx1100": 32}
-
-
-@dataclass(frozen=True)
-class Amd:
-    """The `Vendor` for AMD GPUs."""
-
-    max_threads: int = 256  # TVM declares this limit in every kernel
-    tensor_cores: bool = False
-
-    def barrier(self) -> None:
-        T.evaluate(tirx.call_extern("int32", "precast_barrier"))
-
-    def shuffle_xor(self, value: Expr, distance: int) -> Expr:
-        """Shuffle by the lane's index in its wavefront, since a warp may be the upper half of one."""
-        within = tirx.const(0, "int32")
-        for half in ("lo", "hi"):
-            within = tirx.call_llvm_pure_intrin("int32", f"llvm.amdgcn.mbcnt.{half}", -1, within)
-        moved = tirx.call_llvm_intrin(
-            "int32", "llvm.amdgcn.ds.bpermute", (within ^ distance) * 4, bitcast("int32", value)
-        )
-        return bitcast(str(value.ty.dtype), moved)
+from precast.targets.rocm.vendor import Amd
 
 
 class RocmTarget(GpuTarget):
@@ -49,13 +26,14 @@ class RocmTarget(GpuTarget):
             return super().build(module, library, dump)
 
     def target_options(self) -> dict[str, Any]:
-        return {"kind": "rocm", "mcpu": self.gpu, "thread_warp_size": WAVEFRONTS[self.gpu], "max_num_threads": 256}
+        wavefront = self.vendor.fragments.lanes
+        return {"kind": "rocm", "mcpu": self.gpu, "thread_warp_size": wavefront, "max_num_threads": 256}
 
     def compile(
         self, module: tvm.IRModule, target: tvm.target.Target, pipeline: tvm.transform.Pass, library: Path
     ) -> None:
-        barrier = str(Path(__file__).with_name("barrier.ll"))
-        tvm.register_global_func("tvm_callback_rocm_bitcode_path", lambda: [barrier], override=True)
+        prelude = str(Path(__file__).with_name("prelude.ll"))
+        tvm.register_global_func("tvm_callback_rocm_bitcode_path", lambda: [prelude], override=True)
         tvm.register_global_func("tvm_callback_rocm_link", _link_code_object, override=True)
         executable = relax.build(module, target, relax_pipeline=pipeline)
         executable.export_library(str(library), fcompile=toolchain.link)
@@ -70,4 +48,10 @@ def _link_code_object(content: bytes) -> bytes:
         return linked.read_bytes()
 
 
-ROCM_TARGETS = [RocmTarget(f"rocm-{gpu}", gpu, Amd()) for gpu in WAVEFRONTS]
+# A lane of RDNA3 holds whole rows of both operands, which leaves it registers for only smaller tiles.
+RDNA3_TILES = Tiles(depth=1, decode_tokens=(16, 32), prefill_token_waves=4, prefill_panels=1, attention_pages=1)
+ROCM_TARGETS = [
+    RocmTarget("rocm-gfx942", "gfx942", Amd(MFMA_CDNA3), tiles=Tiles(blocks=2 * 304, depth=2)),
+    RocmTarget("rocm-gfx90a", "gfx90a", Amd(MFMA_CDNA2), tiles=Tiles(depth=2)),
+    RocmTarget("rocm-gfx1100", "gfx1100", Amd(WMMA_RDNA3), tiles=RDNA3_TILES),
+]

@@ -54,13 +54,15 @@ def test_a_quantized_plan_matches_its_graph_and_has_the_same_bits_in_any_step(bu
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator's coroutines are written for x86-64")
-def test_lowered_again_for_an_emulated_gpu_it_matches_its_graph(built, drivers, tmp_path):
-    graph, plan = built
-    again = emulated.compile_plan(plan, tmp_path / "plan")
-    assert (again / "weights/panels.bin").read_bytes() == (plan / "weights/panels.bin").read_bytes()
+@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3"])
+def test_on_an_emulated_gpu_it_matches_its_graph(name, drivers, tmp_path):
+    """With no rotated weights, whose int8 activations would hide a small fault."""
+    model = GPT_OSS if name == "gpt_oss" else families.write_checkpoint(tmp_path / "model", name)
+    graph = export_model(model, tmp_path / "onnx", quant="none")
+    plan = emulated.compile_plan(graph, tmp_path / "plan", quant="none", evaluate=False)
     prompts = [tiny.TOKENS[:3], tiny.TOKENS[:70]]
     _, sequences, logits, _, replays = emulated.on_fake_gpu(
-        drivers, "sm_90", gpu_runs.mixed_batch, again, prompts, [2, 4]
+        drivers, "sm_90", gpu_runs.mixed_batch, plan, prompts, [2, 4]
     )
     expected, actual = np.concatenate([onnx_logits(graph, x) for x in sequences]), np.concatenate(logits)
     errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)

@@ -35,7 +35,7 @@ def test_the_check_goes_on_past_wrong_logits_and_a_crash_to_verify_time_and_swee
     shutil.copytree(tmp_path / "sweep", tmp_path / "timed")
     tokens = tiny.TOKENS[: SIZES["text"]]
     logits = onnx_logits(tiny_onnx("int4") / "model.onnx", tokens)
-    logits[42] *= 1.1  # a position that is reached only by decoding
+    logits[42] *= 1.5  # a position that is reached only by decoding
     for name in ("crashing", "wrong"):
         shutil.copytree(emulated_int4, tmp_path / "small" / name)
     np.savez(tmp_path / "small/wrong.npz", tokens=tokens, logits=logits)
@@ -45,7 +45,7 @@ def test_the_check_goes_on_past_wrong_logits_and_a_crash_to_verify_time_and_swee
     report = {key: value for line in result.stdout.splitlines() for key, value in json.loads(line).items()}
     assert (result.returncode, report["failed"]) == (1, ["small/crashing", "small/wrong"]), report
     wrong = report["small/wrong"]
-    assert wrong["at"] == 42 and wrong["mean error"] < 0.025 < wrong["worst error"] and wrong["sampler agrees"]
+    assert wrong["at"] == 42 and wrong["mean error"] < 0.06 and wrong["worst error"] > 0.2 and wrong["sampler agrees"]
     assert report["sweep/tiny"]["right"] and list(report["tiles, ms a step"]) == ["1 x 9", "1 x 1", "3 x 1"]
     assert [list(report["timed/tiny"][x]) for x in ("decode", "share of bandwidth", "prefill")] == [["1", "3"]] * 2 + [
         ["9"]

@@ -25,8 +25,16 @@ class GpuKernels:
     def call(self, name, inputs, *output_shapes):
         """Return the outputs. A writable input is updated in place, as a cache must be."""
         outputs = [np.full(shape, np.nan, np.float32) for shape in output_shapes]
-        arrays = [*inputs, *outputs]
-        pickle.dump((name, arrays, self._scratch[name]), self._process.stdin)
+        self._run(name, [*inputs, *outputs], self._scratch[name])
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def scratch_after(self, name, inputs, output_shape):
+        scratch = [np.zeros(kind.shape, kind.dtype) for kind in self._scratch[name]]
+        self._run(name, [*inputs, np.zeros(output_shape, np.float32), *scratch], [])
+        return scratch
+
+    def _run(self, name, arrays, scratch):
+        pickle.dump((name, arrays, scratch), self._process.stdin)
         self._process.stdin.flush()
         try:
             results = pickle.load(self._process.stdout)
@@ -35,7 +43,6 @@ class GpuKernels:
         for array, result in zip(arrays, results, strict=True):
             if array.flags.writeable:
                 array[...] = result
-        return outputs[0] if len(outputs) == 1 else outputs
 
     def close(self):
         self._process.communicate()

@@ -8,10 +8,13 @@ from contextlib import closing
 from unittest import mock
 
 import numpy as np
+import tvm_ffi
 from code_objects import AMDGPU, amd_metadata, embedded_image
 
 from precast.runtime import Engine, PrecastError, SamplingParams
 from precast.runtime.engine_core import EngineCore, EngineOptions
+from precast.runtime.executor import native
+from precast.runtime.executor.gpu.device import Device
 from precast.runtime.executor.self_test import SelfTest
 from precast.runtime.plan.step_limits import StepLimits
 from precast.runtime.system.hardware import Needs
@@ -137,3 +140,19 @@ def checked_rocm_run(plan, target, prompts):
         for batch in prompts:
             engine.generate(batch, SamplingParams(max_tokens=3, temperature=0, ignore_eos=True))
     return launched, set(kernels), problems, counter("libamdhip64.so.7", "graph_launches")
+
+
+def count_blocks(library, name, argument_types):
+    """Call a kernel's host code with each list of types, and return the blocks of its last launch. Nothing runs."""
+    native.load_runtime(cuda=True)
+    function = native.load_library(library.read_bytes(), name).module.get_function
+    (ctypes.c_char * 100).in_dll(ctypes.CDLL("libcudart.so.13"), "skipped_kernel").value = name.encode()
+    device = Device("sm_90")
+    anywhere = device.allocate(256)
+    blocks = []
+    with tvm_ffi.use_raw_stream(device.handle, device.stream.value):
+        for suffix, types in argument_types:
+            function(name + suffix, True)(*(device.tensor(anywhere, kind) for kind in types))
+            blocks.append(counter("libcudart.so.13", "last_blocks"))
+    device.wait()
+    return blocks

@@ -1,6 +1,8 @@
 """The real machine code for every GPU, read but not run."""
 
 import collections
+import functools
+import itertools
 import re
 import subprocess
 
@@ -8,20 +10,53 @@ import emulated
 import gpu_runs
 import pytest
 import tiny
-from code_objects import AMDGPU, CUDA, amd_metadata, embedded_image
+from code_objects import AMDGPU, amd_kernels, amd_metadata, cuda_kernels, embedded_image
 from recurrences import convolve_op, scan_op
+from single_kernels import MAX_TOKENS, build_library
 
 from precast.compiler import compile_model
-from precast.compiler.lower.emit import emit_module
+from precast.compiler.lower.emit import constant_tensors, emit_module
 from precast.compiler.lower.program import Program
 from precast.quantize.formats import FORMATS
 from precast.runtime import Engine, OptionError, PlanError
-from precast.runtime.system.gpus import cuda_package
+from precast.runtime.plan.manifest import TensorType
 from precast.targets import ops
 from precast.targets.cuda import nvrtc
 from precast.targets.registry import TARGETS
 
 WITH_MOE = ("cuda-sm90", "rocm-gfx942")  # they are slow to build, and are made of the same matmuls
+H100_MULTIPROCESSORS = 132
+AMD_INSTRUCTIONS = {  # for int8 and for float16
+    "gfx90a": ["v_mfma_i32_16x16x16i8 v[0:3], v4, v5, 0", "v_mfma_f32_16x16x16f16 v[0:3], v[4:5], v[6:7], 0"],
+    "gfx942": ["v_mfma_i32_16x16x32_i8 v[0:3], v[4:5], v[6:7], 0", "v_mfma_f32_16x16x16_f16 v[0:3], v[4:5], v[6:7], 0"],
+    "gfx1100": [
+        "v_wmma_i32_16x16x16_iu8 v[0:7], v[8:11], v[12:15], v[0:7]",
+        "v_wmma_f32_16x16x16_f16 v[0:7], v[8:15], v[16:23], v[0:7]",
+    ],
+}
+
+
+def llama_matmuls():
+    """Each of Llama-8B's, in the default formats."""
+    x, norm = ops.Rows("x", 4096), ops.Norm(ops.Array("norm", (4096,)), 1e-5)
+
+    def matrix(name, outputs, inputs=4096, format="int4"):
+        return ops.MatrixOperand(name, FORMATS[format], outputs, inputs)
+
+    def with_residual(inputs):
+        epilogue = ops.Apply("Add", (matrix("w", 4096, inputs), ops.Rows("residual", 4096)))
+        return ops.Linear((ops.Rows("y", 4096),), ops.Rows("x", inputs), (epilogue,))
+
+    qkv = (matrix("q", 4096), matrix("k", 1024), matrix("v", 1024))
+    gate = matrix("gate", 14336)
+    gated = ops.Apply("Mul", (ops.Apply("Mul", (gate, ops.Apply("Sigmoid", (gate,)))), matrix("up", 14336)))
+    return {
+        "linear_qkv": ops.Linear(tuple(ops.Rows(f"y{w.name}", w.outputs) for w in qkv), x, qkv, norm),
+        "linear_output": with_residual(4096),
+        "linear_gated": ops.Linear((ops.Rows("y", 14336),), x, (gated,), norm),
+        "linear_down": with_residual(14336),
+        "linear_head": ops.Linear((ops.Rows("y", 128256),), x, (matrix("head", 128256, format="int8"),), norm),
+    }
 
 
 def latent_layer(scores):
@@ -36,24 +71,18 @@ def latent_layer(scores):
     ]
 
 
-def every_format(*, moe):
-    """A Llama-8B's widths and heads, with a matmul in each format, two in one kernel, and each kind of cache."""
+def every_format(*, moe, formats, caches):
+    """A Llama-8B's widths and heads, with a matmul in each format, and each kind of cache."""
     x, y, keys = ops.Rows("x", 4096), ops.Rows("y", 4096), ops.Rows("keys", 1024)
-    gate, up = (
-        ops.MatrixOperand("gate", FORMATS["int4-g32"], 1024, 4096),
-        ops.MatrixOperand("up", FORMATS["int4-g32"], 1024, 4096),
-    )
-    norm = ops.Norm(ops.Array("norm", (4096,)), 1e-5)
-    calls = [ops.Embed((x,), ops.MatrixOperand("table", FORMATS["int8-g32"], 64, 4096))]
-    calls += [ops.Linear((keys,), x, (ops.Apply("Mul", (ops.Apply("Sigmoid", (gate,)), up)),), norm)]
-    calls += [
-        ops.Attend((y,), x, keys, keys, ops.Cache(dtype, 8, 128, dtype), 0.1) for dtype in ("float16", "int8", "int4")
-    ]
+    gate, up = (ops.MatrixOperand(name, FORMATS["int4"], 1024, 4096) for name in ("gate", "up"))
+    calls = [ops.Embed((x,), ops.MatrixOperand("table", FORMATS["int8"], 64, 4096))]
+    calls += [ops.Embed((keys,), ops.MatrixOperand("keys", FORMATS["int8-g32"], 64, 1024))]
+    calls += [ops.Attend((y,), x, keys, keys, ops.Cache(dtype, 8, 128, dtype), 0.1) for dtype in caches]
     if moe:
         scores, routing, down = (
             ops.Rows("scores", 8),
             ops.Rows("routing", 8),
-            ops.MatrixOperand("down", FORMATS["int4-g32"], 8 * 4096, 128),
+            ops.MatrixOperand("down", FORMATS["int4"], 8 * 4096, 128, 8),
         )
         calls += [
             ops.Embed((scores,), ops.MatrixOperand("scores", FORMATS["float32"], 64, 8)),
@@ -66,10 +95,7 @@ def every_format(*, moe):
             named = {x: ops.Rows(f"{x.name}{x.width}", x.width) for x in (*own, *op.outputs)}
             calls += [ops.Embed((named[x],), ops.MatrixOperand(x.name, FORMATS["float32"], 64, x.width)) for x in own]
             calls.append(ops.substitute(op, named))
-    calls += [
-        ops.Linear((y,), x, (ops.MatrixOperand(f, FORMATS[f], 4096, 4096),))
-        for f in ("int8-g32", "fp8", "float32", "float16", "bfloat16")
-    ]
+    calls += [ops.Linear((y,), x, (ops.MatrixOperand(f.replace("-", "_"), FORMATS[f], 4096, 4096),)) for f in formats]
     constants = [
         operand for operand in ops.operands(tuple(calls)) if isinstance(operand, ops.Array | ops.MatrixOperand)
     ]
@@ -77,37 +103,109 @@ def every_format(*, moe):
 
 
 def built(name, folder):
-    program = every_format(moe=name in WITH_MOE)
-    TARGETS[name].build(emit_module(program, TARGETS[name]), folder / "kernels.so")
-    return folder / "kernels.so"
+    """Return a library, and how many matmuls and attentions it has."""
+    target = TARGETS[name]
+    formats, caches = ["int4", *["fp8"] * target.vendor.has_float8], ["float16"]
+    if name in WITH_MOE:
+        formats, caches = [*formats, "float16"], ["float16", "int8", "int4"]
+    if emulated.LARGE:
+        formats, caches = list(FORMATS), ["float16", "int8", "int4"]
+    program = every_format(moe=name in WITH_MOE, formats=formats, caches=caches)
+    target.build(emit_module(program, target), folder / "kernels.so")
+    kinds = collections.Counter(map(type, program.calls))
+    return folder / "kernels.so", kinds[ops.Linear] + kinds[ops.HeadLinear] + 2 * kinds[ops.MoE], kinds[ops.Attend]
+
+
+def having(pattern, kernels):
+    return {name for name, lines in kernels.items() if any(re.search(pattern, line) for line in lines)}
+
+
+def assert_on_tensor_cores(names, matmuls, attentions):
+    """Every tile of every matmul, and every attention."""
+    in_attention = sum(name.startswith("attend") for name in names)
+    assert (len(names) - in_attention, in_attention) == (3 * matmuls, attentions)
 
 
 @pytest.mark.parametrize("name", [name for name in TARGETS if name.startswith("cuda")])
-def test_cuda_code_uses_tensor_cores_fits_shared_memory_and_never_spills(name, tmp_path):
-    library = built(name, tmp_path)
+def test_cuda_code_uses_tensor_cores_copies_asynchronously_and_never_spills(name, tmp_path):
+    library, *counts = built(name, tmp_path)
     assert b"__global__" not in library.read_bytes()
-    (tmp_path / "kernels.cubin").write_bytes(embedded_image(library, CUDA))
-    text = subprocess.check_output([cuda_package("bin/nvdisasm"), tmp_path / "kernels.cubin"], text=True)
+    text, kernels = cuda_kernels(library)
     assert TARGETS[name].gpu in text
-    sections = collections.defaultdict(dict)
-    for kind, kernel, body in re.findall(
-        r"\.section\s+\.(text|nv\.shared)\.(\w+),(.*?)(?=\.section\s|\Z)", text, re.DOTALL
-    ):
-        sections[kind][kernel] = body
-    assert sum("HMMA" in code for code in sections["text"].values()) == (9 if name in WITH_MOE else 6)
-    assert [kernel for kernel, code in sections["text"].items() if re.search(r"\b(STL|LDL)\b", code)] == []
-    shared = [sum(map(int, re.findall(r"\.zero\s+(\d+)", body))) for body in sections["nv.shared"].values()]
-    assert 32 << 10 < max(shared) <= 48 << 10
+    multiplying = having(r"\b[HIQ]MMA\.", kernels)
+    assert_on_tensor_cores(multiplying, *counts)
+    assert having(r"\bIMMA\.", kernels) and bool(having(r"\bQMMA\.", kernels)) == TARGETS[name].vendor.has_float8
+    synchronous = multiplying - having(r"\bLDGSTS\S*\.128", kernels)
+    assert synchronous <= {"attend_3_kernel_1", "attend_4_kernel_1"}  # the quantized caches, decoded in registers
+    assert having(r"\b(STL|LDL)\b", kernels) == set()
+    static = re.findall(r"\.section\s+\.nv\.shared\.\w+,(.*?)(?=\.section\s|\Z)", text, re.DOTALL)
+    sizes = [sum(map(int, re.findall(r"\.zero\s+(\d+)", body))) for body in static]
+    assert 0 < max(sizes) <= 48 << 10
+
+
+@pytest.fixture(scope="module")
+def llama_library(once):
+    return once("llama-sm90.so", lambda path: build_library(TARGETS["cuda-sm90"], llama_matmuls(), path))
+
+
+def test_llamas_decode_loops_take_at_most_two_instructions_a_4_bit_weight_and_nothing_spills(llama_library):
+    _, kernels = cuda_kernels(llama_library)
+    assert having(r"\b(STL|LDL)\b", kernels) == set()
+    for name, op in llama_matmuls().items():
+        lines = kernels[f"{name}_kernel_1"]  # the tile of up to 16 tokens
+        jumps = [(i, f"{found[1]}:") for i, line in enumerate(lines) if (found := re.search(r"BRA.*\((.*)\)", line))]
+        loops = [[x for x in lines[lines.index(to) : i + 1] if x[-1] != ":"] for i, to in jumps if to in lines[:i]]
+        loops = [loop for loop in loops if any("IMMA" in line for line in loop)]
+        assert len(loops) == len(op.outputs)
+        for loop in loops:  # an instruction takes 16 weights from each lane, for 8 of the 16 tokens
+            weights = sum("IMMA.16832" in line for line in loop) * 16 // 2
+            assert len(loop) / weights <= 2 and any("LDGSTS" in line for line in loop), (name, len(loop) / weights)
+
+
+def test_each_of_llamas_matmuls_has_a_block_for_every_multiprocessor_at_every_batch_size(llama_library, drivers):
+    target = TARGETS["cuda-sm90"]
+    calls = []
+    for (name, op), tokens in itertools.product(llama_matmuls().items(), [*range(1, 2049, 16), *range(16, 2049, 16)]):
+        types = [
+            [TensorType((tokens, x.width), "float32")]
+            if isinstance(x, ops.Rows)
+            else constant_tensors(x, target.layout)
+            for x in (*ops.inputs(op), *op.outputs)
+        ]  # every tile holds a multiple of 16 tokens, so these are the first and the last size of every grid
+        calls.append((name.removeprefix("linear"), [*itertools.chain(*types), *llama_scratch(name)]))
+    blocks = emulated.on_fake_gpu(drivers, "sm_90", gpu_runs.count_blocks, llama_library, "linear", calls)
+    assert min(blocks) >= H100_MULTIPROCESSORS
+
+
+@functools.cache
+def llama_scratch(name):
+    return TARGETS["cuda-sm90"].scratch(llama_matmuls()[name], MAX_TOKENS)
+
+
+def amd_opcodes(gpu, folder):
+    """Return the top half of the first word of each matrix instruction, as LLVM's assembler encodes it."""
+    lines = [f".type f{i},@function\nf{i}: {x}\n.size f{i}, 8" for i, x in enumerate(AMD_INSTRUCTIONS[gpu])]
+    (folder / "x.s").write_text("\n".join(lines) + "\n")
+    flags = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={gpu}", "-c", folder / "x.s", "-o", folder / "x.o"]
+    subprocess.run([emulated.ZIG / "zig", "clang", *flags], check=True)
+    return [words[0] >> 16 for words in amd_kernels((folder / "x.o").read_bytes()).values()]
 
 
 @pytest.mark.parametrize(("name", "wavefront"), [("rocm-gfx90a", 64), ("rocm-gfx942", 64), ("rocm-gfx1100", 32)])
-def test_rocm_code_has_the_right_wavefront_fits_shared_memory_and_never_spills(name, wavefront, tmp_path):
-    metadata = amd_metadata(embedded_image(built(name, tmp_path), AMDGPU))
+def test_rocm_code_uses_matrix_instructions_loads_on_rocm_6_0_and_never_spills(name, wavefront, tmp_path):
+    library, *counts = built(name, tmp_path)
+    image = embedded_image(library, AMDGPU)
+    assert image[8] == 3  # the ELF ABI of code object version 5
+    opcodes = set(amd_opcodes(TARGETS[name].gpu, tmp_path))
+    used = {kernel: opcodes & {word >> 16 for word in words} for kernel, words in amd_kernels(image).items()}
+    assert_on_tensor_cores([kernel for kernel in used if used[kernel]], *counts)
+    assert len(set().union(*used.values())) == 2
+    metadata = amd_metadata(image)
     kernels = metadata["amdhsa.kernels"]
     assert TARGETS[name].gpu in metadata["amdhsa.target"] and {kernel[".wavefront_size"] for kernel in kernels} == {
         wavefront
     }
-    assert 32 << 10 < max(kernel[".group_segment_fixed_size"] for kernel in kernels) <= 64 << 10
+    assert 8 << 10 < max(kernel[".group_segment_fixed_size"] for kernel in kernels) <= 64 << 10
     assert [
         kernel[".name"] for kernel in kernels if kernel[".vgpr_spill_count"] or kernel[".private_segment_fixed_size"]
     ] == []
@@ -122,7 +220,7 @@ def gpu_only_plan(once, tiny_onnx):
 
 
 def test_every_rocm_launch_agrees_with_the_code_objects_metadata(drivers, gpu_only_plan):
-    batches = [[tiny.TOKENS[:40]], [[1, 2], [3], [4]], [[i] for i in range(12)]]
+    batches = [[tiny.TOKENS[:40]], [[1, 2], [3], [4]], *([[i] for i in range(n)] for n in (20, 70))]
     launched, present, problems, replays = emulated.on_fake_gpu(
         drivers, "gfx942", gpu_runs.checked_rocm_run, gpu_only_plan, "rocm-gfx942", batches
     )

@@ -48,18 +48,23 @@ def assert_close(expected, actual, tolerance):
 
 @pytest.mark.parametrize(
     ("quant", "vendor"),
-    [("none", "cuda"), ("fp8", "cuda"), ("int8", "cuda"), ("int4", "cuda"), ("int4", "rocm-shaped")],
+    [
+        *(("none", "cuda"), ("fp8", "cuda-sm89"), ("int8", "cuda"), ("int4", "cuda"), ("int4", "rocm-shaped")),
+        *[("fp8", "cuda"), ("int3", "cuda"), ("int5", "rocm-gfx90a"), ("int6", "rocm-gfx1100")] * emulated.LARGE,
+    ],
 )
 def test_every_format_matches_the_cpu_plan(quant, vendor, drivers, tiny_plan, tiny_onnx, emulated_int4, tmp_path):
-    """Only the CPU quantizes activations for integer weights, such as fp8's head, so the tight check is in float."""
+    """Activations are int8 for rotated weights, such as fp8's head, and round either way after the least difference.
+
+    So only float weights are held tightly here, and `test_gpu_matmul.py` holds the others.
+    """
     plan = (
         emulated_int4
         if (quant, vendor) == ("int4", "cuda")
         else emulated.compile_plan(tiny_plan(quant), tmp_path / "plan", vendor)
     )
-    assert_matches(
-        drivers, plan, {"none": HALF_TOLERANCE, "fp8": 0.01}.get(quant, 0.04), tiny_onnx(quant) / "model.onnx"
-    )
+    float_graph = tiny_onnx(quant) / "model.onnx" if quant == "none" else None
+    assert_matches(drivers, plan, {"none": HALF_TOLERANCE, "fp8": 0.01}.get(quant, 0.04), float_graph)
 
 
 @pytest.mark.parametrize(("family", "vendor"), [("qwen3_5_text", "cuda"), ("granite_4_mamba_only", "rocm-shaped")])

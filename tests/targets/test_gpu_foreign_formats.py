@@ -1,6 +1,6 @@
 """The formats that hold GGUF's and NVFP4's values, on the emulated GPU, against NumPy.
 
-Every kernel decodes them with one function, so an embedding checks each format, and the matmuls take one.
+An embedding checks each format exactly. `test_gpu_matmul.py` multiplies by each, and here one has a ragged last span.
 """
 
 import platform
@@ -8,8 +8,7 @@ import platform
 import emulated
 import numpy as np
 import pytest
-from gpu_kernels import GpuKernels
-from single_kernels import MAX_TOKENS, build_library, random_weights
+from single_kernels import random_weights
 
 from precast.quantize.formats import FOREIGN_FORMATS
 from precast.targets import ops
@@ -28,11 +27,8 @@ OPS = {
 @pytest.fixture(scope="module")
 def kernels(drivers, tmp_path_factory):
     folder = tmp_path_factory.mktemp("foreign")
-    target = emulated.EmulatedTarget("cuda-sm90", "sm_90", emulated.VENDORS["cuda"], folder / "kernels.so")
-    scratch = {name: target.scratch(op, MAX_TOKENS) for name, op in OPS.items()}
-    loaded = GpuKernels(build_library(target, OPS, folder / "host.so"), emulated.environment(drivers, "sm_90"), scratch)
-    yield loaded
-    loaded.close()
+    with emulated.single_kernels(drivers, folder, "cuda-sm90", OPS, **emulated.ONE_TILE) as loaded:
+        yield loaded
 
 
 @pytest.mark.parametrize("name", MATRICES)

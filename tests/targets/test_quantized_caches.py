@@ -4,12 +4,10 @@ import dataclasses
 import platform
 import re
 
-import emulated
 import numpy as np
 import pytest
 import qemu
-from gpu_kernels import GpuKernels
-from single_kernels import MAX_TOKENS, Kernels, attend_in_steps, attend_op, attention, build_library, runnable
+from single_kernels import Kernels, attend_in_steps, attend_op, attention, build_library, runnable
 
 from precast.targets.cpu import isa
 from precast.targets.cpu.target import CpuTarget
@@ -122,20 +120,15 @@ def test_avx512_builds_with_its_own_products(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator is written for x86-64")
-def test_a_gpu_stores_and_reads_an_int4_cache(drivers, tmp_path):
+def test_a_gpu_stores_and_reads_an_int4_cache(gpu_kernels):
     own = OPS["int4"]
     latent = attend_op(3, 1, 72, None, None, "int4")
     latent = dataclasses.replace(latent, value=latent.key, cache=dataclasses.replace(latent.cache, latent=True))
     ops = {"own": own, "latent": latent}
-    target = emulated.EmulatedTarget("cuda-sm90", "sm_90", emulated.VENDORS["cuda"], tmp_path / "kernels.so")
-    scratch = {name: target.scratch(op, MAX_TOKENS) for name, op in ops.items()}
-    kernels = GpuKernels(
-        build_library(target, ops, tmp_path / "host.so"), emulated.environment(drivers, "sm_90"), scratch
-    )
     random = np.random.default_rng(0)
-    for name, op in ops.items():
-        counts = (op.gqa_ratio * op.cache.heads, op.cache.heads, op.cache.heads)[: 2 if op.cache.latent else 3]
-        sequence = [random.normal(size=(90, count, op.cache.head_dim)).astype("f4") for count in counts]
-        (actual,) = attend_in_steps(kernels, name, op, [sequence], random)
-        assert error(actual, attention(*sequence[:2], sequence[-1], 0.3, None, op.window, "int4")) < 3e-3
-    kernels.close()
+    with gpu_kernels("cuda-sm90", ops) as kernels:
+        for name, op in ops.items():
+            counts = (op.gqa_ratio * op.cache.heads, op.cache.heads, op.cache.heads)[: 2 if op.cache.latent else 3]
+            sequence = [random.normal(size=(90, count, op.cache.head_dim)).astype("f4") for count in counts]
+            (actual,) = attend_in_steps(kernels, name, op, [sequence], random)
+            assert error(actual, attention(*sequence[:2], sequence[-1], 0.3, None, op.window, "int4")) < 3e-3

@@ -26,7 +26,7 @@ typedef struct Job {
   void (*run)(struct Job *);
   void *to, *from;
   size_t size;
-  unsigned shape[6];
+  unsigned shape[7];
   uint64_t arguments[MAX_ARGUMENTS];
 } Job;
 
@@ -39,7 +39,7 @@ static size_t used;
 // The tests set these two, and read the rest.
 size_t capacity = 128 << 20;
 char skipped_kernel[100];  // kernels whose names start with it do nothing
-int graph_launches, kernel_launches, pageable_copies;
+int graph_launches, kernel_launches, last_blocks, pageable_copies;
 size_t bytes_to_host, bytes_to_device;
 
 static Job *enqueue(Queue *on, void (*run)(Job *)) {
@@ -187,23 +187,29 @@ API(ModuleLaunchKernel)(char *kernel, unsigned gx, unsigned gy, unsigned gz, uns
 #else
 
 // A "cubin" is the path of the kernels, compiled for this CPU against kernel.h.
-typedef struct { void (*launch)(const unsigned *shape, uint64_t *arguments); int sizes[MAX_ARGUMENTS]; } Kernel;
-typedef struct { unsigned shape[6], shared; void *stream; } LaunchConfig;
+typedef struct { void (*launch)(const unsigned *shape, uint64_t *arguments); int sizes[MAX_ARGUMENTS], allowed_shared; } Kernel;
+typedef struct { unsigned shape[7]; void *stream; } LaunchConfig;  // the grid, the block and shared bytes
 
 static void do_nothing(const unsigned *shape, uint64_t *arguments) {}
 static Kernel skipped = {do_nothing};
 static void run_kernel(Job *job) { ((Kernel *)job->from)->launch(job->shape, job->arguments); }
 
+// A kernel must ask for more than 48 KiB of shared memory, and the smallest GPUs give it no more than 99.
+int cuFuncSetAttribute(Kernel *kernel, int which, int bytes) { return which != 8 || (kernel->allowed_shared = bytes) > 99 << 10; }
+
 int cuLaunchKernelEx(const LaunchConfig *config, Kernel *kernel, void **parameters) {
+  if (kernel != &skipped && config->shape[6] > 48 << 10 && config->shape[6] > kernel->allowed_shared) return INVALID;
   for (int i = 0; i < 6; i++) if (!config->shape[i] || (i && config->shape[i] > (i < 3 ? 65535 : 1024))) return INVALID;
   Job *job = enqueue(config->stream, run_kernel);
   job->from = kernel;
   memcpy(job->shape, config->shape, sizeof job->shape);
   for (int i = 0; kernel->sizes[i]; i++) memcpy(&job->arguments[i], parameters[i], kernel->sizes[i]);
+  last_blocks = config->shape[0] * config->shape[1] * config->shape[2];
   return kernel_launches++, OK;
 }
 
-int cuModuleLoadData(void **module, const char *image) { return capture || !(*module = dlopen(image, 2)); }
+// Real machine code loads too, for tests that skip all its kernels.
+int cuModuleLoadData(void **module, const char *image) { return capture || !(*module = *image == 127 ? &skipped : dlopen(image, 2)); }
 int cuModuleGetFunction(void **kernel, void *module, const char *name) {
   char symbol[200];
   if (*skipped_kernel && !strncmp(name, skipped_kernel, strlen(skipped_kernel))) return *kernel = &skipped, OK;
@@ -221,7 +227,7 @@ API(GetDevice)(int *device) { return *device = 0, OK; }
 
 // TVM's CUDA library links against these, but running a plan must never need them.
 #define UNUSED(name) int name(void) { dprintf(2, #name " was called\n"), abort(); }
-UNUSED(cuDeviceGetName) UNUSED(cuFuncSetAttribute) UNUSED(cuGetErrorString) UNUSED(cuTensorMapEncodeTiled)
+UNUSED(cuDeviceGetName) UNUSED(cuGetErrorString) UNUSED(cuTensorMapEncodeTiled)
 UNUSED(cudaDeviceGetAttribute) UNUSED(cudaEventCreate) UNUSED(cudaGetDeviceCount)
 UNUSED(cudaGetDeviceProperties) UNUSED(cudaGetErrorName) UNUSED(cudaGetLastError) UNUSED(cudaGraphInstantiate)
 UNUSED(cudaMallocHost) UNUSED(cudaMemcpyPeerAsync) UNUSED(cudaPeekAtLastError) UNUSED(cudaStreamCreate)
