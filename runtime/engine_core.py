@@ -123,8 +123,6 @@ class EngineCore:
                 self.plan, target, options.gpu_layers, cache_tokens=options.kv_cache_tokens, draft=draft_on_gpu
             )
             self.target = self.parts[0].target
-            if self.adapters and self.target.needs.gpu:
-                raise OptionError("Adapters run on CPUs only. Use --target cpu.", field="lora")
             self.loop = start_loop(
                 self.plan,
                 self.parts,

@@ -97,7 +97,13 @@ class _Loader:
         assert last
         with ExitStack() as on_failure:
             head = _gpu_executor()(
-                plan, gpu, first, cache_tokens=tokens, cache_bytes=cache_bytes, draft=_beside(draft, gpu)
+                plan,
+                gpu,
+                first,
+                cache_tokens=tokens,
+                cache_bytes=cache_bytes,
+                draft=_beside(draft, gpu),
+                adapters=self._adapters,
             )
             on_failure.callback(head.close)
             tail = CpuStage(
@@ -128,7 +134,13 @@ class _Loader:
         adapters = () if is_draft else self._adapters
         if target.needs.gpu:
             return _gpu_executor()(
-                plan, target, cache_tokens=tokens, cache_bytes=cache_bytes, draft=draft, is_draft=is_draft
+                plan,
+                target,
+                cache_tokens=tokens,
+                cache_bytes=cache_bytes,
+                draft=draft,
+                is_draft=is_draft,
+                adapters=adapters,
             )
         executor = CpuExecutor(
             plan,

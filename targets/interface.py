@@ -57,7 +57,7 @@ class Target(Protocol):
 
     @property
     def entries(self) -> tuple[str, ...]:
-        """The library's entry points: `step`, and those of `sampling_kernels`."""
+        """The library's entry points: `step`, and those of `entry_kernels`."""
 
     def scratch(self, op: Op, max_tokens: int) -> list[TensorType]:
         """Return the types of the working memory that the operation's kernel takes after its outputs."""
@@ -68,8 +68,8 @@ class Target(Protocol):
     def kernel(self, op: Op, max_tokens: int) -> tvm.tirx.PrimFunc:
         """Return the operation's kernel, for steps of up to `max_tokens`. It takes inputs, outputs, scratch."""
 
-    def sampling_kernels(self, vocab_size: int) -> dict[str, tvm.tirx.PrimFunc]:
-        """Return the functions that choose tokens from logits, by the names that the runtime calls them by."""
+    def entry_kernels(self, vocab_size: int) -> dict[str, tvm.tirx.PrimFunc]:
+        """Return the library's functions besides `step`, such as those that sample, by the runtime's names for them."""
 
     def legalize(self, module: tvm.IRModule) -> tvm.IRModule:
         """Return a module in which every Relax operator is a call of a kernel. It is what `build` does first."""

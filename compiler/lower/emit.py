@@ -66,7 +66,7 @@ class _Emitter:
 
     def emit(self) -> tvm.IRModule:
         self._emit_step()
-        for name, kernel in self._target.sampling_kernels(self._program.vocab_size).items():
+        for name, kernel in self._target.entry_kernels(self._program.vocab_size).items():
             self._builder.add_func(kernel, name)
         return self._builder.finalize()
 

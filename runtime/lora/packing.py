@@ -1,4 +1,4 @@
-"""Lay adapters out for the kernels (`targets/cpu/adapters.c`), and group a step's rows by their adapter.
+"""Lay adapters out for the kernels (`adapters` in `targets/cpu` and `gpu`), and group a step's rows by their adapter.
 
 A line is 16 codes, one for each lane of a vector, so that no sum crosses lanes. Each matrix of each adapter has:
 

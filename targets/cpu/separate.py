@@ -38,11 +38,11 @@ class SeparateKernels(CpuTarget):
         symbol = self._add((op, max_tokens), lambda: stamped(CpuTarget.kernel(self, op, max_tokens)))
         return build_kernel(op, self.layout, lambda _: T.evaluate(0)).with_attr(_SYMBOL, symbol)
 
-    def sampling_kernels(self, vocab_size: int) -> dict[str, tirx.PrimFunc]:
+    def entry_kernels(self, vocab_size: int) -> dict[str, tirx.PrimFunc]:
         def emptied(name: str, kernel: tirx.PrimFunc) -> tirx.PrimFunc:
             return kernel.with_body(tirx.Evaluate(0)).with_attr(_SYMBOL, self._add(name, lambda: kernel))
 
-        return {name: emptied(name, kernel) for name, kernel in super().sampling_kernels(vocab_size).items()}
+        return {name: emptied(name, kernel) for name, kernel in super().entry_kernels(vocab_size).items()}
 
     def link(self, module: tvm.IRModule, library: str, objects: Sequence[str | Path], scratch: Path) -> None:
         for symbol, content in self._objects.items():

@@ -99,7 +99,7 @@ class CpuTarget:
 
         return build_kernel(op, self.layout, body)
 
-    def sampling_kernels(self, vocab_size: int) -> dict[str, tirx.PrimFunc]:
+    def entry_kernels(self, vocab_size: int) -> dict[str, tirx.PrimFunc]:
         return {SAMPLE_ENTRY: sample_kernel()}
 
     def legalize(self, module: tvm.IRModule) -> tvm.IRModule:

@@ -11,6 +11,7 @@ from precast.runtime.plan.manifest import TensorType
 from precast.targets import ops
 from precast.targets.codegen.tir import Arguments, Expr, index
 from precast.targets.gpu import matmul
+from precast.targets.gpu.adapters import NO_DELTAS, Deltas
 from precast.targets.gpu.device import Vendor
 from precast.targets.gpu.matmul import Matmul, Output
 from precast.targets.gpu.pipeline import view
@@ -40,16 +41,17 @@ def scratch(op: ops.Linear | ops.HeadLinear, vendor: Vendor, tiles: Tiles, max_t
     """Return the types of the kernel's working memory."""
     if isinstance(op, ops.HeadLinear):
         return matmul.scratch([[op.matrix]], vendor, tiles, max_tokens * op.heads)
-    return matmul.scratch(list(map(ops.matrices, op.epilogues)), vendor, tiles, max_tokens)
+    return [*matmul.scratch(list(map(ops.matrices, op.epilogues)), vendor, tiles, max_tokens), NO_DELTAS]
 
 
 def linear(op: ops.Linear, args: Arguments, vendor: Vendor, tiles: Tiles) -> None:
-    """Write the kernel for a `Linear`."""
+    """Write the kernel for a `Linear`, whose last scratch is yet to be declared."""
+    deltas = Deltas(op)
 
     def value(
         epilogue: ops.Epilogue, products: Mapping[ops.MatrixOperand, Expr], row: Expr, _: Expr, column: Expr
     ) -> Expr:
-        return epilogue_value(epilogue, products, args, row, column)
+        return epilogue_value(epilogue, deltas.add_to(products, row, column), args, row, column)
 
     outputs = [
         Output(args[output], output.width, ops.matrices(epilogue), partial(value, epilogue))

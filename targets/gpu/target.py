@@ -18,7 +18,7 @@ from precast.targets import ops
 from precast.targets.catalog import NEEDS
 from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
 from precast.targets.codegen.tir import Arguments, build_kernel
-from precast.targets.gpu import attention, linear, moe, recurrent, rowwise, sample, whole_texts
+from precast.targets.gpu import adapters, attention, linear, moe, recurrent, rowwise, sample, whole_texts
 from precast.targets.gpu.device import Vendor
 from precast.targets.gpu.scratch import pass_in_scratch
 from precast.targets.gpu.tiles import Tiles
@@ -35,7 +35,7 @@ class GpuTarget(ABC):
     vendor: Vendor
     tiles: Tiles = field(default=Tiles(), kw_only=True)
     backend_unrolls = False  # whether loops may be left for the backend to unroll, which is quicker
-    entries = ("step", "sample", "feed")
+    entries = ("step", "sample", "feed", "adapt")
     limits = StepLimits(max_tokens=2048, max_sequences=1024, max_logits=1024)
 
     @property
@@ -67,12 +67,14 @@ class GpuTarget(ABC):
                 case _:
                     _KERNELS[type(op)](op, args, self.vendor)
 
-        return build_kernel(op, self.layout, body, self.scratch(op, max_tokens))
+        scratch = self.scratch(op, max_tokens)
+        return build_kernel(op, self.layout, body, scratch[:-1] if isinstance(op, ops.Linear) else scratch)
 
-    def sampling_kernels(self, vocab_size: int) -> dict[str, tirx.PrimFunc]:
+    def entry_kernels(self, vocab_size: int) -> dict[str, tirx.PrimFunc]:
         return {
             "sample": sample.sample_kernel(self.vendor, vocab_size),
             "feed": sample.feed_kernel(self.vendor, vocab_size),
+            "adapt": adapters.adapt_kernel(self.vendor),
         }
 
     def legalize(self, module: tvm.IRModule) -> tvm.IRModule:

@@ -9,13 +9,14 @@ import numpy as np
 from gpu_runs import error_from, run_on_host, traffic
 from speculating import eager_engine
 
-from precast.runtime import Engine, SamplingParams
+from precast.runtime import Engine, PlanError, SamplingParams
 from precast.runtime.core.pages import PagePool
 from precast.runtime.engine_core import EngineCore, EngineOptions
 from precast.runtime.executor import native
 from precast.runtime.executor.gpu.device import Device, Staging
 from precast.runtime.executor.gpu.sampler import DeviceSampler, Results
 from precast.runtime.executor.step import Segment
+from precast.runtime.lora import packing
 from precast.runtime.plan.manifest import TensorType
 
 
@@ -112,3 +113,26 @@ def placements(plan, cases):
         except Exception as error:
             found.append((str(error), [], np.empty(0)))
     return found
+
+
+def adapted_batch(plan, lora, names, prompts, gpu_layers):
+    """Each sequence with its logits, and which graphs were captured."""
+    with closing(EngineCore(plan, EngineOptions(kv_cache_tokens=128, gpu_layers=gpu_layers, lora=lora))) as core:
+        each = [SamplingParams(lora=name, max_tokens=3 if name else 5, seed=0, ignore_eos=True) for name in names]
+        generations, rows = list(map(core.prepare, prompts, each)), [[] for _ in prompts]
+        for generation, own in zip(generations, rows, strict=True):
+            generation.watch_logits(lambda _, row, own=own: own.append(row.copy()))
+        core.run_all(generations)
+        executor = core.loop.executor.stages[0] if gpu_layers else core.loop.executor
+        replies = [(x.request.tokens[:-1], np.stack(own)) for x, own in zip(generations, rows, strict=True)]
+        return replies, sorted(executor.graphs)
+
+
+def misread_adapters(plan, lora):
+    """The error when the device has an adapter's lanes in another order than the kernel's."""
+    as_lines = packing._as_lines
+    with mock.patch.object(packing, "_as_lines", lambda *part: as_lines(*part)[:, ::-1]):
+        try:
+            Engine(plan, kv_cache_tokens=64, lora=lora).close()
+        except PlanError as error:
+            return str(error)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from precast.runtime.executor import native
 from precast.runtime.executor.calls import CallRunner, Lengths, Placed
 from precast.runtime.executor.gpu import hip
+from precast.runtime.executor.gpu.adapters import DeviceAdapters
 from precast.runtime.executor.gpu.device import Device, Staging
 from precast.runtime.executor.gpu.inputs import DeviceInputs
 from precast.runtime.executor.gpu.sampler import Choices, DeviceSampler, Results
@@ -21,6 +22,7 @@ from precast.runtime.executor.gpu.sampler_check import check_sampler
 from precast.runtime.executor.interface import Activations, QueueingExecutor, Row, Stage
 from precast.runtime.executor.self_test import SelfTest
 from precast.runtime.executor.step import Step
+from precast.runtime.lora.adapter import Adapter
 from precast.runtime.plan.cache_costs import GPU_CACHE_SHARE, CacheCosts, default_cache_tokens, state_tensors
 from precast.runtime.plan.calls import STATE, WEIGHTS, CallList
 from precast.runtime.plan.folder import Plan
@@ -65,10 +67,13 @@ class GpuExecutor(QueueingExecutor, Stage):
         draft: LayoutInfo | None = None,
         is_draft: bool = False,
         cache_bytes: int | None = None,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         assert target.needs.gpu
         manifest = plan.manifest
         layout = manifest.layouts[target.layout]
+        if adapters and layers is None:  # their kernel is called between the others
+            layers = range(len(CallList.of(plan, target).layers))
         span = None if layers is None else CallList.of(plan, target).span(layers)
         weights = span.weights(layout) if span else dict(enumerate(layout.tensors))
         self_test = SelfTest(plan, target, span)
@@ -77,7 +82,7 @@ class GpuExecutor(QueueingExecutor, Stage):
         )
         stored = np.frombuffer(content, np.uint8)
         self.vocab_size = manifest.output_size
-        self.graphs: dict[int, Callable[[], None]] = {}
+        self.graphs: dict[tuple[int, bool], Callable[[], None]] = {}  # by batch size, and with adapters or not
         self.device = device = Device(target.needs.gpu)
         with ExitStack() as on_failure:
             on_failure.callback(device.close)
@@ -106,6 +111,7 @@ class GpuExecutor(QueueingExecutor, Stage):
                 self._check_sampler(self._sampler, self_test)
             # A stage's values are placed before the cache takes what is left.
             self.runner = CallRunner(span, library, device, self._inputs.capacities) if span else None
+            self._adapters = self._load_adapters(plan, layout, adapters, library, self_test) if adapters else None
 
             state = span.fields(STATE) if span else range(len(manifest.state))
             self.cache_size = CacheCosts.of(manifest, target, is_draft=is_draft, only=state).fit(
@@ -173,12 +179,17 @@ class GpuExecutor(QueueingExecutor, Stage):
             self._sampler.feed(self._tensor("tokens", lengths))
         if self.runner:
             self.runner.write(activations or {}, lengths)
-        if bucket in self.graphs:
-            self.graphs[bucket]()
+        launch = self._launch
+        is_adapted = False
+        if self._adapters and (is_adapted := any(segment.adapter for segment in step)):
+            self._adapters.send(step, lengths, self._buffers[0].staging)
+            launch = self._adapters.run
+        if graph := self.graphs.get((bucket, is_adapted)):
+            graph()
         else:
-            self._launch(lengths)  # also loads the kernels, which cannot happen during a capture
+            launch(lengths)  # also loads the kernels, which cannot happen during a capture
             if bucket:
-                self.graphs[bucket] = self.device.capture(partial(self._launch, lengths))
+                self.graphs[bucket, is_adapted] = self.device.capture(partial(launch, lengths))
         return self._buffers[0], lengths
 
     def _read(self, buffers: _Buffers, choices: Choices) -> list[Row]:
@@ -206,9 +217,29 @@ class GpuExecutor(QueueingExecutor, Stage):
 
     def _make_buffers(self) -> _Buffers:
         device = self.device
-        staging = Staging(device, self._inputs.staging_bytes + (self._sampler.max_bytes if self._sampler else 0))
+        size = self._inputs.staging_bytes + (self._sampler.max_bytes if self._sampler else 0)
+        staging = Staging(device, size + 4 * (self.limits.max_tokens + self.limits.max_logits))  # each row's adapter
         results = Results(device, self.limits.max_logits, self.vocab_size) if self._sampler else None
         return _Buffers(staging, results, device.event())
+
+    def _load_adapters(
+        self, plan: Plan, layout: LayoutInfo, adapters: Sequence[Adapter], library: native.Library, self_test: SelfTest
+    ) -> DeviceAdapters:
+        assert self.runner
+        loaded = DeviceAdapters(
+            plan,
+            layout,
+            adapters,
+            device=self.device,
+            library=library,
+            runner=self.runner,
+            weights=self.placed,
+            capacities=self._inputs.capacities,
+        )
+        with self.launching(), self.device.freeing():
+            if self_test and not loaded.is_right():
+                raise self_test.refusal("adapt", "gives other products than the host")
+        return loaded
 
     def _check_sampler(self, sampler: DeviceSampler, self_test: SelfTest) -> None:
         with self.launching(), self.device.freeing():

@@ -39,7 +39,7 @@ def sampling_library(tmp_path_factory):
     with emulated.standing_in(folder / "emulated.so"):
         target = TARGETS["cuda-sm90"]
     builder = relax.BlockBuilder()
-    for name, kernel in target.sampling_kernels(VOCAB_SIZE).items():
+    for name, kernel in target.entry_kernels(VOCAB_SIZE).items():
         builder.add_func(kernel, name)
     with builder.function("step", [], pure=False):
         builder.emit_func_output(relax.Tuple([]))
