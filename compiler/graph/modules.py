@@ -13,11 +13,11 @@ MODULE_LABEL = "precast.module"
 Rows = slice | np.ndarray[Any, Any]
 
 
-def label_module(node: ir.Node, module: str, outputs: int, rows: Rows = slice(None)) -> None:
-    """Record that a node's result is these `rows` of a module's product with the node's input."""
+def label_module(node: ir.Node, module: str, outputs: int, rows: Rows, output_scales: str | None) -> None:
+    """Record that a node's result, times any scales, is these `rows` of a module's product with its input."""
     kept = np.arange(outputs)[rows]
     runs = tuple((int(run[0]), int(run[-1]) + 1) for run in np.split(kept, np.flatnonzero(np.diff(kept) != 1) + 1))
-    node.metadata_props[MODULE_LABEL] = msgspec.json.encode(ModuleRows(module, outputs, runs)).decode()
+    node.metadata_props[MODULE_LABEL] = msgspec.json.encode(ModuleRows(module, outputs, runs, output_scales)).decode()
 
 
 def read_module(node: ir.Node) -> ModuleRows | None:

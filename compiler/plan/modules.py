@@ -17,11 +17,19 @@ def list_matmuls(graph: ir.Model, program: Program) -> list[Matmul]:
     uses = Counter(matrix for op in linears for matrix in ops.matrices(op))
     linears = [op for op in linears if all(uses[matrix] == 1 for matrix in ops.matrices(op))]
     labels = _find_labels(graph)
+    arrays = {
+        value.name: x.shape
+        for x, origin in program.constants.items()
+        if isinstance(x, ops.Array)
+        for value in origin.initializers
+    }
     modules: dict[ops.MatrixOperand, ModuleRows] = {}
     covered: Counter[str] = Counter()
     for matrix in (matrix for op in linears for matrix in ops.matrices(op)):
         stored = program.constants[matrix].initializers
-        if stored and (rows := labels.get(stored[0])) and rows.count == matrix.outputs:
+        if not (stored and (rows := labels.get(stored[0])) and rows.count == matrix.outputs):
+            continue
+        if rows.output_scales is None or arrays.get(rows.output_scales) == (matrix.outputs,):
             modules[matrix] = rows
             covered[rows.name] += rows.count
     modules = {matrix: rows for matrix, rows in modules.items() if covered[rows.name] == rows.outputs}

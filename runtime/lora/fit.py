@@ -43,7 +43,8 @@ def require_fit(adapter: Adapter, plan: Plan) -> None:
     if missing := [name for name in adapter.factors if module_key(name) not in shapes]:
         raise ModelError(
             f"{cause}: it has factors for {missing[0]}, and the plan has no such matrix that takes them. {remedy} "
-            "If this is that model, merge them with `precast compile MODEL --lora PATH`, as for any adapter of experts."
+            "Experts and act-order GPTQ take none at run time: for those, merge the adapter into the unquantized model "
+            "with `precast compile MODEL --lora PATH`."
         )
     require_same_base(adapter.path, adapter.base, plan.report.source)
 

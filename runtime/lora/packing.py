@@ -5,7 +5,10 @@ A line is 16 codes, one for each lane of a vector, so that no sum crosses lanes.
     A         [rank / 16, input, 16 ranks]       the rank filled with zeros
     B         [output / 16, rank, 16 outputs]    straight after A; the outputs filled to whole panels
     scales    [rank], filled likewise
-    an entry  its rank, which is 0 if it is not adapted; its first line; and its first scale
+    an entry  its rank, which is 0 if it is not adapted; its first line; its first scale; and its first divisor, or 0
+
+A matrix whose kernel goes on to scale each output has those scales as divisors, so that B's product ends up unscaled.
+They follow all the others in `scales`, filled with ones to whole panels.
 """
 
 from collections.abc import Container, Iterable, Sequence
@@ -26,6 +29,7 @@ LANES = 16
 PANEL = 32
 TILE_ROWS = 4  # that share one reading of an adapter's factors
 TILE_SIZE = 2 + TILE_ROWS
+ENTRY_SIZE = 4
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class PackedAdapters:
     calls: Sequence[AdaptedCall]
     codes: NDArray[np.int16]  # [lines, 16]
     scales: NDArray[np.float32]
-    entries: NDArray[np.int32]  # [entries, 3]
+    entries: NDArray[np.int32]  # [entries, ENTRY_SIZE]
 
 
 def pack_adapters(plan: Plan, layout: LayoutInfo, adapters: Sequence[Adapter], held: Container[int]) -> PackedAdapters:
@@ -71,14 +75,16 @@ def pack_adapters(plan: Plan, layout: LayoutInfo, adapters: Sequence[Adapter], h
     ranks = list(accumulate((_count_blocks(part[0]) * LANES if part else 0 for part in parts), initial=0))
     codes: NDArray[np.int16] = np.ndarray((lines[-1], LANES), np.int16, map_huge(max(lines[-1], 1) * 2 * LANES))
     scales = np.zeros(ranks[-1], np.float32)
-    entries = np.zeros((len(parts), 3), np.int32)
+    divisors = _read_divisors(plan, layout, {rows.output_scales for _, rows in filter(None, parts)})
+    starts = dict(zip(divisors, accumulate(map(len, divisors.values()), initial=len(scales)), strict=False))
+    entries = np.zeros((len(parts), ENTRY_SIZE), np.int32)
     for number, part in enumerate(parts):
         if part:
             rank = len(part[0].scales)
-            entries[number] = rank, lines[number], ranks[number]
+            entries[number] = rank, lines[number], ranks[number], starts.get(part[1].output_scales or "", 0)
             codes[lines[number] : lines[number + 1]] = _as_lines(*part)
             scales[ranks[number] :][:rank] = part[0].scales
-    return PackedAdapters(calls, codes, scales, entries)
+    return PackedAdapters(calls, codes, np.concatenate([scales, *divisors.values()]), entries)
 
 
 def tile_rows(segments: Iterable[tuple[int, int]]) -> list[int]:
@@ -98,6 +104,17 @@ def tile_rows(segments: Iterable[tuple[int, int]]) -> list[int]:
             own = rows[first : first + TILE_ROWS]
             tiles += [adapter, len(own), *own, *own[-1:] * (TILE_ROWS - len(own))]
     return tiles
+
+
+def _read_divisors(plan: Plan, layout: LayoutInfo, names: Container[str | None]) -> dict[str, NDArray[np.float32]]:
+    tensors = {name: weight.tensors[0] for weight in layout.weights for name in weight.initializers if name in names}
+    stored = plan.map(layout.file) if tensors else b""
+    return {
+        name: np.pad(
+            np.frombuffer(stored, np.float32, x.shape[0], x.offset), (0, -x.shape[0] % PANEL), constant_values=1
+        )
+        for name, x in tensors.items()
+    }
 
 
 def _count_blocks(factors: Factors) -> int:

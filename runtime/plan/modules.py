@@ -15,6 +15,7 @@ class ModuleRows(Struct, frozen=True):
     name: str  # as in transformers
     outputs: int  # of the whole module
     runs: tuple[tuple[int, int], ...]  # the start and stop of each run of those, in the matrix's order
+    output_scales: str | None = None  # the initializer that its product must still be multiplied by
 
     @property
     def count(self) -> int:

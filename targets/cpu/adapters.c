@@ -13,7 +13,7 @@ typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int16_t Line __attribute__((vector_size(2 * LANES)));
 
 typedef struct {
-  int32_t rank, line, scale;
+  int32_t rank, line, scale, divisor;
 } Entry;
 
 typedef struct {
@@ -141,6 +141,7 @@ WIDE int precast_adapters_expand(
     multiply(adapters->codes + entry.line + lines_of_a + column / LANES * entry.rank, entry.rank, rows, NULL, sums);
     for (int row = 0; row < TILE_ROWS; row++) {
       int64_t own = tile->rows[row];
+      if (entry.divisor) sums[row] /= *(const Floats *)(adapters->scales + entry.divisor + column);
       if (row < tile->count && first <= own && own < end) *(Floats *)(products + (own - first) * stride) += sums[row];
     }
   }

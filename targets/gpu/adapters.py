@@ -15,7 +15,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from precast.runtime.lora.packing import LANES
+from precast.runtime.lora.packing import ENTRY_SIZE, LANES
 from precast.runtime.plan.manifest import TensorType
 from precast.targets import ops
 from precast.targets.codegen.tir import (
@@ -82,7 +82,7 @@ def adapt_kernel(vendor: Vendor) -> tirx.PrimFunc:
         deltas = parameter("deltas", (tokens, matrices, widest), "float32")
         with launch(vendor, [tokens, matrices, ranks // LANES], THREADS) as thread:
             token, matrix, block = thread.block
-            rank, line, scale = _entry(thread, adapters, table)
+            rank, line, scale, _ = _entry(thread, adapters, table)
             sums = allocate((LANES + 1, THREADS + 1), "float32", "shared")  # the last row is of squares
             with when(block * LANES < rank):
                 epsilon = let(bitcast("float32", load(table, matrix, 0)))
@@ -96,21 +96,26 @@ def adapt_kernel(vendor: Vendor) -> tirx.PrimFunc:
                     store(shrunk, token, matrix, own, value=total * load(scales, scale + own))
         with launch(vendor, [tokens, matrices, ceil_div(widest, THREADS)], THREADS) as thread:
             token, matrix, block = thread.block
-            rank, line, _ = _entry(thread, adapters, table)
+            rank, line, _, divisor = _entry(thread, adapters, table)
             with when((column := opaque(block * THREADS + thread.number)) < load(table, matrix, 1)):
                 first = opaque(line + ceil_div(rank, LANES) * inputs + column // LANES * rank)
                 delta = Variable(splat(0.0, 1))
                 with loop(rank) as i:
                     code = _code(load(codes, (first + i) * LINE_WORDS + column % LANES // 2), column % 2)
                     delta.set(delta.get() + code * load(shrunk, token, matrix, i))
+                with when(divisor > 0):
+                    delta.set(delta.get() / load(scales, divisor + column))
                 store(deltas, token, matrix, column, value=delta.get())
     return builder.get()
 
 
 def _entry(thread: Thread, adapters: Buffer, table: Buffer) -> list[Expr]:
-    """Return the rank, the first line and the first scale for a block's token and matrix. Adapter 0 has rank 0."""
+    """Return the entry for a block's token and matrix. Adapter 0 has rank 0."""
     token, matrix, _ = thread.block
-    return [opaque(index(load(table, matrix, 2 + 3 * index(load(adapters, token)) + field))) for field in range(3)]
+    return [
+        opaque(index(load(table, matrix, 2 + ENTRY_SIZE * index(load(adapters, token)) + field)))
+        for field in range(ENTRY_SIZE)
+    ]
 
 
 def _sum_shares(

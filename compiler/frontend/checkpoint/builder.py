@@ -133,10 +133,15 @@ class GraphBuilder:
         return results
 
     def label(self, product: ir.Value, x: ir.Value, module: str, outputs: int, rows: Rows = slice(None)) -> None:
-        """Let adapters of a module join its product with `x`, unless the inputs were reordered or the result scaled."""
+        """Let adapters of a module join its product with `x`, unless the inputs were reordered."""
         node = product.producer()
+        output_scales = None
+        if node and node.op_type == "Mul":
+            unscaled, scales = filter(None, node.inputs)
+            node = unscaled.producer()
+            output_scales = scales.name
         if node and node.op_type == "MatMul" and node.inputs[0] is x and self.checkpoint.keeps_order(module):
-            label_module(node, module, outputs, rows)
+            label_module(node, module, outputs, rows, output_scales)
 
     def rotate(
         self, name: str, x: ir.Value, rope: Rope, heads: int, head_dim: int, scaling: QueryScaling | None = None

@@ -82,8 +82,11 @@ class _PerLayerEmbeddings:
         model = self._model
         name = scope.name
         size = model.per_layer_size
-        weight = self._projection.take_outputs(slice(scope.index * size, (scope.index + 1) * size))
-        projected = graph.matmul(f"{name}.per_layer_model_projection", self._embedded, weight)
+        rows = slice(scope.index * size, (scope.index + 1) * size)
+        projected = graph.matmul(
+            f"{name}.per_layer_model_projection", self._embedded, self._projection.take_outputs(rows)
+        )
+        graph.label(projected, self._embedded, "model.per_layer_model_projection", self._projection.shape[0], rows)
         projected = graph.scale(projected, model.hidden_size**-0.5)
         norm = f"{name}.per_layer_projection_norm"
         projected = graph.op(norm, "RMSNormalization", projected, self._norm, epsilon=model.norm_eps)

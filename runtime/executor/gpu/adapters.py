@@ -13,7 +13,7 @@ from precast.runtime.executor.native import Library
 from precast.runtime.executor.step import Step
 from precast.runtime.lora.adapter import Adapter
 from precast.runtime.lora.fit import factors_by_key, module_key
-from precast.runtime.lora.packing import LANES, AdaptedCall, pack_adapters
+from precast.runtime.lora.packing import ENTRY_SIZE, LANES, AdaptedCall, pack_adapters
 from precast.runtime.plan.calls import WEIGHTS
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import LayoutInfo, TensorType
@@ -56,6 +56,8 @@ class DeviceAdapters:
         self._adapt = library.module.get_function("adapt", True)
         self._by_row = {name: Placed(device.allocate(4 * capacities[name]), (name,), "int32") for name in ROWS}
         packed = pack_adapters(plan, layout, adapters, set(runner.span.fields(WEIGHTS)))
+        self._entries = packed.entries
+        self._scales = packed.scales
         self._calls: dict[int, tuple[AdaptedCall, _Arguments]] = {}  # by their places among the runner's
         if not packed.calls:
             return
@@ -125,12 +127,14 @@ class DeviceAdapters:
         device.wait()
         if call.norm is not None:
             rows = rows * norm / np.sqrt(np.square(rows).mean(axis=1, keepdims=True) + call.matmul.epsilon)
-        for row, adapter, deltas in zip(rows, adapters, found, strict=True):
+        for row, adapter, deltas in zip(rows, adapters.tolist(), found, strict=True):
             factors = factors_by_key(self._adapters[adapter - 1]) if adapter else {}
-            for module, actual in zip(call.matmul.modules, deltas, strict=True):
+            for matrix, (module, actual) in enumerate(zip(call.matmul.modules, deltas, strict=True)):
                 if module and (own := factors.get(module_key(module.name))):
                     whole = (own.a @ row * own.scales) @ own.b
                     expected = np.concatenate([whole[start:stop] for start, stop in module.runs])
+                    if divisor := self._entries[call.first_entry + (adapter - 1) * len(deltas) + matrix, -1]:
+                        expected /= self._scales[divisor:][: len(expected)]
                     if not np.linalg.norm(actual[: len(expected)] - expected) <= TOLERANCE * np.linalg.norm(expected):
                         return False
                 elif module and actual[: module.count].any():
@@ -140,9 +144,9 @@ class DeviceAdapters:
 
 def _table(call: AdaptedCall, layout: LayoutInfo, entries: NDArray[np.int32], count: int) -> NDArray[np.int32]:
     matrices = call.matmul.matrices
-    by_matrix = entries[call.first_entry :][: count * len(matrices)].reshape(count, len(matrices), 3).swapaxes(0, 1)
+    by_matrix = entries[call.first_entry :][: count * len(matrices)].reshape(count, len(matrices), -1).swapaxes(0, 1)
     epsilon = np.float32(-1 if call.norm is None else call.matmul.epsilon).view(np.int32)
-    starts = [[epsilon, layout.weights[number].shape[0], 0, 0, 0] for number in matrices]
+    starts = [[epsilon, layout.weights[number].shape[0], *[0] * ENTRY_SIZE] for number in matrices]
     return np.hstack([np.array(starts, np.int32), by_matrix.reshape(len(matrices), -1)])
 
 

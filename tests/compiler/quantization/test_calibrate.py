@@ -1,5 +1,6 @@
 import json
 
+import adapters
 import numpy as np
 import pytest
 import tiny
@@ -9,7 +10,7 @@ from oracles import divergence, onnx_logits
 from precast.compiler import compile_model
 from precast.compiler.quantization.calibration.given import tokenize_given
 from precast.compiler.source.text_file import read_text
-from precast.runtime import ModelError, OptionError
+from precast.runtime import Engine, ModelError, OptionError
 from precast.runtime.plan.summary import summarize
 from precast.runtime.text.tokenizer import Tokenizer
 
@@ -29,6 +30,13 @@ def test_calibration_loses_less_on_more_text_of_the_same_kind(checkpoint, tiny_p
     plain, calibrated = losses([tiny_plan(), plan], tiny_onnx(), [256, *held_out.encode()])
     assert "sampled" not in summarize(plan)["notes"][0]
     assert calibrated < 0.3 * plain
+
+    logits = []  # an adapter joins it as it joins the unquantized plan
+    for own in (tiny_plan("none"), plan):
+        with Engine(own, lora={"x": adapters.write_adapter(tmp_path / "x", "plain")}) as engine:
+            logits.append([engine.logits([256, *held_out.encode()], lora=name) for name in ("x", None)])
+    (expected, _), (adapted, base) = logits
+    assert divergence(expected, adapted).mean() < 0.2 * divergence(expected, base).mean()
 
 
 def test_a_short_text_is_filled_up_and_the_kernels_stay_the_same(checkpoint, tiny_plan, tiny_onnx, tmp_path):

@@ -58,7 +58,7 @@ def test_fused_transposed_interleaved_and_tied_matrices_take_their_own_rows(name
     folder = adapters.write_adapter(tmp_path / "tuned", name, edit=drop_saved_head)
     with Engine(plan, lora={name: folder}) as engine:
         logits = engine.logits(adapters.TOKENS, lora=name)
-    if weights:  # peft's logits are with that head, so the merge, which is held to them, stands in
+    if weights:  # peft's logits are with the saved head, so compare with the merge, which is held to peft's
         merged = compile_model(tmp_path / "base", tmp_path / "merged", lora=folder, quant="none", evaluate=False)
         assert divergence(plan_logits(merged, adapters.TOKENS), logits).max() < 1e-4
     else:

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import adapters
+import emulated
+import gpu_steps
 import numpy as np
 import pytest
 import tiny
@@ -14,10 +16,11 @@ from precast.compiler import compile_model, export_model
 from precast.compiler.frontend.checkpoint.checkpoint import read_safetensors
 from precast.compiler.frontend.model import read_model
 from precast.compiler.lower.program import read_program
+from precast.compiler.plan.modules import list_matmuls
 from precast.compiler.progress import Progress
 from precast.compiler.source.find import find_source
 from precast.quantize.constants import read_constant
-from precast.runtime import ModelError, OptionError
+from precast.runtime import Engine, ModelError, OptionError
 from precast.runtime.plan.summary import summarize
 from precast.targets import ops
 
@@ -35,6 +38,7 @@ FORMATS = {
     "modelopt-nvfp4": "nvfp4",
     "modelopt-fp8": "fp8",
 }
+LARGE_ONLY = pytest.mark.skipif(not emulated.LARGE, reason="set PRECAST_LARGE_TESTS=1")
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -64,6 +68,43 @@ def product(matmul):
         probe = probe[read_constant(before.inputs[1], {})]
     after = matmul.outputs[0].consumers()[0]
     return probe @ matrix * (read_constant(after.inputs[1], {}) if after.name.endswith(".scaled") else 1)
+
+
+@pytest.mark.parametrize("fixture", FORMATS)
+def test_adapters_join_only_a_product_that_is_not_reordered(fixture, tmp_path):
+    model, context = read(write(tmp_path, fixture)[0])
+    joined = {x.name for matmul in list_matmuls(model, read_program(model, context)) for x in matmul.modules if x}
+    for node in (node for node in model.graph if node.op_type == "MatMul" and node.name != "lm_head"):
+        assert (node.name in joined) == (node.inputs[0].producer().op_type != "Gather")
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=LARGE_ONLY)])
+def test_an_adapters_product_is_not_scaled_with_the_matrixs(target, request, tmp_path):
+    folder, _ = write(tmp_path / "model", "compressed-fp8")
+    weights = tiny.tensors({**tiny.LLAMA, **tiny.EVEN})
+    factors = {}
+    for node in (node for node in read(folder)[0].graph if node.op_type == "MatMul" and node.name != "lm_head"):
+        scales = read_constant(node.outputs[0].consumers()[0].inputs[1], {})
+        matrix = (read_constant(node.inputs[1], {}) * scales).T
+        a = factors[f"{node.name}.lora_A.weight"] = tiny.random_tensor(f"{node.name}.a", (4, matrix.shape[1]))
+        b = factors[f"{node.name}.lora_B.weight"] = tiny.random_tensor(f"{node.name}.b", (len(matrix), 4))
+        weights[f"{node.name}.weight"] = np.ascontiguousarray(matrix + 1.5 * b @ a, np.float32)
+    merged = tiny.write_checkpoint(tmp_path / "merged", tiny.EVEN, weights=weights)
+    expected = onnx_logits(export_model(merged, tmp_path / "onnx"), adapters.TOKENS)
+    lora = {
+        "x": adapters.write_adapter(
+            tmp_path / "x", "plain", edit=lambda x: (x.clear(), x.update(factors)), target_modules="all-linear"
+        )
+    }
+    plan = compile_model(folder, tmp_path / "plan", quant="none", evaluate=False)
+    if target == "cpu":
+        with Engine(plan, lora=lora) as engine:
+            logits = engine.logits(adapters.TOKENS, lora="x")
+    else:
+        plan = emulated.compile_plan(plan, tmp_path / "emulated", self_test=True)
+        arguments = gpu_steps.adapted_batch, plan, lora, ["x"], [adapters.TOKENS], None
+        ((_, logits),), _ = emulated.on_fake_gpu(request.getfixturevalue("drivers"), "sm_90", *arguments)
+    assert divergence(expected, logits[: len(expected)]).max() < 1e-4
 
 
 @pytest.mark.parametrize("fixture", FORMATS)

@@ -29,7 +29,7 @@ def test_a_mixed_batch_gets_each_rows_adapter_in_graphs_and_across_a_split(
     replies, graphs = emulated.on_fake_gpu(
         drivers, "sm_90", gpu_steps.adapted_batch, emulated_int4, lora, NAMES, PROMPTS, gpu_layers
     )
-    assert graphs == [(1, False), (8, True)]  # the base's request is the longest
+    assert graphs == [(1, False), (8, True), (32, True)]  # the base alone at the end; decoding; the prompts
     with Engine(emulated_int4, target="cpu", lora=lora) as engine:
         for name, (tokens, logits) in zip(NAMES, replies, strict=True):
             errors = {other: distance(logits, engine.logits(tokens, lora=other)) for other in (None, *lora)}
