@@ -26,6 +26,7 @@ def counter(library, name, kind=ctypes.c_int):
 
 def mixed_batch(plan, prompts, lengths, gpu_layers=None):
     """Sample from each prompt on scattered pages. Returns each whole sequence, its logits, and each step's shape."""
+    ctypes.c_size_t.in_dll(ctypes.CDLL("libcudart.so.13"), "capacity").value = 256 << 20  # for heads of 512 features
     with closing(EngineCore(plan, EngineOptions(kv_cache_tokens=640, gpu_layers=gpu_layers))) as core:
         core.loop.scheduler.limits = StepLimits(256, 256, 256)  # so that the last prompt takes two steps
         for seed, pool in enumerate(core.loop.scheduler.cache.pools):
