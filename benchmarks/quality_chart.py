@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 PEERS = Path(__file__).parent / "data/peer_quality.json"
 TITLE = "SmolLM2-360M-Instruct: KL divergence from the unquantized model (lower is better)"
 SIZES = (175, 425)
-DIVERGENCES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4)
+DIVERGENCES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4)
 LINE_HEIGHT = 1.17  # of a label, as a ratio of divergences
 LABEL_OFFSET = 3  # in MiB
 

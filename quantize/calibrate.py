@@ -23,8 +23,7 @@ from precast.quantize.smoothing import token_weights
 from precast.quantize.stages import Stage
 from precast.quantize.weight import Weight, concatenate
 
-DAMPING = 0.08  # added to each element of the Hessian's diagonal, as a share of it
-ENOUGH_TOKENS = 3  # for each input. An expert that met fewer is damped more
+DAMPING = 4.0  # times inputs / tokens is the share added to the Hessian's diagonal. Less fits the text's accidents
 REFIT_DAMPING = 0.5  # the refit has as many unknowns as the matrix, so it trusts the sample less
 REFIT_SHARE = 0.5  # of the least-squares step that is taken
 OUTLIER_NORM = 4.0  # times the median; a sequence's first token can be a thousand times larger, and would decide all
@@ -104,7 +103,7 @@ class Calibrator:
         """Quantize the matrices that multiply one input."""
         sites = [self._fitted[node] for node in matmuls]
         refit = _refit(sites, exact, drifted, _find_residual(sites, exact[0]))
-        factor = self._factors(_damped(refit.hessian, DAMPING), sites[0])
+        factor = self._factors(refit.hessian, sum(batch.sequences[-1].stop for batch in exact), sites[0])
         for site in sites:
             matrix = site.read()
             format = self._formats[site]
@@ -128,7 +127,7 @@ class Calibrator:
             matrices = {site: site.read() for site in sites}
             shares: dict[WeightSite, list[Weight]] = {site: [] for site in sites}
             for expert, (tokens, weights) in routed.items():
-                factor = self._factors(_damped(prior + _hessian(rows[tokens] * weights), DAMPING), sites[0])
+                factor = self._factors(prior + _hessian(rows[tokens] * weights), len(tokens) + len(prior), sites[0])
                 for site, matrix in matrices.items():
                     format = self._formats[site]
                     target = refit.apply(matrix, block.share(expert))
@@ -143,15 +142,16 @@ class Calibrator:
             for expert, (tokens, weights) in routed.items():
                 hessian = _hessian(forward.expert_features(expert, rows[tokens], weights))
                 _require_finite(down, hessian)
-                damping = DAMPING * max(ENOUGH_TOKENS * block.size / max(len(tokens), 1), 1)
-                factor = self._factors(_damped(hessian, damping), down, expert)
+                factor = self._factors(hessian, len(tokens), down, expert)
                 target = forward.weights[block.down].take_segment(expert, block.num_experts).dequantize()
                 segments.append(quantize_gptq(target, format, factor(format.is_rotated)))
             self._results[down] = concatenate(segments, axis=1)
 
-    def _factors(self, hessian: Floats, site: WeightSite, segment: int = 0) -> Callable[[bool], FactoredHessian]:
-        """Return a function that factors the Hessian once, for rotated formats or for the others."""
-        factor = partial(FactoredHessian.of, hessian)
+    def _factors(
+        self, hessian: Floats, num_tokens: int, site: WeightSite, segment: int = 0
+    ) -> Callable[[bool], FactoredHessian]:
+        """Return a function that factors the damped Hessian once, for rotated formats or for the others."""
+        factor = partial(FactoredHessian.of, _damped(hessian, DAMPING * len(hessian) / max(num_tokens, 1)))
         return cache(lambda is_rotated: factor(self._smoothing[site][segment, None] if is_rotated else None))
 
 
