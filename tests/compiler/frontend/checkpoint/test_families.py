@@ -22,7 +22,8 @@ from precast.compiler.frontend.checkpoint.families import describe_checkpoint
 from precast.compiler.frontend.checkpoint.layer import Norms
 from precast.compiler.frontend.model import read_model
 from precast.compiler.progress import Progress
-from precast.compiler.quantization.weights import Calibration, default_formats, measure_weights, quantized
+from precast.compiler.quantization.choose import measure_weights
+from precast.compiler.quantization.weights import Calibration, default_formats, quantized
 from precast.compiler.source.find import find_source
 from precast.compiler.source.folder import ModelFolder
 from precast.runtime import ModelError
@@ -115,7 +116,7 @@ def test_calibration_loses_less_and_auto_can_rank_every_weight(family, share, tm
         with quantized(model, graph, formats := default_formats(graph, "int4"), QUIET, calibration):
             losses.append(divergence(expected, staged_logits(graph, tiny.TOKENS)).mean())
     assert losses[1] < share * losses[0]
-    ranked = {weight.name: loss for weight, loss in measure_weights(model, text[:1], QUIET).items()}
+    ranked = measure_weights(model, text[:1], tmp_path, QUIET)
     assert set(ranked) == {weight.name for weight in formats} and min(ranked.values()) > 0
 
 
