@@ -154,7 +154,8 @@ def test_diff_names_changed_tensors_and_fails_on_a_worse_perplexity(project, cap
     assert main(["diff", "artifacts/small", "new", *gate, "1", "--json"]) == 1
     out, err = capsys.readouterr()
     *rows, measured = json.loads(out)
-    assert [row["name"] for row in rows if row["section"] == "tensors"] == changed and "may rise by 1%" in err
+    named = {row["name"] for row in rows if row["section"] == "tensors"}
+    assert named == {*changed, "lm_head.weight"} and "may rise by 1%" in err  # the head's inputs are smoothed anew
     tokens = [256, *text.encode()]
     logits = plan_logits("new", tokens)[:-1].astype(np.float64)
     nlls = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), tokens[1:]]

@@ -22,7 +22,8 @@ def test_a_quantized_plan_matches_onnx_runtime_on_its_graph(quant, smol_onnx, sm
 def test_it_answers_a_question(smol_plan):
     with Engine(smol_plan("int4")) as engine:
         reply = engine.chat(
-            [{"role": "user", "content": "What is the capital of France?"}], SamplingParams(temperature=0)
+            [{"role": "user", "content": "What is the capital of France? Be brief."}],
+            SamplingParams(temperature=0, max_tokens=64),
         )
         assert "Paris" in reply.text and reply.finish_reason == "stop"
         assert engine._core.tokenizer.encode_chat(tiny.CONVERSATION) == saved("smol")["chat_ids"].tolist()

@@ -36,6 +36,9 @@ MAY_NAME_FORMATS = (
     "runtime/plan/migrate.py",  # says what the names meant in an earlier plan format
     "compiler/frontend/checkpoint/quantized/__init__.py",  # "fp8" is also a `quant_method` of transformers
     "compiler/frontend/checkpoint/quantized/nvfp4.py",  # reads only that format
+    "targets/ops.py",  # "int4" is also a type of KV cache, here and in the next two
+    "targets/layout/kv_pages.py",
+    "runtime/bench/work.py",
 )
 
 

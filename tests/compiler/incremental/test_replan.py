@@ -96,17 +96,17 @@ def test_a_broken_template_replaces_nothing(model, plan):
     assert snapshot(plan) == before
 
 
-def test_new_weights_requantize_only_what_changed_while_a_server_keeps_answering(model, plan, calls):
+def test_new_weights_requantize_only_what_changed_and_a_running_server_takes_them_up(model, plan, calls):
     tensors = tiny.tensors(tiny.LLAMA)
     tensors["lm_head.weight"] *= -1.5
     with Server(plan) as server:
         before = server.complete(logprobs=1).choices
         build(tiny.write_checkpoint(model, weights=tensors), plan)
-        assert server.complete(logprobs=1).choices == before
+        after = server.complete(logprobs=1).choices
     assert sorted(set(calls)) == ["export", "quantize_rtn"] and calls.count("quantize_rtn") == 1
     assert json.loads((plan / "report.json").read_text())["cache"]["weights"] == {"reused": 15, "built": 1}
     with Server(plan) as server:
-        assert server.complete(logprobs=1).choices != before
+        assert server.complete(logprobs=1).choices == after != before
 
 
 def test_a_new_target_exports_and_quantizes_nothing(model, plan, calls, tmp_path):
