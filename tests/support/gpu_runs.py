@@ -105,7 +105,7 @@ def launch_problem(hip, kernel, shape, arguments):
     )
 
 
-def checked_rocm_run(plan, target, prompts):
+def checked_rocm_run(plan, target, prompts, adapter):
     """Returns the kernels launched, those in the code object, what was wrong, and how many graphs were replayed."""
     hip, image = ctypes.CDLL("libamdhip64.so.7"), embedded_image(plan / f"kernels/{target}.so", AMDGPU)
     kernels, launched, problems = {}, set(), []
@@ -136,8 +136,9 @@ def checked_rocm_run(plan, target, prompts):
     assert "fails its self-test" in error_from(plan, {"target": target})  # since nothing here runs AMD's code
     launched.clear()
     with mock.patch.object(SelfTest, "__bool__", lambda _: False), mock.patch.object(SelfTest, "run"):
-        engine = Engine(plan, target=target)
+        engine = Engine(plan, target=target, lora={"tuned": adapter})
     with engine:
+        engine.generate(prompts[0], SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, lora="tuned"))
         for batch in prompts:
             engine.generate(batch, SamplingParams(max_tokens=3, temperature=0, ignore_eos=True))
     return launched, set(kernels), problems, counter("libamdhip64.so.7", "graph_launches")

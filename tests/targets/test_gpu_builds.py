@@ -6,6 +6,7 @@ import itertools
 import re
 import subprocess
 
+import adapters
 import emulated
 import gpu_runs
 import pytest
@@ -219,10 +220,11 @@ def gpu_only_plan(once, tiny_onnx):
     )
 
 
-def test_every_rocm_launch_agrees_with_the_code_objects_metadata(drivers, gpu_only_plan):
+def test_every_rocm_launch_agrees_with_the_code_objects_metadata(drivers, gpu_only_plan, tmp_path):
+    adapter = adapters.write_adapter(tmp_path, "plain")
     batches = [[tiny.TOKENS[:40]], [[1, 2], [3], [4]], *([[i] for i in range(n)] for n in (20, 70))]
     launched, present, problems, replays = emulated.on_fake_gpu(
-        drivers, "gfx942", gpu_runs.checked_rocm_run, gpu_only_plan, "rocm-gfx942", batches
+        drivers, "gfx942", gpu_runs.checked_rocm_run, gpu_only_plan, "rocm-gfx942", batches, adapter
     )
     assert launched == present and problems == [] and replays >= 3
 
