@@ -95,7 +95,7 @@ def build(calls: list[ops.Op]) -> Callable[[], float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
-    parser.add_argument("--quant", default="int4", choices=["int4", "int8"])
+    parser.add_argument("--quant", default="int4", choices=["int4", "int8", "int4-g32", "int8-g32"])
     args = parser.parse_args()
     dense = build(dense_mlp(FORMATS[args.quant]))
     for name in args.models:

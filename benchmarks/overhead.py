@@ -18,6 +18,7 @@ from precast.runtime.engine_core import EngineCore, EngineOptions
 PROMPTS = tomllib.loads((Path(__file__).parent / "data/speculation.toml").read_text())
 SAMPLING = ((0.8, 0.9), (1.0, 0.95))  # temperature and top_p
 SEQUENCES, CONTEXTS = (1, 16, 64, 160), (512, 2048, 8000)
+CACHE_TOKENS = 2**17
 MAX_CALLS = 4096  # in a step
 
 
@@ -73,7 +74,7 @@ def main() -> None:
     parser.add_argument("plan")
     parser.add_argument("--tokens", type=int, default=64)
     args = parser.parse_args()
-    with closing(EngineCore(args.plan, EngineOptions(kv_cache_tokens=SEQUENCES[-1] * 2**13))) as core:
+    with closing(EngineCore(args.plan, EngineOptions(kv_cache_tokens=CACHE_TOKENS))) as core:
         kernels = core.loop.executor._step
         texts = PROMPTS["chat"] + PROMPTS["crowd"]
         chats = [core.tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts]
@@ -92,7 +93,7 @@ def main() -> None:
         logits[1:] = logits[0]
         for context in CONTEXTS:
             costs = []
-            for count in SEQUENCES:
+            for count in (x for x in SEQUENCES if x * (context + args.tokens) <= CACHE_TOKENS):
                 params = sampled(count, args.tokens, *SAMPLING[0])
                 *_, host = time_steps(core, lambda *_: None, [[1] * context] * count, params)
                 costs.append(f"{1e3 * host / count:4.0f} at {count}")
