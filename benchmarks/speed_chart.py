@@ -16,7 +16,7 @@ def draw_panel(axes: Axes, rates: dict[str, float]) -> None:
     """Draw a bar for each engine. Precast's label has its ratio to the fastest peer."""
     labels = {engine: f"{rate:,.0f}" for engine, rate in rates.items()}
     if peers := [rate for engine, rate in rates.items() if engine != "Precast"]:
-        labels["Precast"] += f" ({rates['precast'] / max(peers):.2f}\N{MULTIPLICATION SIGN})"
+        labels["Precast"] += f" ({rates['Precast'] / max(peers):.2f}\N{MULTIPLICATION SIGN})"
     for engine, rate in rates.items():
         colour = OURS if engine == "Precast" else THEIRS
         axes.bar_label(axes.barh(engine, rate, color=colour), [labels[engine]], padding=3, color=colour)
