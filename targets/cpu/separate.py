@@ -15,6 +15,7 @@ import xxhash
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from precast.runtime.executor.cpu.native_step import SYMBOL_PREFIX
 from precast.targets import ops
 from precast.targets.codegen import toolchain
 from precast.targets.codegen.tir import build_kernel
@@ -24,7 +25,6 @@ Fetch = Callable[[str, Callable[[], bytes]], bytes]
 """`fetch(name, make)` returns the object file of that name, and calls `make` if it has none."""
 
 _SYMBOL = "precast.symbol"  # the attribute in which an empty function names its kernel
-_PREFIX = "__tvm_ffi_"  # of every symbol that TVM exports
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class SeparateKernels(CpuTarget):
         for symbol, content in self._objects.items():
             (scratch / f"{symbol}.o").write_bytes(content)
         aliases = {
-            _PREFIX + name.name_hint: _PREFIX + str(function.attrs[_SYMBOL])
+            SYMBOL_PREFIX + name.name_hint: SYMBOL_PREFIX + str(function.attrs[_SYMBOL])
             for name, function in module.functions_items()
             if _SYMBOL in function.attrs
         }

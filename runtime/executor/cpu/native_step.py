@@ -13,7 +13,7 @@ from precast.runtime.plan.calls import Span
 from precast.runtime.system.memory import reserve
 
 ENTRY = "run_calls"
-SYMBOL_PREFIX = "__tvm_ffi_"
+SYMBOL_PREFIX = "__tvm_ffi_"  # of every symbol that TVM exports
 DL_TENSOR_POINTER = 7  # TVM's number for that type of argument
 DL_TENSOR = np.dtype(
     [
