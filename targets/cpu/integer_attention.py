@@ -42,12 +42,11 @@ from precast.targets.cpu.attention_block import BLOCK_PAGES, BLOCK_SIZE, Block
 from precast.targets.cpu.integer_softmax import GROUP_PAGES, GROUP_SIZE, IntegerSoftmax, Run, pieces
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.kv_cache import PAIRS, QUADS, TILE, Pages
-from precast.targets.cpu.pair_dots import look_up_levels, multiply_bytes, multiply_words
+from precast.targets.cpu.pair_dots import add_byte_products, add_word_products, look_up_levels
 from precast.targets.cpu.vector import (
     CACHE_LINE,
     allocate_lines,
     fma,
-    pinned,
     prefetch,
     reduce_lanes,
     take_lanes,
@@ -185,7 +184,7 @@ class IntegerBlockAttention:
                         for row, own in zip(rows, sums, strict=True):
                             query = load(self.queries.pairs, self.run.first_row + row, tile * PAIRS + pair)
                             query = let(bitcast("int16", splat(query, lanes)))
-                            _accumulate(own, [multiply_words(self.isa, x, query) for x in cached])
+                            add_word_products(self.isa, own, cached, query)
                 for v, (start, slot) in enumerate(places):
                     word = self.cache.scales(start, KEYS, slot, lanes)
                     scale = let(scale_and_share(word)[0] if self.op.cache.has_nibbles else bitcast("float32", word))
@@ -218,10 +217,10 @@ class IntegerBlockAttention:
                             for row, own in zip(rows, halves, strict=True):
                                 codes = load(self.softmax.codes, row, group * GROUP_PAGES + i, quad)
                                 codes = let(bitcast("int8", splat(codes, lanes)))
-                                _accumulate(own, [multiply_bytes(self.isa, codes, x) for x in cached])
+                                add_byte_products(self.isa, own, codes, cached)
                         for row, own, own_halves in zip(rows, sums, halves, strict=True):
                             steps = let(bitcast("int16", splat(load(self.softmax.steps, row, group, quad), lanes)))
-                            _accumulate(own, [multiply_words(self.isa, x.get(), steps) for x in own_halves])
+                            add_word_products(self.isa, own, [x.get() for x in own_halves], steps)
                 for row, own in zip(rows, sums, strict=True):
                     unit = let(splat(load(self.softmax.units, row), lanes))
                     for v, total in enumerate(own):
@@ -259,9 +258,3 @@ class IntegerBlockAttention:
                 place = (result, row, tile * TILE)
                 levels = load(anchors, page, tile * TILE, lanes=TILE)
                 store(*place, value=fma(levels, splat(share, TILE), load(*place, lanes=TILE)))
-
-
-def _accumulate(sums: Sequence[Variable], products: Sequence[Expr]) -> None:
-    products = [pinned(opaque(product)) for product in products]  # multiplying first keeps adds off the multipliers
-    for total, product in zip(sums, products, strict=True):
-        total.set(pinned(total.get() + product))
