@@ -9,6 +9,7 @@ loops. The products of any LoRA adapters are added before the epilogue, by `adap
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
@@ -33,9 +34,19 @@ from precast.targets.cpu import float_matmul, integer_matmul, rotated_matmul
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.quantized_activations import QuantizedActivations
 from precast.targets.cpu.rotated_activations import Reader, RotatedActivations
+from precast.targets.cpu.rotated_chunks import Meanwhile, takes_chunks
 from precast.targets.cpu.rotated_dots import choose_methods
 from precast.targets.cpu.rowwise import inverse_rms, write_epilogue
-from precast.targets.cpu.split import BLOCK_TOKENS, GEMV_MAX_TOKENS, LONG_BLOCK_TOKENS, MAX_STRIPS, STRIP, Part, parts
+from precast.targets.cpu.split import (
+    BLOCK_TOKENS,
+    CHUNKED_BLOCK_TOKENS,
+    GEMV_MAX_TOKENS,
+    LONG_BLOCK_TOKENS,
+    MAX_STRIPS,
+    STRIP,
+    Part,
+    parts,
+)
 from precast.targets.cpu.vector import CACHE_LINE, allocate_lines, load_padded, parallel, prefetch
 from precast.targets.layout.arrays import PANEL
 from precast.targets.layout.tiling import round_up
@@ -53,10 +64,15 @@ def linear(op: ops.Linear, args: Arguments, isa: InstructionSet, max_tokens: int
         shrunk = _shrink(op, args)
         widths = [output.width for output in op.outputs]
         for number, part in parts(
-            widths, args.tokens, strip_tokens=prepared.strip_tokens, max_block=prepared.max_block
+            widths,
+            args.tokens,
+            strip_tokens=prepared.strip_tokens,
+            pair_tokens=prepared.pair_tokens,
+            max_block=prepared.max_block,
         ):
             epilogue = op.epilogues[number]
-            products = {x: prepared.multiply(x, args.packed(x), part) for x in ops.matrices(epilogue)}
+            meanwhile = partial(_prefetch_rows, op.outputs[number], epilogue, part, args)
+            products = {x: prepared.multiply(x, args.packed(x), part, meanwhile) for x in ops.matrices(epilogue)}
             _expand(shrunk, op, products, part)
             _write_part(op.outputs[number], epilogue, products, part, args)
 
@@ -92,8 +108,12 @@ class PreparedInput:
         any_float = not all(matrix.format.is_integer for matrix in matrices)
         # The most tokens for which every matrix's loop can take a lone strip
         self.strip_tokens = 0 if any_float else rotated_matmul.STRIP_TOKENS if rotated else max_count
-        has_tables = all(x.format.is_rotated and choose_methods(x.format, isa)[1].variants > 1 for x in matrices)
-        self.max_block = LONG_BLOCK_TOKENS if has_tables else BLOCK_TOKENS
+        gemms = [choose_methods(matrix.format, isa)[1] for matrix in rotated]
+        all_rotated = len(rotated) == len(matrices)
+        in_chunks = all_rotated and all(takes_chunks(gemm, isa) for gemm in gemms)
+        has_tables = all_rotated and all(gemm.variants > 1 for gemm in gemms)
+        self.max_block = CHUNKED_BLOCK_TOKENS if in_chunks else LONG_BLOCK_TOKENS if has_tables else BLOCK_TOKENS
+        self.pair_tokens = max_count if in_chunks else GEMV_MAX_TOKENS
         sums = integer_matmul.sums_needed(grouped, isa)
         self._quantized = QuantizedActivations(count, max_count, self._width, sums) if grouped else None
         formats = [matrix.format for matrix in rotated]
@@ -148,12 +168,13 @@ class PreparedInput:
         matrix: ops.MatrixOperand,
         tensors: list[Buffer],
         part: Part,
+        meanwhile: Meanwhile = lambda token, strip: None,
         gemv_tokens: int = integer_matmul.UNPACK_AGAIN_TOKENS,
     ) -> Buffer:
         """Return the products of one part as [token, feature], both counted within the part."""
         products = allocate_lines((self.max_block + integer_matmul.SPARE_ROWS, MAX_STRIPS * STRIP))
         if self._rotated and matrix.format.is_rotated:
-            rotated_matmul.multiply(matrix, tensors, part, self._rotated, products, self._isa)
+            rotated_matmul.multiply(matrix, tensors, part, self._rotated, products, self._isa, meanwhile)
         elif self._quantized and matrix.format.is_integer:
             integer_matmul.multiply(matrix, tensors, part, self._quantized, products, self._isa, gemv_tokens)
         else:
@@ -175,6 +196,17 @@ def _expand(shrunk: Expr, op: ops.Linear, products: Products, part: Part) -> Non
             place = [ops.matrices(op).index(matrix), column, part.first_token, part.first_token + part.tokens]
             sums = tirx.address_of(load(product, 0, strip * STRIP)), index(product.shape[1])
             T.evaluate(tirx.call_extern("int32", "precast_adapters_expand", shrunk, *map(index, place), *sums))
+
+
+def _prefetch_rows(
+    output: ops.Rows, epilogue: ops.Epilogue, part: Part, args: Arguments, token: Expr, strip: Expr
+) -> None:
+    """Prefetch what an epilogue reads and writes for one token and strip. A prompt's rows outgrow a core's cache."""
+    if len(ops.matrices(epilogue)) > 1:
+        return  # a gated activation has enough arithmetic of its own to hide its stores
+    for rows in (output, *ops.operands(epilogue)):
+        if isinstance(rows, ops.Rows):
+            prefetch(args[rows], part.first_token + token, part.panel(strip) * PANEL + part.column(strip), level=2)
 
 
 def _write_part(output: ops.Rows, epilogue: ops.Epilogue, products: Products, part: Part, args: Arguments) -> None:

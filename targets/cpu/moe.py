@@ -186,7 +186,7 @@ class _Slots:
             origin = let(self.field(first, EXPERT) * panels)
             strips = let(tirx.Select(panel + half < panels, index(MAX_STRIPS), index(2)))
             part = Part(first, count, let(2 * (origin + panel)), strips, index(half))
-            products = {matrix: prepared.multiply(matrix, args.packed(matrix), part, GEMV_SLOTS) for matrix in used}
+            products = {x: prepared.multiply(x, args.packed(x), part, gemv_tokens=GEMV_SLOTS) for x in used}
             with loop(count) as row, loop(strips) as strip, loop(STRIP // lanes) as v:
                 known = {x: load(own, row, strip * STRIP + v * lanes, lanes=lanes) for x, own in products.items()}
                 yield known, first + row, let((part.panel(strip) - origin) * PANEL + part.column(strip) + v * lanes)

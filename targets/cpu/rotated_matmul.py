@@ -21,15 +21,16 @@ from precast.quantize.rotation import count_blocks
 from precast.targets.codegen.tir import Buffer, Expr, bitcast, cast, index, let, load, loop, opaque, splat, store, when
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.rotated_activations import SPAN_BLOCKS, RotatedActivations, spans
+from precast.targets.cpu.rotated_chunks import ChunkedGemm, Meanwhile, takes_chunks
 from precast.targets.cpu.rotated_dots import VARIANT_STEP, Block, Method, SignTable, choose_methods
-from precast.targets.cpu.split import LONG_BLOCK_TOKENS, MAX_STRIPS, STRIP, Part
+from precast.targets.cpu.split import MAX_STRIPS, PANEL_ROWS, STRIP, Part
 from precast.targets.cpu.vector import CACHE_LINE, allocate_lines, prefetch, shuffle
 from precast.targets.layout.arrays import PANEL
 from precast.targets.layout.tiling import ceil_div
 from precast.targets.ops import MatrixOperand
 
 STRIP_TOKENS = 4  # a part of one strip is unpacked for each token, which pays only up to here
-SPARE = MAX_STRIPS // 2 * LONG_BLOCK_TOKENS  # the first row after the sums
+SPARE = MAX_STRIPS // 2 * PANEL_ROWS  # the first row after the sums
 BLOCKS_AHEAD = 4  # how far ahead the steps are prefetched
 SPARE_REGISTERS = 4  # beyond an instruction set's accumulators, in which unpacked weights may stay
 LINE_WORDS = CACHE_LINE // 4
@@ -42,6 +43,7 @@ def multiply(
     activations: RotatedActivations,
     products: Buffer,
     isa: InstructionSet,
+    meanwhile: Meanwhile,
 ) -> None:
     """Fill `products[token, feature]` for one part."""
     gemv, gemm = choose_methods(matrix.format, isa)
@@ -60,8 +62,12 @@ def multiply(
                 task.gemv(gemv, first + block, PANEL)
         with when(tirx.Not(is_gemv)):
             task.clear(gemm, span)
-            with loop(blocks) as block:
-                task.gemm(gemm, first + block)
+            if takes_chunks(gemm, isa):
+                records = activations.records[matrix.format, gemm]
+                ChunkedGemm(matrix, tensors, part, gemm, records, sums, isa).add(first, blocks, meanwhile)
+            else:
+                with loop(blocks) as block:
+                    task.gemm(gemm, first + block)
         task.scale(products, span)
 
 
@@ -99,9 +105,7 @@ class _Task:
         part = self._part
         with loop(part.tokens) as token, loop((part.strips + 1) // 2) as number:
             total = load(self._activations.totals, part.first_token + token, span) if method.offset else 0
-            store(
-                self._sums, number * LONG_BLOCK_TOKENS + token, 0, value=splat(-method.offset * total, PANEL, "int32")
-            )
+            store(self._sums, number * PANEL_ROWS + token, 0, value=splat(-method.offset * total, PANEL, "int32"))
 
     def gemv(self, method: Method, block: Expr, width: int) -> None:
         """Add one block to the sums of whole panels, or of a lone strip, unpacking it in registers as it is used."""
@@ -171,7 +175,7 @@ class _Task:
         with loop(part.strips) as strip:
             scales = let(load(self._tensors[1], part.panel(strip), part.column(strip), lanes=STRIP))
             with loop(part.tokens) as token:
-                exact = load(self._sums, strip // 2 * LONG_BLOCK_TOKENS + token, strip % 2 * STRIP, lanes=STRIP)
+                exact = load(self._sums, strip // 2 * PANEL_ROWS + token, strip % 2 * STRIP, lanes=STRIP)
                 scale = splat(load(self._activations.scales, part.first_token + token), STRIP)
                 product = cast("float32", exact) * scales * scale
                 if count_blocks(self._matrix.inputs) > SPAN_BLOCKS:
@@ -215,7 +219,7 @@ class _Task:
         lanes = self._isa.lanes
         records = self._activations.records[self._matrix.format, method]
         starts = [opaque(records.start(self._part.first_token + token, group)) for token in tokens]
-        rows = [let(number * LONG_BLOCK_TOKENS + token) for token in tokens]
+        rows = [let(number * PANEL_ROWS + token) for token in tokens]
         columns = [let(index(first_column + i * lanes)) for i in range(len(vectors))]
 
         def read(start: Expr, word: int) -> Expr:

@@ -5,6 +5,7 @@ A strip is half a panel: the 16 outputs whose codes fill a cache line.
     GEMV           It is bound by memory, which serves a thread a fifth faster in two long streams than in one. So each
                    thread gets a run of panels, and a task is one panel from each half of that run.
     GEMM           A task is a panel and a block of tokens, whose running sums stay in the first-level cache.
+                   One that runs in chunks (`rotated_chunks.py`) takes two panels, as a GEMV does.
     many threads   Once there are too few panels to go round, a task is one strip. Where the matmul takes only whole
                    panels, it is a smaller block of tokens instead.
 """
@@ -23,6 +24,8 @@ STRIP = PANEL // 2
 MAX_STRIPS = 4  # in one task: two panels
 BLOCK_TOKENS = 64  # in one task
 LONG_BLOCK_TOKENS = 128  # the same, where unpacking the weights costs more than a second-level cache does
+CHUNKED_BLOCK_TOKENS = 256  # the same, where the sums are touched only once for a chunk of weights
+PANEL_ROWS = CHUNKED_BLOCK_TOKENS + 2  # of sums, from one panel's to the next: enough, and in other sets of the cache
 GEMV_MAX_TOKENS = 12
 TASKS_PER_THREAD = 4  # with fewer, one task more or less is too large a share
 TILE_TOKENS_MULTIPLE = 8  # every instruction set's tile of tokens divides this
@@ -47,11 +50,14 @@ class Part:
         return (self.first_strip + strip) % 2 * STRIP
 
 
-def parts(widths: Sequence[int], tokens: Expr, *, strip_tokens: int, max_block: int) -> Iterator[tuple[int, Part]]:
+def parts(
+    widths: Sequence[int], tokens: Expr, *, strip_tokens: int, pair_tokens: int, max_block: int
+) -> Iterator[tuple[int, Part]]:
     """Write a parallel loop over the tasks of several outputs, and yield each output's index with the task's part.
 
     The caller's loop body is written once for each output, and runs only for the one that the task belongs to.
-    A part is a lone strip only in a step of up to `strip_tokens` tokens, and has at most `max_block`.
+    A part is a lone strip only in a step of up to `strip_tokens` tokens, and two panels only in one of up to
+    `pair_tokens`. It has at most `max_block` tokens.
     """
     threads = pool_threads()
     panels = [count_panels(width) for width in widths]
@@ -62,9 +68,9 @@ def parts(widths: Sequence[int], tokens: Expr, *, strip_tokens: int, max_block: 
     wanted_blocks = opaque(tirx.Select(by_strip, fewest_blocks, tirx.max(fewest_blocks, enough_blocks)))
     block_tokens = opaque(ceil_div(tokens, wanted_blocks * TILE_TOKENS_MULTIPLE) * TILE_TOKENS_MULTIPLE)
     blocks = opaque(ceil_div(tokens, block_tokens))
-    paired = opaque(tirx.all(enough_panels, tokens <= GEMV_MAX_TOKENS))
+    paired = opaque(tirx.all(enough_panels, tokens <= pair_tokens))
     unit = opaque(tirx.Select(by_strip, index(1), index(2)))  # in strips
-    runs = opaque(tirx.Select(paired, threads, index(1)))
+    runs = opaque(tirx.Select(paired, ceil_div(threads, blocks), index(1)))
     streams = opaque(tirx.Select(paired, index(2), index(1)))
     units = [opaque(2 * count // unit) for count in panels]
     counts = [opaque(ceil_div(count, runs * streams)) for count in units]  # each output's tasks in one run

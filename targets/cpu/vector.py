@@ -53,10 +53,10 @@ def allocate_lines(shape: Sequence[int], dtype: str = "float32") -> Buffer:
     return T.decl_buffer([index(extent) for extent in shape], dtype, data=lines.data, scope="local")
 
 
-def prefetch(buffer: Buffer, *position: Expr) -> None:
-    """Start loading a cache line. A position past the end of the buffer is harmless."""
+def prefetch(buffer: Buffer, *position: Expr, level: int = 1) -> None:
+    """Start loading a line into one level of the cache. A position past the end of the buffer is harmless."""
     address = tirx.address_of(load(buffer, *position))
-    T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 3, 1))  # read, keep, data
+    T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - level, 1))  # read, locality, data
 
 
 def pinned(value: Expr) -> Expr:

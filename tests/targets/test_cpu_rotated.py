@@ -29,9 +29,15 @@ from precast.targets.cpu.target import CpuTarget
 from precast.targets.layout.panels import PanelLayout
 
 LARGE = os.environ.get("PRECAST_LARGE_TESTS")
-OUTPUTS, INPUTS = 9 * 32 - 20, 172  # enough panels to be paired; the last panel and block are short
+OUTPUTS, INPUTS = 9 * 32 - 20, 300  # enough to be paired and chunked; the last panel, chunk and block are short
 BY_BITS = {format.bits: format for format in ROTATED_FORMATS}
-CHOSEN = {"cpu-avx2": (3, 5, 6, 8), "cpu-avx512": (4,), "cpu-avx512vnni": (4,), "cpu-arm64": (6,), "cpu-portable": (8,)}
+CHOSEN = {
+    "cpu-avx2": (3, 5, 6, 8),
+    "cpu-avx512": (4,),
+    "cpu-avx512vnni": (4, 8),
+    "cpu-arm64": (6,),
+    "cpu-portable": (8,),
+}
 CASES = [
     pytest.param((instructions, bits), id=f"{instructions.name}-int{bits}")
     for instructions in isa.INSTRUCTION_SETS
