@@ -11,6 +11,7 @@ from precast.compiler.cache.toolchain import toolchain
 from precast.compiler.lower.calls import list_calls
 from precast.compiler.lower.emit import emit_module
 from precast.compiler.lower.program import Program
+from precast.compiler.plan.reference_kernels import REFERENCE, ReferenceKernels
 from precast.compiler.progress import Progress
 from precast.targets.cpu.separate import SeparateKernels
 from precast.targets.cpu.target import CpuTarget
@@ -38,12 +39,14 @@ def generate_code(program: Program, target: Target, folder: Path, progress: Prog
 
     def build() -> tuple[bytes, tuple[int, ...], bytes]:
         (folder / file).parent.mkdir(exist_ok=True)
-        if dump:
-            target.build(emit_module(program, target), folder / file, dump)
-        builder = SeparateKernels(target.isa, _fetch_object) if isinstance(target, CpuTarget) else target
+        builder = target
+        if isinstance(target, CpuTarget):
+            builder = (ReferenceKernels if target is REFERENCE else SeparateKernels)(target.isa, _fetch_object)
+            if dump:  # the module that is built has only their signatures
+                dump("kernels", emit_module(program, target).script())
         module = builder.legalize(emit_module(program, builder))
         calls = msgspec.json.encode(list_calls(program, module))
-        scratch = builder.build(module, folder / file)
+        scratch = builder.build(module, folder / file, dump)
         return (folder / file).read_bytes(), scratch, calls
 
     # Weights are arguments of `step`, so they are no part of the key.

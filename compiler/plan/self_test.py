@@ -6,7 +6,6 @@ one architecture. So a new operation or weight format is covered as soon as a CP
 
 import tempfile
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -16,6 +15,7 @@ from precast.compiler.lower.emit import constant_tensors
 from precast.compiler.lower.program import Program
 from precast.compiler.plan.files import write_files, write_manifest
 from precast.compiler.plan.kernels import generate_code
+from precast.compiler.plan.reference_kernels import REFERENCE
 from precast.compiler.plan.writer import describe_target
 from precast.compiler.progress import Progress
 from precast.runtime.executor import native
@@ -28,11 +28,8 @@ from precast.runtime.plan.manifest import FileInfo, Manifest
 from precast.runtime.plan.self_test import FILE, Case, Phase, to_bfloat16
 from precast.runtime.system import hardware
 from precast.targets import ops
-from precast.targets.cpu.isa import PORTABLE
-from precast.targets.cpu.target import CpuTarget
 from precast.targets.interface import Layout
 
-REFERENCE = CpuTarget(replace(PORTABLE, lanes=16))  # wide vectors halve the code, and so the time to build it
 SHORT_PROMPT = 3  # for an operation that treats each token by itself
 LONG_PROMPT = 37  # for one that mixes tokens: it ends inside the third page
 SHORT_TEXTS = 3  # after an encoder's first, since each may give only one number

@@ -28,6 +28,8 @@ def test_a_dump_has_each_stage_in_order_and_no_weights(dumped, tiny_plan):
     assert len(files[names[0]]) < 100_000  # the weights are 560 KB
     assert sum("-ops-" in name for name in names) > 3 and sum("-cpu-" in name for name in names) > 3
     assert b"def step(" in files[names[-1]]
+    (kernels,) = [text for name, text in files.items() if name.endswith("-kernels.txt")]
+    assert b"def attend_" in kernels and b"T.parallel(" in kernels
     assert (dumped / "plan/plan.json").read_bytes() == (tiny_plan("int4") / "plan.json").read_bytes()
 
 
