@@ -10,9 +10,11 @@ import hypothesis
 import pytest
 import tiny
 from chat_templates import TEMPLATES
+from large import LARGE
 from oracles import SMOL
 
 from precast.compiler import compile_model, export_model
+from precast.compiler.cache.entries import cache_folder
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -23,6 +25,15 @@ def private_cache(once):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRECAST_CACHE_DIR", str(once("cache", Path.mkdir)))
         yield
+
+
+@pytest.fixture
+def new_cache(tmp_path):
+    """A cache of this test's own, empty but for single kernels' object files, which take seconds each to compile."""
+    (shared := cache_folder() / "objects").mkdir(exist_ok=True)
+    (folder := tmp_path / "cache").mkdir()
+    (folder / "objects").symlink_to(shared)
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -64,13 +75,17 @@ def agent_plan(once):
     return once("agent-plan", build)
 
 
-@pytest.fixture(params=["gemma3_text", "qwen3_5_text", "granite_4_mamba_only"])
+HYBRIDS = {"gemma3_text": "none", "qwen3_5_text": "int4", "granite_4_mamba_only": "int8"}
+"""Each family's format. Other tests build the matmuls of the first and the last."""
+
+
+@pytest.fixture(params=HYBRIDS)
 def hybrid_plan(request, once):
     """A plan with sliding windows or recurrent layers."""
 
     def build(path):
         model = families.write_checkpoint(path.with_name(f"{path.name}-model"), request.param)
-        compile_model(model, path, quant="int4", evaluate=False)
+        compile_model(model, path, quant="int4" if LARGE else HYBRIDS[request.param], kv_dtype="k16v8", evaluate=False)
 
     return once(f"hybrid-{request.param}", build)
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import tiny
-from harness import precast
+from harness import HOST_TARGET, precast
 
 from precast.cli.main import main
 from precast.runtime import Engine, SamplingParams
@@ -82,14 +82,14 @@ def test_a_model_is_compiled_once_and_again_when_it_changes(checkpoint, tmp_path
     assert main(["check", str(tmp_path / "artifacts/mine-int8")]) == 0
 
 
-def test_export_compile_and_inspect_need_no_other_program(checkpoint, tmp_path):
-    bare = {"env": {"PATH": "/nonexistent", "PRECAST_CACHE_DIR": "cache"}, "cwd": tmp_path}
+def test_export_compile_and_inspect_need_no_other_program(checkpoint, new_cache, tmp_path):
+    bare = {"env": {"PATH": "/nonexistent", "PRECAST_CACHE_DIR": new_cache.name}, "cwd": tmp_path}
     exported = json.loads(precast("export", checkpoint, "-o", "onnx", "--quant", "int4", "--json", **bare).stdout)
-    built = precast("compile", exported["model"], "-o", "plan", "--target", "cpu-portable", "--json", **bare)
+    built = precast("compile", exported["model"], "-o", "plan", "--target", HOST_TARGET, "--json", **bare)
     summary = json.loads(built.stdout)
     assert list(summary["formats"]) == ["int4", "int6", "int5"] and summary["layers"] == 2
     assert json.loads(precast("inspect", "plan", "--json", **bare).stdout) == summary
-    assert "cpu-portable: runs here" in precast("inspect", "plan", **bare).stdout
+    assert f"{HOST_TARGET}: runs here" in precast("inspect", "plan", **bare).stdout
     bare["env"]["PYTHONIOENCODING"] = "ascii"
     assert precast("run", "plan", "-p", "Hi", "--regex", r"\x{1F99C}", **bare).stdout == "🦜\n"
 

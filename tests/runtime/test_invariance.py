@@ -8,6 +8,7 @@ import families
 import numpy as np
 import pytest
 import tiny
+from large import LARGE
 from speculating import FlatCosts
 
 from precast.compiler import compile_model
@@ -49,7 +50,8 @@ class Recorder:
 def plan(request, tiny_plan, tmp_path):
     if request.param in families.FAMILIES:
         model = families.write_checkpoint(tmp_path / "model", request.param)
-        return compile_model(model, tmp_path / "plan", quant="int4", evaluate=False)
+        quant = "int4" if LARGE else "none"
+        return compile_model(model, tmp_path / "plan", quant=quant, kv_dtype="k16v8", evaluate=False)
     return request.getfixturevalue("smol_plan")("int4") if request.param == "real" else tiny_plan(request.param)
 
 

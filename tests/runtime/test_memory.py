@@ -52,7 +52,7 @@ def test_gemma_3_s_windows_cut_the_cache_to_under_a_quarter_at_16384_tokens(tmp_
         "max_position_embeddings": 16384,
     }
     (model / "config.json").write_text(json.dumps(families.config("gemma3_text") | changes))
-    plan = compile_model(model, tmp_path / "plan", quant="int4", evaluate=False)
+    plan = compile_model(model, tmp_path / "plan", quant="none", kv_dtype="k16v8", evaluate=False)
     summary = summarize(plan, 16384)
     held = held_after(plan, 16384, 1)
     assert held <= 16384 * summary["kv_bytes_per_token"] / 4

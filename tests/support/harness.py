@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 
 from precast.runtime import Engine
+from precast.targets.catalog import resolve_targets
 
 PRECAST = Path(sys.executable).with_name("precast")
+(HOST_TARGET,) = resolve_targets(["cpu"])
+OTHER_TARGET = "cpu-avx2" if HOST_TARGET.startswith("cpu-avx512") else "cpu-portable"  # which runs here too
 
 
 def precast(*arguments, **options):

@@ -49,7 +49,8 @@ class Server:
         found = wait_until(lambda: re.search(r"http://127\.0\.0\.1:(\d+)/v1", self.log) or self.process.poll())
         assert self.process.poll() is None, self.log
         self.url, self.port = found[0], int(found[1])
-        self.client = openai.OpenAI(base_url=self.url, api_key=key, max_retries=0, timeout=120)
+        plain = openai.DefaultHttpxClient(verify=False)  # there is no TLS, and loading certificates is slow
+        self.client = openai.OpenAI(base_url=self.url, api_key=key, max_retries=0, timeout=120, http_client=plain)
 
     def __enter__(self):
         return self

@@ -9,6 +9,7 @@ import pytest
 import qemu
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from large import by_default, large_only
 from single_kernels import (
     MAX_TOKENS,
     Kernels,
@@ -41,6 +42,7 @@ HEAD_SHAPES = {
     "odd": (2, 2, 20, 5.0, 270, "float16"),
     "many": (14, 1, 16, None, 3, "float16"),
 }
+USUAL = isa.AVX512_VNNI, isa.AVX2, isa.ARM64  # the others have cases in the rotated and foreign formats' files
 seeds = st.integers(0, 2**32 - 1)
 
 
@@ -54,7 +56,9 @@ OPS = {
 }
 
 
-@pytest.fixture(scope="module", params=isa.INSTRUCTION_SETS, ids=lambda instructions: instructions.name)
+@pytest.fixture(
+    scope="module", params=by_default(USUAL, isa.INSTRUCTION_SETS), ids=lambda instructions: instructions.name
+)
 def kernels(request, once):
     under_qemu = request.param is isa.ARM64 and isa.ARM64.needs.unmet()
     if under_qemu and not qemu.AVAILABLE:
@@ -194,7 +198,7 @@ def test_an_infinite_value_does_not_reach_the_tokens_before_it(by_threads, spoil
     ("instructions", "encoding"),
     [
         (isa.AVX512_VNNI, rb"\x62[\x02\x12-\xf2].[\x40\x48\x50\x58]\x50"),
-        (isa.AVX512, rb"\x62[\x02\x12-\xf2].[\x40\x48]\x04"),
+        pytest.param(isa.AVX512, rb"\x62[\x02\x12-\xf2].[\x40\x48]\x04", marks=large_only),
         (isa.AVX2, rb"\xc4[\x02-\xe2].\x04"),
     ],
     ids=["vpdpbusd", "wide vpmaddubsw", "vpmaddubsw"],

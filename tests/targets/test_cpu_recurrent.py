@@ -5,6 +5,7 @@ import pytest
 import qemu
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from large import by_default
 from recurrences import convolve_op, expected, scan_op
 from single_kernels import Kernels, aligned, build_library, runnable
 
@@ -17,11 +18,12 @@ OPS = {
     "delta_rule": scan_op(6, 2, 20, 40, delta=True, tiled=True),
     "selective_scan": scan_op(4, 2, 16, 32, delta=False),
 }
+SETS = by_default([isa.AVX2, isa.ARM64], isa.INSTRUCTION_SETS[1:])  # the plans of other tests have this CPU's own
 SLOTS = 16
 seeds = st.integers(0, 2**32 - 1)
 
 
-@pytest.fixture(scope="module", params=isa.INSTRUCTION_SETS[1:], ids=lambda instructions: instructions.name)
+@pytest.fixture(scope="module", params=SETS, ids=lambda instructions: instructions.name)
 def kernels(request, once):
     """The two AVX-512 targets differ only in their integer matmuls."""
     under_qemu = request.param is isa.ARM64 and isa.ARM64.needs.unmet()

@@ -24,8 +24,8 @@ TEXT = "".join(f"Line {i}: où est le 🦜?\n" for i in range(50))
 
 
 @pytest.fixture
-def evaluate(capsys, tmp_path, monkeypatch):
-    monkeypatch.setenv("PRECAST_CACHE_DIR", str(tmp_path / "cache"))
+def evaluate(new_cache, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRECAST_CACHE_DIR", str(new_cache))
     (tmp_path / "text.txt").write_text(TEXT)
 
     def call(plan, *arguments):

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import tiny
-from harness import PRECAST, precast, snapshot
+from harness import OTHER_TARGET, PRECAST, precast, snapshot
 from serving import Server
 
 from precast.compiler import compile_model
@@ -110,15 +110,15 @@ def test_new_weights_requantize_only_what_changed_and_a_running_server_takes_the
 
 
 def test_a_new_target_exports_and_quantizes_nothing(model, plan, calls, tmp_path):
-    build(model, plan, targets=["cpu", "cpu-portable"])
+    build(model, plan, targets=["cpu", OTHER_TARGET])
     assert calls in ([], ["build"])  # the first target's kernels are in the cache, and the second's may be
-    build(model, plan, targets=["cpu-portable"])
-    assert content(plan) == content(build(model, tmp_path / "fresh", targets=["cpu-portable"]))
+    build(model, plan, targets=[OTHER_TARGET])
+    assert content(plan) == content(build(model, tmp_path / "fresh", targets=[OTHER_TARGET]))
 
 
-def test_a_damaged_or_misplaced_entry_is_made_again(model, plan, tmp_path, monkeypatch):
+def test_a_damaged_or_misplaced_entry_is_made_again(model, plan, new_cache, tmp_path, monkeypatch):
     copy = shutil.copytree(
-        cache.cache_folder() / "kernels", tmp_path / "cache/kernels", ignore=shutil.ignore_patterns("*.*")
+        cache.cache_folder() / "kernels", new_cache / "kernels", ignore=shutil.ignore_patterns("*.*")
     )
     monkeypatch.setenv("PRECAST_CACHE_DIR", str(copy.parent))
     build(model, tmp_path / "warm")

@@ -1,8 +1,10 @@
 """Contexts, RoPE and odd or absurd configs, against transformers. The cases are in `tests/support/configs.py`."""
 
 import json
-import resource
 import struct
+import subprocess
+import sys
+from subprocess import PIPE
 
 import configs
 import exported
@@ -12,7 +14,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import tiny
-from harness import plan_logits, precast
+from harness import plan_logits
 from oracles import divergence, onnx_logits, saved
 
 from precast.compiler import compile_model, export_model
@@ -151,17 +153,35 @@ def test_a_plans_size_and_logits_do_not_follow_its_context(kind, tmp_path):
     assert np.array_equal(plan_logits(short, tiny.TOKENS), plan_logits(long, tiny.TOKENS, kv_cache_tokens=256))
 
 
-def compile_in_little_memory(model, *options):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
+IN_LITTLE_MEMORY = """
+import contextlib, io, json, resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
+from precast.cli.main import main
 
-    return precast("compile", model, "-o", model.with_name("plan"), *options, preexec_fn=limit)
+for line in sys.stdin:
+    with contextlib.redirect_stderr(io.StringIO()) as said, contextlib.redirect_stdout(said):
+        status = main(json.loads(line))
+    print(json.dumps([status, said.getvalue()]), flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def compile_in_little_memory():
+    """Returns the exit code and the message. The cases share a process, since the compiler takes seconds to import."""
+    with subprocess.Popen([sys.executable, "-c", IN_LITTLE_MEMORY], stdin=PIPE, stdout=PIPE, text=True) as process:
+
+        def call(model):
+            arguments = ["compile", str(model), "-o", str(model.with_name("plan"))]
+            print(json.dumps(arguments), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        yield call
 
 
 @pytest.mark.parametrize("field", ["max_position_embeddings", "head_dim"])
-def test_an_absurd_size_exits_2_before_it_takes_memory(field, tmp_path):
-    result = compile_in_little_memory(configs.write_checkpoint(tmp_path / "model", "llama", {field: 2 * 10**9}))
-    assert result.returncode == 2 and f"{field} is 2000000000" in result.stderr
+def test_an_absurd_size_exits_2_before_it_takes_memory(field, compile_in_little_memory, tmp_path):
+    status, said = compile_in_little_memory(configs.write_checkpoint(tmp_path / "model", "llama", {field: 2 * 10**9}))
+    assert status == 2 and f"{field} is 2000000000" in said
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "phi3", "mixtral", "qwen3_moe", "gpt2"])
@@ -199,19 +219,19 @@ def test_an_absurd_size_in_a_gguf_file_is_refused(name, tmp_path):
     ],
     ids=["tensors", "strings", "numbers", "letters", "axes"],
 )
-def test_an_absurd_count_in_a_large_gguf_file_exits_2(counts, tmp_path):
+def test_an_absurd_count_in_a_large_gguf_file_exits_2(counts, compile_in_little_memory, tmp_path):
     with (tmp_path / "a.gguf").open("wb") as file:
         file.write(b"GGUF\3\0\0\0" + counts)
         file.truncate(1 << 32)
-    result = compile_in_little_memory(tmp_path / "a.gguf")
-    assert result.returncode == 2 and "damaged in its header" in result.stderr
+    status, said = compile_in_little_memory(tmp_path / "a.gguf")
+    assert status == 2 and "damaged in its header" in said
 
 
-def test_an_absurd_context_beside_an_onnx_file_is_refused(tmp_path):
+def test_an_absurd_context_beside_an_onnx_file_is_refused(compile_in_little_memory, tmp_path):
     path = exported.unpack("optimum-llama", tmp_path / "model")
     tiny.edit_json(path.with_name("config.json"), max_position_embeddings=10**9)
-    result = compile_in_little_memory(path)
-    assert result.returncode == 2 and "1,000,000,000 positions" in result.stderr
+    status, said = compile_in_little_memory(path)
+    assert status == 2 and "1,000,000,000 positions" in said
     path.with_name("config.json").unlink()
     with pytest.raises(OptionError, match="16,777,216 positions"):
         build(path, tmp_path / "plan", max_context=10**9)

@@ -1,7 +1,6 @@
 """Each family against transformers. The cases are in `tests/support/families.py`."""
 
 import json
-import os
 import shutil
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ import pytest
 import tiny
 from families import FAMILIES, POSITIONS
 from harness import plan_logits
+from large import large_only
 from oracles import REAL, divergence, log_softmax, onnx_logits, saved
 
 from precast.compiler import compile_model, export_model
@@ -205,11 +205,9 @@ def test_pickled_weights_and_an_lfs_pointer_get_their_own_remedies(tmp_path):
         compile_model(weights.parent, tmp_path / "plan")
 
 
-LARGE = pytest.mark.skipif(not os.environ.get("PRECAST_LARGE_TESTS"), reason="set PRECAST_LARGE_TESTS to fetch 2.7 GB")
-
-
+@large_only  # it fetches 3 GB
 @pytest.mark.real_model
-@pytest.mark.parametrize("name", ["distilgpt2", pytest.param("granite-moe", marks=LARGE)])
+@pytest.mark.parametrize("name", REAL)
 def test_real_text_matches_transformers(name, tmp_path):
     """The divergence is over the likeliest tokens, with all the others as one."""
     reference = saved(name)

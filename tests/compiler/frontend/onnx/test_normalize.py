@@ -10,6 +10,7 @@ import onnx
 import pytest
 import tiny
 from harness import plan_logits
+from large import large_only
 from onnx import helper, numpy_helper
 from oracles import divergence, onnx_logits
 
@@ -72,7 +73,7 @@ def test_the_rewrite_matches_onnx_runtime_on_the_file_and_needs_only_tuned_kerne
     assert [op.window for op in program.attentions] == windows
 
 
-@pytest.mark.parametrize("name", ["optimum-llama", "genai-llama-int4"])
+@pytest.mark.parametrize("name", ["optimum-llama", pytest.param("genai-llama-int4", marks=large_only)])
 def test_the_plan_matches_onnx_runtime_on_the_file(name, unpack, tmp_path):
     path = unpack(name)
     plan = compile_model(path, tmp_path / "plan", quant="none")
