@@ -4,7 +4,7 @@
 
 Such a dot product is so quick that loading and storing a tile's sums for every group would take a third of the time.
 So a chunk is unpacked into the first-level cache, and a tile's sums stay in registers for all of it. Unpacking and each
-tile take about as long as each other, and each prefetches an equal share of the next chunk, so memory is never idle.
+tile prefetch an equal share of the next chunk, so memory is never idle.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ from precast.targets.ops import MatrixOperand
 CHUNK_BLOCKS = 4  # 16 KiB for two panels
 MEMORY_BOUND_TOKENS = 32  # up to here, 8-bit chunks are half as long, so that the next fits the cache too
 BLOCK_QUADS = 2 * QUADS
-SHORT_TILES = (4, 1)  # for the tokens that the tallest tile leaves over
+SHORT_TILES = (4, 2, 1)  # for the tokens that the tallest tile leaves over
 
 Meanwhile = Callable[[Expr, Expr], None]
 """Prefetches for one of a part's tokens and one of its strips, while there is arithmetic to hide the wait behind."""
@@ -66,7 +66,7 @@ class ChunkedGemm:
         self._ahead = Variable(index(0))  # the next byte of the first panel to prefetch
         tallest = opaque(isa.accumulators // part.strips)
         rest = opaque(part.tokens % tallest)
-        passes = 1 + part.tokens // tallest + rest // SHORT_TILES[0] + rest % SHORT_TILES[0]
+        passes = 1 + part.tokens // tallest + rest // 4 + rest // 2 % 2 + rest % 2  # unpacking, and the tiles
         self._pace = opaque(ceil_div(index(self._block_bytes // BLOCK_QUADS), passes))  # bytes for each quad
 
     def add(self, first: Expr, blocks: Expr, meanwhile: Meanwhile) -> None:

@@ -10,9 +10,10 @@ A row is one exact integer, which becomes a float only at its end, so every orde
 that could overflow an int32 is cut into fixed spans, which are added in order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 from tvm import tirx
 
@@ -24,7 +25,7 @@ from precast.targets.cpu.rotated_activations import SPAN_BLOCKS, RotatedActivati
 from precast.targets.cpu.rotated_chunks import ChunkedGemm, Meanwhile, takes_chunks
 from precast.targets.cpu.rotated_dots import VARIANT_STEP, Block, Method, SignTable, choose_methods
 from precast.targets.cpu.split import MAX_STRIPS, PANEL_ROWS, STRIP, Part
-from precast.targets.cpu.vector import CACHE_LINE, allocate_lines, prefetch, shuffle
+from precast.targets.cpu.vector import CACHE_LINE, allocate_lines, pinned, prefetch, shuffle
 from precast.targets.layout.arrays import PANEL
 from precast.targets.layout.tiling import ceil_div
 from precast.targets.ops import MatrixOperand
@@ -33,6 +34,7 @@ STRIP_TOKENS = 4  # a part of one strip is unpacked for each token, which pays o
 SPARE = MAX_STRIPS // 2 * PANEL_ROWS  # the first row after the sums
 BLOCKS_AHEAD = 4  # how far ahead the steps are prefetched
 SPARE_REGISTERS = 4  # beyond an instruction set's accumulators, in which unpacked weights may stay
+MAX_UNROLLED_VECTORS = 4  # with more in a panel, unrolling a GEMV's block would only slow the build
 LINE_WORDS = CACHE_LINE // 4
 
 
@@ -69,6 +71,15 @@ def multiply(
                 with loop(blocks) as block:
                     task.gemm(gemm, first + block)
         task.scale(products, span)
+
+
+def _halves(*, unrolled: bool) -> Iterator[Expr]:
+    """Yield each half of a block, or once as the counter of a loop."""
+    if unrolled:
+        yield from range(2)
+        return
+    with loop(2) as half:
+        yield half
 
 
 def _unpack(method: Method, block: Block, half: Expr) -> list[Expr]:
@@ -113,6 +124,7 @@ class _Task:
         lanes = self._isa.lanes
         columns = range(0, width, lanes)
         panels, start = (part.strips // 2, 0) if width == PANEL else (1, let(part.column(0)))
+        half_quarters = opaque(2 // index(panels))
         if method.sums:
             with loop(panels) as number:
                 panel = self._block(number, block, start)
@@ -123,17 +135,18 @@ class _Task:
                         store(self._sums, SPARE + 2 * number * method.sums + row, vector * lanes, value=factor)
 
         def add(tokens: list[Expr]) -> None:
-            with loop(2) as half, loop(panels) as number:
-                group = 2 * block + half
+            with loop(panels) as number:
                 panel = self._block(number, block, start)
-                rows = [SPARE + (2 * number + half) * method.sums + i for i in range(method.sums)]
-                vectors = [
-                    method.unpack(replace(panel, column=start + column), half, None)
-                    + [load(self._sums, row, column, lanes=lanes) for row in rows]
-                    for column in columns
-                ]
-                prefetch_some = partial(self._prefetch_codes, group, number, width, method.words)
-                self._add_group(method, group, vectors, number, 0, tokens, prefetch_some)
+                for half in _halves(unrolled=len(tokens) == 1 and len(columns) <= MAX_UNROLLED_VECTORS):
+                    rows = [SPARE + (2 * number + half) * method.sums + i for i in range(method.sums)]
+                    vectors = [
+                        method.unpack(replace(panel, column=start + column), half, None)
+                        + [load(self._sums, row, column, lanes=lanes) for row in rows]
+                        for column in columns
+                    ]
+                    quarter = 4 * block + 2 * number + half * half_quarters
+                    prefetch_some = partial(self._prefetch_codes, quarter, width, method.words)
+                    self._add_group(method, 2 * block + half, vectors, number, 0, tokens, prefetch_some)
 
         if width == STRIP:
             with loop(part.tokens) as token:
@@ -158,7 +171,7 @@ class _Task:
 
                 def unpack(vector: Expr) -> list[Expr]:
                     in_panel = share * tile.vectors + vector
-                    self._prefetch_codes(group, number, PANEL, PANEL // lanes, in_panel)
+                    self._prefetch_codes(2 * group + number, PANEL, PANEL // lanes, in_panel)
                     own = replace(panel, column=let(in_panel * lanes))
                     return _unpack(method, own, half)
 
@@ -177,11 +190,11 @@ class _Task:
             with loop(part.tokens) as token:
                 exact = load(self._sums, strip // 2 * PANEL_ROWS + token, strip % 2 * STRIP, lanes=STRIP)
                 scale = splat(load(self._activations.scales, part.first_token + token), STRIP)
-                product = cast("float32", exact) * scales * scale
+                scaled = cast("float32", exact) * scales * scale
                 if count_blocks(self._matrix.inputs) > SPAN_BLOCKS:
                     so_far = load(products, token, strip * STRIP, lanes=STRIP)
-                    product += tirx.Select(span > 0, so_far, splat(0.0, STRIP))
-                store(products, token, strip * STRIP, value=product)
+                    scaled += tirx.Select(span > 0, so_far, splat(0.0, STRIP))
+                store(products, token, strip * STRIP, value=scaled)
 
     def _block(self, number: Expr, block: Expr, column: Expr) -> Block:
         panel = let(self._part.panel(2 * number))
@@ -249,24 +262,30 @@ class _Task:
             for row, own in zip(rows, totals, strict=True):
                 for column, total in zip(columns, own, strict=True):
                     store(self._sums, row, column, value=total)
+        # A row's sums stay in registers from one run to the next, if there are enough.
+        has_room = 2 * len(rows) * len(columns) <= self._isa.accumulators
+        held: dict[tuple[int, int], Expr] = {}
         for i in range(method.sums):
             totals = [[bitcast(method.sum_type, read(start, method.words + i))] * len(vectors) for start in starts]
             add_words(totals, range(i * method.words // method.sums, (i + 1) * method.words // method.sums))
             steps = [let(vector[method.words + i]) for vector in vectors]
-            for row, own in zip(rows, totals, strict=True):
-                for column, total, step in zip(columns, own, steps, strict=True):
-                    so_far = load(self._sums, row, column, lanes=lanes)
-                    store(self._sums, row, column, value=so_far + method.dot.multiply(total, step))
+            for t, v in product(range(len(rows)), range(len(columns))):
+                so_far = held.get((t, v), load(self._sums, rows[t], columns[v], lanes=lanes))
+                total = so_far + method.dot.multiply(totals[t][v], steps[v])
+                if has_room and i + 1 < method.sums:
+                    held[t, v] = pinned(total)
+                else:
+                    store(self._sums, rows[t], columns[v], value=total)
 
-    def _prefetch_codes(self, group: Expr, number: Expr, width: int, turns: int, turn: Expr) -> None:
-        """Prefetch one of `turns` shares of as many lines as `width` outputs' group has.
+    def _prefetch_codes(self, quarter: Expr, width: int, turns: int, turn: Expr) -> None:
+        """Prefetch one of `turns` shares of as many lines as `width` outputs' group has, for a `quarter` of a block.
 
         Two panels are asked for by turns, and a lone strip has every other line. Past a panel lies the next task's.
         """
         bits = self._matrix.format.bits
         first = turn * bits // turns
         count = (turn + 1) * bits // turns - first if isinstance(turn, int) else ceil_div(bits, turns)
-        start = self._first_line + (2 * group + number) * bits
+        start = self._first_line + quarter * bits
         for i in (first + i for i in range(count)):
             for line in (start + i, start + i + self._to_other_line) if width == PANEL else (start + 2 * i,):
                 prefetch(self._tensors[0], 0, 0, 0, 0, line * LINE_WORDS)
