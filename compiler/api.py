@@ -79,7 +79,7 @@ def export_model(
     model: PathLike, output: PathLike, *, quant: str = "none", revision: str | None = None, progress: bool = False
 ) -> Path:
     """Write `model.onnx`, its data and its tokenizer to the folder `output`, and return the ONNX file's path."""
-    from precast.compiler.pipeline import export_onnx
+    from precast.compiler.plan.export import export_onnx
 
     options = CompileOptions(model=os.fspath(model), revision=revision, quant=quant)
     return export_onnx(options, Path(output), Progress(progress))

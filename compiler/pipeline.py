@@ -11,30 +11,24 @@ from precast.compiler.evaluate.limits import require_limits
 from precast.compiler.evaluate.texts import Text
 from precast.compiler.evaluate.trials import TrialPlans
 from precast.compiler.frontend.checkpoint.families import describe_checkpoint
-from precast.compiler.frontend.model import Model, read_graph, read_model
-from precast.compiler.frontend.tokenizer import read_tokenizer_files
-from precast.compiler.graph.context import MAX_POSITIONS, ContextLimits
+from precast.compiler.frontend.model import Model, read_model
 from precast.compiler.graph.dump import IrDump
-from precast.compiler.graph.export_folder import MODEL_FILE
-from precast.compiler.graph.onnx_file import save_onnx
 from precast.compiler.graph.pooling import read_task
 from precast.compiler.lower.program import read_program
 from precast.compiler.lower.regroup import regroup_weights
 from precast.compiler.options import DEFAULT_KV_DTYPES, KV_DTYPES, CompileOptions
-from precast.compiler.plan.files import write_files, write_report
+from precast.compiler.plan.files import write_report
 from precast.compiler.plan.kernels import generate_code
 from precast.compiler.plan.notes import note_slow_paths
-from precast.compiler.plan.ownership import foreign_to_export, foreign_to_plan
+from precast.compiler.plan.ownership import foreign_to_plan
 from precast.compiler.plan.restore import RestoredModel, restore_model
 from precast.compiler.plan.self_test import write_self_test
-from precast.compiler.plan.staging import check_output, staged, with_scratch
+from precast.compiler.plan.staging import staged, with_scratch
 from precast.compiler.plan.writer import pack_weights, write_plan
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.choose import choose_recipe
 from precast.compiler.quantization.recipe import Recipe, apply_recipe
-from precast.compiler.quantization.weights import default_formats, quantized
 from precast.compiler.source.find import find_source
-from precast.runtime.errors import OptionError
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.report import PooledQuality, Quality, Report
 from precast.targets.registry import find_targets
@@ -117,24 +111,6 @@ def build_plan(
             report = report.with_loss(quality)
         write_report(folder, report)
         require_limits(Plan(folder), options, output, lowered_again=old is not None)
-
-
-def export_onnx(options: CompileOptions, output: Path, progress: Progress) -> Path:
-    """Run the stages as far as the quantized graph, write that to `output`, and return the ONNX file's path."""
-    if options.quant == "auto":
-        raise OptionError(
-            "--quant auto chooses for a plan's size or loss. Use it with `precast compile`.", field="quant"
-        )
-    check_output(output, foreign_to_export)
-    source = find_source(options.model, options.revision, vet=describe_checkpoint, progress=progress.visible)
-    graph = read_graph(source, progress)
-    formats = default_formats(graph, options.quant or "none")
-    limits = ContextLimits.from_metadata(graph.metadata_props)  # an export's context is not cut, and may be unstated
-    model = Model(source, graph, limits.default if limits else MAX_POSITIONS)
-    with quantized(model, graph, formats, progress), staged(output, foreign_to_export) as folder:
-        write_files(folder, read_tokenizer_files(source.folder))
-        save_onnx(graph, folder, progress)
-    return output / MODEL_FILE
 
 
 def _evaluator_for(options: CompileOptions, built_from: Model | Plan, progress: Progress) -> Evaluator | None:

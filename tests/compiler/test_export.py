@@ -45,6 +45,11 @@ def test_the_graph_is_standard_onnx(quant, tiny_onnx):
     assert [x.name for x in graph.output][:2] == ["logits", "present.0.key"]
 
 
+def test_an_export_does_not_load_tvm(checkpoint, tmp_path):
+    script = "import sys, precast.compiler as c; c.export_model(*sys.argv[1:]); print('tvm' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script, checkpoint, tmp_path / "onnx"]) == b"False\n"
+
+
 def test_both_spellings_of_a_config_give_the_same_files(tmp_path):
     old = tiny.write_checkpoint(tmp_path / "old", tiny.VARIANTS["llama3"][0])
     rope = {"rope_type": "llama3", "rope_theta": tiny.LLAMA["rope_theta"], **tiny.LLAMA3_ROPE}
