@@ -8,7 +8,8 @@
 loops. The products of any LoRA adapters are added before the epilogue, by `adapters.c`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from tvm import tirx
@@ -33,7 +34,7 @@ from precast.targets.codegen.tir import (
 from precast.targets.cpu import float_matmul, integer_matmul, rotated_matmul
 from precast.targets.cpu.isa import InstructionSet
 from precast.targets.cpu.quantized_activations import QuantizedActivations
-from precast.targets.cpu.rotated_activations import Reader, RotatedActivations
+from precast.targets.cpu.rotated_activations import Piece, Reader, RotatedActivations
 from precast.targets.cpu.rotated_chunks import Meanwhile, takes_chunks
 from precast.targets.cpu.rotated_dots import choose_methods
 from precast.targets.cpu.rowwise import inverse_rms, write_epilogue
@@ -120,15 +121,27 @@ class PreparedInput:
         self._rotated = RotatedActivations(formats, count, max_count, self._width, isa, for_gemv) if rotated else None
         padded = count_groups(self._width) * GROUP
         self._floats = allocate((max_count, padded), "float32", "global") if any_float else None
-        with parallel(self._count) as token:
+        with self._tasks(may_cut=copies == 1 and all_rotated) as (token, piece):
             own = [let(place) for place in places(token)]
             if rotated:
-                self._prefetch_scales(args.packed(rotated[0])[-1], expert(token), args[norm.scale] if norm else None)
+                with when(tirx.Not(piece.is_cut) if piece else True):
+                    scale = args[norm.scale] if norm else None
+                    self._prefetch_scales(args.packed(rotated[0])[-1], expert(token), scale)
             read = self._reader(rows, token, norm, args)
             if grouped or any_float:
                 self._write_groups(own, read)
             if self._rotated:
-                self._rotated.write(own, read, args.packed(rotated[0])[-1], expert(token))
+                self._rotated.write(own, read, args.packed(rotated[0])[-1], expert(token), piece)
+
+    @contextmanager
+    def _tasks(self, *, may_cut: bool) -> Iterator[tuple[Expr, Piece | None]]:
+        """Write the parallel loop over the rows, and yield a task's row, and its piece if a row can be cut."""
+        if self._rotated and may_cut and self._rotated.is_long:
+            with self._rotated.pieces(self._count) as task:
+                yield task
+        else:
+            with parallel(self._count) as row:
+                yield row, None
 
     def _prefetch_scales(self, smoothing: Buffer, expert: Expr, norm_scale: Buffer | None) -> None:
         """Ask for all of a lone row's scales at once. They come from memory, and every other thread is waiting."""

@@ -6,6 +6,8 @@
     products      [token, output] float32
 
 Groups are the outer loop, so the weights stream past once at an even pace, and are unpacked once for all the tokens.
+With VNNI, a GEMM takes a few blocks at a time instead (`rotated_chunks.py`).
+
 A row is one exact integer, which becomes a float only at its end, so every order of summing gives the same bits. A row
 that could overflow an int32 is cut into fixed spans, which are added in order.
 """

@@ -25,6 +25,7 @@ from precast.quantize.rotation import BLOCK, count_blocks, rotate
 from precast.quantize.weight import Weight
 from precast.targets import ops
 from precast.targets.cpu import isa
+from precast.targets.cpu.rotated_activations import PIECES
 from precast.targets.cpu.target import CpuTarget
 from precast.targets.layout.panels import PanelLayout
 
@@ -175,6 +176,20 @@ def test_the_kernel_builds_with_the_real_instructions_of_avx512(tmp_path, instru
     library = build_library(CpuTarget(instructions), calls, tmp_path / "kernels.so")
     opcode = rb"\x50" if instructions is isa.AVX512_VNNI else rb"\x04"  # vpdpbusd or vpmaddubsw, on 512 bits
     assert len(re.findall(rb"\x62[\x02-\xf2].[\x40\x48\x50\x58]" + opcode, library.read_bytes(), re.DOTALL)) >= 64
+
+
+def test_a_long_lone_row_has_the_same_bits_when_many_threads_share_it(once):
+    random = np.random.default_rng(0)
+    matrix = ops.MatrixOperand("w", BY_BITS[8], 40, 2**13 + 3 * BLOCK + 5)
+    weights = random_weights(matrix, random)
+    rows = random.normal(size=(5, matrix.inputs))
+    rows[[1, 2], [0, -1]] = 500, np.nan  # the peak is in the first piece, and then in the last
+    pools = load(once, "cut", HOST, {"multiply": linear(matrix)}, threads=(2, PIECES))
+    with closing(pools[0]), closing(pools[1]):
+        together = multiply(pools, matrix, rows, weights)
+        alone = np.vstack([multiply(pools, matrix, row[None], weights) for row in rows])
+    assert np.array_equal(alone, together, equal_nan=True) and np.isnan(alone[2]).all()
+    assert error(alone[:2], rotated_product(rows[:2], weights)) < 1e-3
 
 
 def test_matrices_of_any_formats_share_a_normalized_input(once):
