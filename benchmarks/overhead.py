@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from precast.runtime import SamplingParams
-from precast.runtime.engine_core import EngineCore, EngineOptions
+from precast.runtime.engine_client import EngineOptions
+from precast.runtime.engine_core import EngineCore
 
 PROMPTS = tomllib.loads((Path(__file__).parent / "data/speculation.toml").read_text())
 SAMPLING = ((0.8, 0.9), (1.0, 0.95))  # temperature and top_p
@@ -31,7 +32,7 @@ def time_steps(
     room = ctypes.c_void_p(stamps.ctypes.data), ctypes.c_size_t(2 * MAX_CALLS)
     executor: Any = core.loop.executor
     running = core.loop.scheduler.running
-    sample = core._sample_kernel
+    sample = core.sample_kernel
     sampling_seconds = 0.0
 
     def timed_step(lengths: dict[str, int]) -> None:
@@ -53,9 +54,9 @@ def time_steps(
         return token
 
     executor._step = timed_step
-    core._sample_kernel = sample and timed_sample
+    core.sample_kernel = sample and timed_sample
     list(core.complete([core.prepare(prompt, own) for prompt, own in zip(prompts, params, strict=True)]))
-    core._sample_kernel = sample
+    core.sample_kernel = sample
     parts = [
         (in_kernels, between, after - before, following - left - (after - before))
         for (_, left, in_kernels, between, before, full), (following, *_, after, still_full) in pairwise(marks)

@@ -14,7 +14,8 @@ from threading import Condition, Semaphore
 
 from precast.runtime import Piece, SamplingParams
 from precast.runtime.core.generation import Event, Generation, is_last
-from precast.runtime.engine_core import EngineCore, EngineOptions
+from precast.runtime.engine_client import EngineOptions
+from precast.runtime.engine_core import EngineCore
 
 TOKENS_A_TURN = 8
 SETTLE_SECONDS = 0.002  # lets the last engine's threads stop spinning

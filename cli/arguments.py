@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from precast.runtime.engine_core import EngineOptions
+    from precast.runtime.cluster.options import ClusterOptions
+    from precast.runtime.engine_client import EngineOptions
     from precast.runtime.lora.adapter import Adapter
 
 MODEL_HELP = "A hub name, a checkpoint folder, or an ONNX or GGUF file."
@@ -25,6 +26,7 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 OutputFolder = Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")]
 
 _engine = functools.partial(Option, rich_help_panel="Engine")
+_cluster = functools.partial(Option, rich_help_panel="Cluster")
 
 
 def read_lora(given: list[str] | None) -> dict[str, "Adapter"] | None:
@@ -60,7 +62,7 @@ def engine_options(
     chat_template: Annotated[str | None, _engine(metavar="FILE", help="Use this Jinja chat template.")] = None,
 ) -> "EngineOptions":
     """Gather the flags of every command that runs a plan."""
-    from precast.runtime.engine_core import EngineOptions
+    from precast.runtime.engine_client import EngineOptions
 
     return EngineOptions(
         target=target,
@@ -73,3 +75,20 @@ def engine_options(
         draft=draft,
         chat_template=chat_template,
     )
+
+
+def cluster_options(
+    replicas: Annotated[
+        str | None, _cluster(metavar="N|MIN:MAX", help="Run this many copies, or a range that follows the load.")
+    ] = None,
+    stages: Annotated[int | None, _cluster(metavar="N", help="Split each copy's layers over N processes.")] = None,
+    ray_address: Annotated[
+        str | None, _cluster(metavar="ADDRESS", help="A Ray cluster to run on: auto, or HOST:PORT. By default, here.")
+    ] = None,
+) -> "ClusterOptions | None":
+    """Gather the flags that spread a plan over several processes."""
+    if replicas is None and stages is None and ray_address is None:
+        return None
+    from precast.runtime.cluster.options import ClusterOptions
+
+    return ClusterOptions.of(replicas, stages, ray_address)

@@ -14,7 +14,7 @@ from precast.cli.parsing import at_most_one, option_group
 
 if TYPE_CHECKING:
     from precast.runtime.bench.results import LoadReport
-    from precast.runtime.engine_core import EngineOptions
+    from precast.runtime.engine_client import EngineOptions
 
 HUB_PAGE = re.compile(r"https?://(www\.)?(huggingface|hf)\.co/(?!.*\bv1/?$)")
 DEFAULT_CONCURRENCY = [1, 4, 16]
@@ -62,7 +62,8 @@ def command(
     from precast.runtime.bench import workload
     from precast.runtime.bench.load import Load
     from precast.runtime.bench.run import benchmark_plan, benchmark_server
-    from precast.runtime.engine_core import EngineCore, EngineOptions
+    from precast.runtime.engine_client import EngineOptions
+    from precast.runtime.engine_core import EngineCore
     from precast.runtime.errors import OptionError
 
     at_most_one({"--concurrency": concurrency, "--rate": rate})

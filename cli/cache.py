@@ -14,8 +14,8 @@ def command(
     from numbers import Real
 
     from precast.compiler.cache import usage
-    from precast.compiler.cache.entries import cache_folder
     from precast.runtime.params import check_number
+    from precast.runtime.system.user_cache import cache_folder
 
     freed = 0
     if prune is not None:

@@ -44,7 +44,8 @@ def command(
     from precast.cli.plans import plan_for
     from precast.runtime import OptionError
     from precast.runtime.batch.text_file import ListedText, read_texts
-    from precast.runtime.engine_core import EngineCore, EngineOptions
+    from precast.runtime.engine_client import EngineOptions
+    from precast.runtime.engine_core import EngineCore
     from precast.runtime.pooler import Pooler
     from precast.runtime.progress_bar import progress_bar
 

@@ -1,7 +1,9 @@
 """Answer a prompt or a file of prompts, or chat."""
 
 import contextlib
+import os
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,11 +16,13 @@ from precast.cli.sampling import sampling_params
 
 if TYPE_CHECKING:
     from precast.runtime import SamplingParams
-    from precast.runtime.engine_core import EngineOptions
+    from precast.runtime.cluster.options import ClusterOptions
+    from precast.runtime.engine_client import EngineClient, EngineOptions
     from precast.runtime.prompter import Prompter
     from precast.runtime.text.tokenizer import Message
 
 
+@option_group("cluster", arguments.cluster_options)
 @option_group("engine", arguments.engine_options)
 @option_group("params", sampling_params)
 def command(
@@ -39,10 +43,10 @@ def command(
     *,
     params: "SamplingParams",
     engine: "EngineOptions",
+    cluster: "ClusterOptions | None",
 ) -> int:
     from precast.cli.plans import plan_for
     from precast.runtime import OptionError
-    from precast.runtime.engine_core import EngineCore
     from precast.runtime.prompter import Prompter
 
     at_most_one({"PROMPT": text, "--prompt": prompt, "--input": input_file})
@@ -56,7 +60,7 @@ def command(
         raise OptionError("--output holds the records of --input. Give that too, or redirect the reply with >.")
     engine = replace(engine, lora=arguments.read_lora(lora))
     path = plan_for(plan, quant, in_default_folder=quant is None)
-    with contextlib.closing(EngineCore(path, engine)) as core:
+    with _open_engine(path, engine, cluster) as core:
         if input_file is None or not any(job.request for job in jobs):
             core.plan.require_task("generate")
         if core.plan.manifest.task == "generate" and not (raw or system or core.tokenizer.has_chat_template):
@@ -70,6 +74,24 @@ def command(
         else:
             _chat(prompter, as_json)
     return 0
+
+
+@contextlib.contextmanager
+def _open_engine(path: Path, options: "EngineOptions", cluster: "ClusterOptions | None") -> Iterator["EngineClient"]:
+    if cluster:
+        from precast.runtime.cluster.api import open_fleet
+        from precast.runtime.cluster.client import ClusterClient
+
+        with (
+            open_fleet([path], cluster, options, f"run-{os.getpid()}") as fleet,
+            contextlib.closing(ClusterClient(path, options, fleet)) as client,
+        ):
+            yield client
+    else:
+        from precast.runtime.engine_core import EngineCore
+
+        with contextlib.closing(EngineCore(path, options)) as core:
+            yield core
 
 
 def _answer(prompter: "Prompter", prompt: "str | list[Message]", as_json: bool) -> "Message":

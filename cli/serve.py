@@ -1,8 +1,10 @@
 """Serve one model or several behind OpenAI's and Anthropic's APIs."""
 
+import contextlib
 import functools
 import os
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,8 +14,14 @@ from precast.cli import arguments
 from precast.cli.parsing import option_group
 
 if TYPE_CHECKING:
-    from precast.runtime.engine_core import EngineOptions
+    from precast.runtime.cluster.options import ClusterOptions
+    from precast.runtime.engine_client import EngineOptions
     from precast.runtime.server.access import Access
+    from precast.runtime.server.host import Host
+    from precast.runtime.server.models import NamedPlan
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8000
 
 _access = functools.partial(Option, rich_help_panel="Access")
 
@@ -42,9 +50,33 @@ def access_options(
     )
 
 
+@dataclass(frozen=True)
+class Settings:
+    """All of the command's flags."""
+
+    models: list[tuple[str, str | None]]  # each with its name
+    quant: str | None
+    memory_mib: float | None
+    host: str
+    port: int
+    max_queue: int
+    drain_seconds: int
+    access: "Access"
+    engine: "EngineOptions"
+    cluster: "ClusterOptions | None"
+
+    def find_plans(self) -> list["NamedPlan"]:
+        """Return the plans, compiling the models that have none."""
+        from precast.cli.plans import plan_for
+        from precast.runtime.server.models import NamedPlan
+
+        return [NamedPlan(plan_for(model, self.quant, apart=True), name) for model, name in self.models]
+
+
+@option_group("cluster", arguments.cluster_options)
 @option_group("engine", arguments.engine_options)
 @option_group("access", access_options)
-def command(
+def read_settings(
     models: Annotated[list[str], Argument(metavar="PLAN|MODEL...", help="Plans, or models to compile first.")],
     quant: arguments.Quant = None,
     lora: arguments.Lora = None,
@@ -54,29 +86,58 @@ def command(
     memory_mib: Annotated[
         float | None, Option(metavar="N", help="Memory for all loaded models; by default what is free.")
     ] = None,
-    host: Annotated[str, Option(metavar="ADDRESS", help="The default serves this machine only.")] = "127.0.0.1",
-    port: Annotated[int, Option(metavar="N", help="0 takes any free port.")] = 8000,
+    host: Annotated[str, Option(metavar="ADDRESS", help="The default serves this machine only.")] = DEFAULT_HOST,
+    port: Annotated[int, Option(metavar="N", help="0 takes any free port.")] = DEFAULT_PORT,
     max_queue: Annotated[int, Option(metavar="N", help="The most unfinished sequences.")] = 1024,
     drain_seconds: Annotated[int, Option(metavar="N", help="How long replies may go on after SIGTERM.")] = 30,
     *,
     access: "Access",
     engine: "EngineOptions",
-) -> None:
-    from precast.cli.plans import plan_for
-    from precast.runtime.server.models import NamedPlan
+    cluster: "ClusterOptions | None",
+) -> Settings:
+    """Gather the flags, which a Ray Serve config gives too."""
+    from numbers import Real
+
+    from precast.runtime.params import check_number
+
+    if memory_mib is not None:
+        check_number("memory_mib", memory_mib, Real, 0)
+    named = list(zip(models, _names(models, served_model_name or []), strict=True))
+    engine = replace(engine, lora=arguments.read_lora(lora))
+    return Settings(named, quant, memory_mib, host, port, max_queue, drain_seconds, access, engine, cluster)
+
+
+@option_group("settings", read_settings)
+def command(settings: Settings) -> None:
     from precast.runtime.server.serve import serve
 
-    names = _names(models, served_model_name or [])
     serve(
-        lambda: [NamedPlan(plan_for(x, quant, apart=True), name) for x, name in zip(models, names, strict=True)],
-        replace(engine, lora=arguments.read_lora(lora)),
-        access,
-        host=host,
-        port=port,
-        max_queue=max_queue,
-        drain_seconds=drain_seconds,
-        memory_mib=memory_mib,
+        settings.find_plans,
+        functools.partial(_open_host, settings),
+        settings.engine,
+        settings.access,
+        host=settings.host,
+        port=settings.port,
+        max_queue=settings.max_queue,
+        drain_seconds=settings.drain_seconds,
     )
+
+
+@contextlib.contextmanager
+def _open_host(settings: Settings, plans: Sequence["NamedPlan"], address: str) -> Iterator["Host"]:
+    if settings.cluster:
+        from precast.runtime.cluster.api import open_fleet
+        from precast.runtime.cluster.client import ClusterHost
+
+        paths = [plan.path for plan in plans]
+        with open_fleet(paths, settings.cluster, settings.engine, address, settings.memory_mib) as fleet:
+            yield ClusterHost(fleet)
+    else:
+        from precast.runtime.server.budget import Budget
+        from precast.runtime.server.host import LocalHost
+
+        with contextlib.closing(LocalHost(Budget(settings.memory_mib))) as host:
+            yield host
 
 
 def _names(models: list[str], chosen: list[str]) -> list[str | None]:

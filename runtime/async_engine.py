@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from precast.runtime.core.generation import Event, Generation, is_last
 from precast.runtime.engine import BaseEngine, ChatOptions, Params
-from precast.runtime.engine_core import Prompt
+from precast.runtime.engine_client import Prompt
 from precast.runtime.params import SamplingParams
 from precast.runtime.pooler import Pair, Pooler, Text, TextBatch
 from precast.runtime.reply import Reply

@@ -9,7 +9,8 @@ from typing import Any, Self, TypedDict, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.engine_core import EngineCore, EngineOptions, Prompt
+from precast.runtime.engine_client import EngineOptions, Prompt
+from precast.runtime.engine_core import EngineCore
 from precast.runtime.errors import OptionError, PrecastError
 from precast.runtime.params import SamplingParams
 from precast.runtime.plan.tasks import Task

@@ -1,7 +1,7 @@
 """Put a plan, and any draft, on their devices, under a loop that runs them."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 from precast.runtime.core.hybrid import make_cache_manager
@@ -10,7 +10,7 @@ from precast.runtime.core.packing import PackingScheduler
 from precast.runtime.core.scheduler import Scheduler
 from precast.runtime.executor.cpu.executor import CpuExecutor
 from precast.runtime.executor.cpu.threads import ThreadPool
-from precast.runtime.executor.interface import Executor
+from precast.runtime.executor.interface import Executor, Stage
 from precast.runtime.executor.native import load_target
 from precast.runtime.executor.placement import Part
 from precast.runtime.executor.sharing import SharedCores
@@ -19,6 +19,7 @@ from precast.runtime.plan.manifest import LayoutInfo, TargetInfo
 
 if TYPE_CHECKING:
     from precast.runtime.executor.gpu.executor import GpuExecutor
+    from precast.runtime.executor.pipeline import Upstream
     from precast.runtime.lora.adapter import Adapter
 
 Loadable = tuple[Plan, TargetInfo]
@@ -38,13 +39,14 @@ def start_loop(
     cores: SharedCores | None = None,
     cache_bytes: int | None = None,
     adapters: Sequence["Adapter"] = (),
+    upstream: "Upstream | None" = None,
 ) -> StepLoop:
     """The loop owns all that is loaded."""
     manifest = plan.manifest
     target = parts[0].target
-    loader = _Loader(threads, cores, adapters)
+    loader = Loader(threads, cores, adapters)
     with ExitStack() as on_failure:
-        executor = loader.load_model(plan, parts, cache_tokens, cache_bytes, draft)
+        executor = loader.load_model(plan, parts, cache_tokens, cache_bytes, draft, upstream)
         on_failure.callback(executor.close)
         limits = executor.limits
         cache = make_cache_manager(
@@ -74,7 +76,7 @@ def start_loop(
     return StepLoop(scheduler, executor, speculator, cores.turn if cores else None)
 
 
-class _Loader:
+class Loader:
     """Makes one engine's executors. Those on the CPU all use the threads of the first, or of the shared `cores`."""
 
     def __init__(self, threads: int, cores: SharedCores | None, adapters: Sequence["Adapter"]) -> None:
@@ -84,41 +86,60 @@ class _Loader:
         self._pool: ThreadPool | None = None
 
     def load_model(
-        self, plan: Plan, parts: Sequence[Part], tokens: int | None, cache_bytes: int | None, draft: Loadable | None
+        self,
+        plan: Plan,
+        parts: Sequence[Part],
+        tokens: int | None,
+        cache_bytes: int | None,
+        draft: Loadable | None,
+        upstream: "Upstream | None",
     ) -> Executor:
-        """Load a model whole, or its first layers on the GPU and the rest on the CPU, leaving room for a draft."""
-        if len(parts) == 1:
-            target = parts[0].target
-            return self.load_whole(plan, target, tokens, cache_bytes=cache_bytes, draft=_beside(draft, target))
-        from precast.runtime.executor.cpu.stage import CpuStage
-        from precast.runtime.executor.pipeline import Pipeline
+        """Load a model, leaving room for a draft: whole, after an upstream, or split between the GPU and the CPU."""
+        first = parts[0]
+        if first.layers is None:
+            return self.load_whole(
+                plan, first.target, tokens, cache_bytes=cache_bytes, draft=_beside(draft, first.target)
+            )
+        from precast.runtime.executor.pipeline import Pipeline, RemotePipeline
 
-        (gpu, first), (cpu, last) = parts
-        assert last
         with ExitStack() as on_failure:
-            head = _gpu_executor()(
+            stages = [on_failure.enter_context(closing(self.load_stage(plan, first, tokens, cache_bytes, draft)))]
+            stages += [self.load_stage(plan, part, tokens, None, draft) for part in parts[1:]]
+            on_failure.pop_all()
+        return RemotePipeline(upstream, stages[0], plan.manifest.vocab_size) if upstream else Pipeline(stages)
+
+    def load_stage(
+        self, plan: Plan, part: Part, tokens: int | None, cache_bytes: int | None, draft: Loadable | None = None
+    ) -> Stage:
+        """Load a range of a plan's layers."""
+        target, layers = part
+        assert layers
+        beside = _beside(draft, target)
+        if target.needs.gpu:
+            return _gpu_executor()(
                 plan,
-                gpu,
-                first,
+                target,
+                layers,
                 cache_tokens=tokens,
                 cache_bytes=cache_bytes,
-                draft=_beside(draft, gpu),
+                draft=beside,
                 adapters=self._adapters,
             )
-            on_failure.callback(head.close)
-            tail = CpuStage(
-                plan,
-                cpu,
-                last,
-                cache_tokens=tokens,
-                threads=self._threads,
-                pool=self._shared_pool(plan, cpu),
-                draft=_beside(draft, cpu),
-                adapters=self._adapters,
-            )
-            on_failure.pop_all()
-        self._pool = tail.pool
-        return Pipeline([head, tail])
+        from precast.runtime.executor.cpu.stage import CpuStage
+
+        stage = CpuStage(
+            plan,
+            target,
+            layers,
+            cache_tokens=tokens,
+            cache_bytes=cache_bytes,
+            threads=self._threads,
+            pool=self._shared_pool(plan, target),
+            draft=beside,
+            adapters=self._adapters,
+        )
+        self._pool = stage.pool
+        return stage
 
     def load_whole(
         self,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.core.generation import Generation
-from precast.runtime.engine_core import EngineCore
+from precast.runtime.core.generation import Findings, Generation
+from precast.runtime.engine_client import EngineClient
 from precast.runtime.errors import ContextLengthError, EngineError, OptionError
 from precast.runtime.executor.interface import Row
 from precast.runtime.params import SamplingParams, check_number
@@ -34,7 +34,7 @@ class TextRun(Generation):
 
     def __init__(self, encoded: Encoded, row: Rows, tokenizer: Tokenizer, tier: str, owner: bytes, ahead: int) -> None:
         super().__init__(encoded.tokens, _NO_REPLY, tokenizer, max_tokens=0, tier=tier, owner=owner)
-        self.watch_logits(lambda _, output: np.copyto(row, output), start=len(encoded.tokens) - 1)
+        self.watch_logits(functools.partial(_keep_row, row), start=len(encoded.tokens) - 1)
         self.request.token_types = encoded.types
         self.request.num_tokens_ahead = ahead
         self._row = row
@@ -44,6 +44,17 @@ class TextRun(Generation):
         if not np.isfinite(self._row).all():
             raise EngineError("The model's output is NaN or infinite. Compile it again with --quant none, to compare.")
         return Piece(text="", token_ids=[], finish_reason="stop")
+
+    def findings(self) -> Findings:
+        return super().findings()._replace(output=self._row)
+
+    def adopt(self, findings: Findings) -> None:
+        super().adopt(findings)
+        self._row[:] = findings.output
+
+
+def _keep_row(row: Rows, position: int, output: Rows) -> None:
+    row[:] = output
 
 
 @dataclass(frozen=True)
@@ -94,7 +105,7 @@ def activate(logits: Rows, pooling: Pooling) -> NDArray[np.float64]:
 class Pooler:
     """Checks one caller's texts against a plan. `truncate` cuts long ones, to that many tokens if it is a number."""
 
-    core: EngineCore
+    core: EngineClient
     truncate: bool | int = False
     tier: str = "default"
     owner: bytes = b""

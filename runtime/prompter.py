@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from precast.runtime.engine_core import Batching, EngineCore
+from precast.runtime.engine_client import Batching, EngineClient
 from precast.runtime.errors import OptionError
 from precast.runtime.params import SamplingParams
 from precast.runtime.reply import Reply
@@ -17,7 +17,7 @@ BATCHING = Batching(default_max_tokens=1024)
 class Prompter:
     """Applies one command's options to each of its prompts."""
 
-    core: EngineCore
+    core: EngineClient
     params: SamplingParams
     raw: bool = False
     system: str | None = None

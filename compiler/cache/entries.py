@@ -13,23 +13,17 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
-import platformdirs
 import xxhash
 
 from precast.compiler.cache.toolchain import toolchain
 from precast.compiler.progress import Progress
+from precast.runtime.system.user_cache import cache_folder
 
 STAGES = ("smoothing", "weights", "calibration", "samples", "sensitivity", "kernels", "objects", "references")
 PLANS = "plans"  # whole plans, each a folder, that were compiled for a MODEL given to `run`, `serve` or `bench`
 CHECKSUM_BYTES = 16
 
 Value = TypeVar("Value")
-
-
-def cache_folder() -> Path:
-    """Return `PRECAST_CACHE_DIR`, or else Precast's folder in the user's cache. It may not exist yet."""
-    folder = os.environ.get("PRECAST_CACHE_DIR") or platformdirs.user_cache_dir("precast")
-    return Path(os.path.expanduser(folder))  # noqa: PTH111  (Path's method raises for a user with no home)
 
 
 def digest(*inputs: object) -> str:

@@ -15,7 +15,8 @@ from precast.compiler.frontend.model import Model
 from precast.compiler.plan.restore import restore_graph
 from precast.compiler.progress import Progress
 from precast.quantize.stages import first_state, split_stages
-from precast.runtime.engine_core import EngineCore, EngineOptions
+from precast.runtime.engine_client import EngineOptions
+from precast.runtime.engine_core import EngineCore
 from precast.runtime.errors import ModelError, OptionError
 from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.report import PooledQuality

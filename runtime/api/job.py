@@ -14,7 +14,7 @@ from precast.runtime.api.store import ResponseStore
 from precast.runtime.chat.conversation import AnswerFormat, Conversation
 from precast.runtime.core.generation import Generation
 from precast.runtime.core.pages import owner_key
-from precast.runtime.engine_core import Batching, EngineCore, Prompt
+from precast.runtime.engine_client import Batching, EngineClient, Prompt
 from precast.runtime.errors import OptionError
 from precast.runtime.params import SamplingParams
 from precast.runtime.reply import Reply
@@ -59,7 +59,7 @@ class Job(Protocol):
 class Context:
     """Who runs a request, and for whom. `defaults` and `system` fill what a line of a prompt file leaves open."""
 
-    core: EngineCore
+    core: EngineClient
     api_key: str | None = None
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))

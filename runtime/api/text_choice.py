@@ -6,8 +6,6 @@ from typing import Any
 from precast.runtime.api.body import Json
 from precast.runtime.core.generation import Generation
 from precast.runtime.results import Piece, TokenLogprob
-from precast.runtime.sampling.logits import Logits
-from precast.runtime.sampling.logprobs import token_logprob
 from precast.runtime.text.detokenizer import Detokenizer
 from precast.runtime.text.tokenizer import Tokenizer
 
@@ -20,16 +18,14 @@ class TextChoice:
     ) -> None:
         self.generation = generation
         self._tokenizer = tokenizer
-        self._alternatives = logprobs or 0
         self._unsent_text = (prompt if isinstance(prompt, str) else tokenizer.decode(prompt)) if echo else ""
-        self._unsent_entries: list[TokenLogprob] = []
         self._unscored: list[int] = []  # an echoed prompt's first token, which nothing predicts
         self._prompt_text = prompt if isinstance(prompt, str) else None
         self._echoed_length = len(self._unsent_text)
         self._reply = Detokenizer(tokenizer, starts_text=False)
         if echo and logprobs is not None:
             self._unscored = generation.request.tokens[:1]
-            generation.watch_logits(self._score_prompt)
+            generation.score_prompt(logprobs)
 
     def chunks(self, piece: Piece) -> list[Json]:
         return [self.whole(piece)]
@@ -39,19 +35,13 @@ class TextChoice:
         logprobs = None if piece.logprobs is None else self._logprobs(piece.logprobs)
         return {"text": echoed + piece.text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
 
-    def _score_prompt(self, position: int, logits: Logits) -> None:
-        if position + 1 < self.generation.num_prompt_tokens:
-            token = self.generation.request.tokens[position + 1]
-            self._unsent_entries.append(token_logprob(logits, token, self._alternatives))
-
     def _logprobs(self, generated: list[TokenLogprob]) -> Json:
-        label, entries, nulls = (
-            self._tokenizer.token_label,
-            self._unsent_entries + generated,
-            [None] * len(self._unscored),
-        )
-        echoed = self._unscored + [entry.token_id for entry in self._unsent_entries]
-        self._unscored, self._unsent_entries = [], []
+        label = self._tokenizer.token_label
+        scored = self.generation.prompt_logprobs if self._unscored else []
+        entries = scored + generated
+        nulls = [None] * len(self._unscored)
+        echoed = self._unscored + [entry.token_id for entry in scored]
+        self._unscored = []
         offsets = self._prompt_offsets(echoed) + [self._advance(entry.token_id) for entry in generated]
         tops = [{**entry.top, entry.token_id: entry.logprob} for entry in entries]
         return {

@@ -12,7 +12,8 @@ from precast.runtime.bench.results import KernelProfile, Machine, ProfileReport,
 from precast.runtime.bench.roofline import CpuProbes, measure_gpu_bandwidth
 from precast.runtime.bench.timers import CpuTimer, GpuTimer, Run, Timer
 from precast.runtime.bench.work import Work, WorkCounter
-from precast.runtime.engine_core import MAX_CACHE_TOKENS, EngineCore, EngineOptions
+from precast.runtime.engine_client import MAX_CACHE_TOKENS, EngineOptions
+from precast.runtime.engine_core import EngineCore
 from precast.runtime.errors import OptionError
 from precast.runtime.executor.cpu.executor import CpuExecutor
 from precast.runtime.executor.interface import Executor

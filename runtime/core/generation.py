@@ -1,7 +1,8 @@
 """One request's progress from logits to pieces of text."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,8 +33,20 @@ def is_last(event: Event) -> bool:
     return isinstance(event, PrecastError) or event.finish_reason is not None
 
 
+class Findings(NamedTuple):
+    """What running a generation tells its caller besides its pieces."""
+
+    num_cached_tokens: int | None
+    matched_stop: str | None
+    prompt_logprobs: list[TokenLogprob]
+    output: Logits | None = None  # of a plan that generates nothing
+
+
 class Generation:
-    """Made and checked on the caller's thread; once submitted, only the engine's thread changes it."""
+    """Made and checked on the caller's thread; once submitted, only the engine's thread changes it.
+
+    Until then it can be copied to another process, random state and all, and any copy gives the same reply.
+    """
 
     def __init__(
         self,
@@ -68,6 +81,7 @@ class Generation:
         # A grammar counts the first token's space, so the text must keep it.
         self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text and not constraint)
         self._watcher: Callable[[int, Logits], None] | None = None
+        self.prompt_logprobs: list[TokenLogprob] = []  # of each token but the first, after `score_prompt`
 
     @property
     def matched_stop(self) -> str | None:
@@ -92,6 +106,31 @@ class Generation:
         self._watcher = watcher
         self.request.next_logits_position = start
         self.request.needs_logits = True
+
+    def score_prompt(self, alternatives: int) -> None:
+        """Have `prompt_logprobs` filled before the first piece."""
+        self.watch_logits(partial(_score, self.request.tokens[1:], alternatives, self.prompt_logprobs))
+
+    def resume(self, reply: Sequence[int]) -> None:
+        """Move past the tokens that another copy has made, which did not end its reply, and compute none of them."""
+        if reply:
+            self._watcher = None
+            self.prompt_logprobs = []
+            for token in reply:
+                self.advance(len(self.request.tokens) - 1, token)
+            self.request.next_logits_position = len(self.request.tokens) - 1
+
+    def findings(self) -> Findings:
+        """Return what the generation that this is a copy of should be told, with its first piece and its last."""
+        scored = self.prompt_logprobs
+        self.prompt_logprobs = []
+        return Findings(self.request.num_cached_tokens, self.matched_stop, scored)
+
+    def adopt(self, findings: Findings) -> None:
+        """Take what a copy has found."""
+        self.request.num_cached_tokens = findings.num_cached_tokens
+        self._text.matched = findings.matched_stop
+        self.prompt_logprobs += findings.prompt_logprobs
 
     def describe_sampling(self, chunk: Chunk, vocab_size: int) -> list[RowSampling]:
         """Return how a device is to choose the token of each of a chunk's rows, or nothing if the host must."""
@@ -171,3 +210,8 @@ class Generation:
         others = allowed.copy()
         others[[x for x in (*self._tokenizer.end_tokens, *self._params.stop_token_ids) if x < len(others)]] = False
         return others if others.any() else allowed
+
+
+def _score(following: list[int], alternatives: int, scored: list[TokenLogprob], position: int, logits: Logits) -> None:
+    if position < len(following):
+        scored.append(token_logprob(logits, following[position], alternatives))

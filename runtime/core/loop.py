@@ -11,11 +11,13 @@ from functools import partial
 from typing import Protocol
 
 from precast.runtime.core.generation import Event, Generation, is_last
+from precast.runtime.core.microbatches import Microbatches
 from precast.runtime.core.overlap import Overlap
 from precast.runtime.core.request import Chunk, Request
 from precast.runtime.core.scheduler import Scheduler
+from precast.runtime.core.stats import LoopStats
 from precast.runtime.errors import EngineError, PrecastError
-from precast.runtime.executor.interface import Executor, QueueingExecutor, Row
+from precast.runtime.executor.interface import Executor, PipelinedExecutor, QueueingExecutor, Row
 
 Listener = Callable[[Generation, Event], None]
 """Called on the engine's thread, so it must return at once."""
@@ -25,6 +27,31 @@ Turn = Callable[[], AbstractContextManager[Callable[[], None]]]
 
 STALL_SECONDS = 30.0
 STALL_STEPS = 4  # a model whose steps are slow may take this many times its longest instead
+
+
+class Loop(Protocol):
+    """Runs generations, and tells each one's listener of its events. Any thread may call it."""
+
+    failure: EngineError | None  # why the loop has ended, once it has
+
+    @property
+    def stalled_seconds(self) -> float:
+        """How long the current step has run, if that is far longer than a step should, and otherwise 0."""
+
+    def stats(self) -> LoopStats:
+        """Return the state of the queue and the cache, and the counts so far."""
+
+    def require_own_process(self) -> None:
+        """Raise in the child of a `fork`, which has none of the engine's threads."""
+
+    def submit(self, generations: Sequence[Generation], listener: Listener) -> None:
+        """Have these join the next step together."""
+
+    def cancel(self, generations: Sequence[Generation]) -> None:
+        """Stop work on any of these that is unfinished."""
+
+    def close(self) -> None:
+        """Fail what is unfinished, and give back the memory."""
 
 
 class Speculation(Protocol):
@@ -46,7 +73,7 @@ class Speculation(Protocol):
         """Give back any draft model's memory."""
 
 
-class StepLoop:
+class StepLoop(Loop):
     """Owns the scheduler and the executor. Other threads only post commands, which run between steps.
 
     Steps run inside a `turn`, by which several loops share the cores.
@@ -64,10 +91,8 @@ class StepLoop:
         self.executor = executor
         self.speculator = speculator
         self._sampling_device = executor if isinstance(executor, QueueingExecutor) and executor.samples else None
-        # Draft tokens follow from the last step's, so speculation cannot run ahead.
-        device = None if speculator else self._sampling_device
-        self.overlap = Overlap(scheduler, device, self._find) if device else None
-        self.failure: EngineError | None = None  # why the loop has ended, once it has
+        self.overlap = None if speculator else self._run_ahead()  # draft tokens follow from the last step's
+        self.failure: EngineError | None = None
         self._active: dict[Request, tuple[Generation, Listener]] = {}
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._posting = threading.Lock()  # no command is posted after `failure` is set
@@ -79,18 +104,18 @@ class StepLoop:
 
     @property
     def stalled_seconds(self) -> float:
-        """How long the current step has run, if that is far longer than a step should, and otherwise 0."""
         began = self._step_began
         seconds = 0 if began is None else time.monotonic() - began
         return seconds if seconds > self._stall_seconds else 0
 
+    def stats(self) -> LoopStats:
+        return LoopStats.of(self.scheduler)
+
     def require_own_process(self) -> None:
-        """Raise in the child of a `fork`, which has none of the engine's threads."""
         if os.getpid() != self._process:
             raise EngineError("An Engine does not survive a fork. Open a new one in this process.")
 
     def submit(self, generations: Sequence[Generation], listener: Listener) -> None:
-        """Have these join the next step together."""
         self.require_own_process()
         with self._posting:
             if self.failure:
@@ -98,14 +123,18 @@ class StepLoop:
             self._commands.put(partial(self._add, generations, listener))
 
     def cancel(self, generations: Sequence[Generation]) -> None:
-        """Stop work on any of these that is unfinished."""
         self._commands.put(partial(self._drop, generations))
 
     def close(self) -> None:
-        """Fail what is unfinished, and wait for the thread to end."""
         self._commands.put(partial(self._fail, EngineError("The engine is closed. Open a new Engine.")))
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _run_ahead(self) -> Overlap | Microbatches | None:
+        """Return what queues steps before the last one is read, if the executor gains by that."""
+        if isinstance(self.executor, PipelinedExecutor):
+            return Microbatches(self.scheduler, self.executor)
+        return Overlap(self.scheduler, self._sampling_device, self._find) if self._sampling_device else None
 
     def _run(self) -> None:
         try:

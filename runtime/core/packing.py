@@ -29,7 +29,7 @@ class PackingScheduler(Scheduler):
     def remove(self, request: Request) -> None:
         (self.running if request in self.running else self.waiting).remove(request)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, microbatches: int = 1) -> list[Chunk]:
         """Take the first text that waits, and then those of the next that fit the room that is left."""
         room = self._step_tokens
         candidates = self.waiting[: self.limits.max_sequences]

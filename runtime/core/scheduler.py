@@ -44,11 +44,14 @@ class Scheduler:
         else:
             self.waiting.remove(request)
 
-    def schedule(self) -> list[Chunk]:
-        """Return the next step's chunks. There are none only if no request has a token to compute."""
+    def schedule(self, microbatches: int = 1) -> list[Chunk]:
+        """Return the next step's chunks. There are none only if no request has a token to compute.
+
+        With several `microbatches`, the step takes only its share of the running requests.
+        """
         self._grow_running()
         self._admit_waiting()
-        return self._share_budget()
+        return self._share_budget()[: -(-len(self.running) // microbatches)]
 
     def make_step(self, chunks: list[Chunk]) -> Step:
         """Return what the executor needs to know of these chunks, which it must then run."""

@@ -39,7 +39,7 @@ class QueuedStep(Protocol):
 
     @property
     def is_sampled(self) -> bool:
-        """Whether the device chooses a token for every row. Only then may another step be queued before `wait`."""
+        """Whether the device chooses a token for every row. Only then may a step that follows from it be queued."""
 
     def wait(self) -> Sequence[Row]:
         """Wait for the step, and return what `run` would."""
@@ -53,7 +53,14 @@ class QueueingExecutor(Executor, Protocol):
     vocab_size: int
 
     def queue(self, step: Step) -> QueuedStep:
-        """Start a step. Every step but the one before it must have been waited for."""
+        """Start a step. On one device, every step but the one before it must have been waited for."""
+
+
+@runtime_checkable
+class PipelinedExecutor(QueueingExecutor, Protocol):
+    """An executor whose stages work at once. A step for each may be queued, and they are waited for in order."""
+
+    num_stages: int
 
 
 class Stage(Executor, Protocol):

@@ -1,8 +1,10 @@
-"""Decide how many of a model's layers run on the GPU. The rest run on the CPU."""
+"""Decide where a model's layers run: how many on the GPU with the rest on the CPU, or which on each of some stages."""
 
+import functools
 import logging
 from bisect import bisect_right
 from contextlib import closing
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -54,6 +56,34 @@ def place_layers(
     calls = CallList.of(plan, target)
     calls.require_cut(gpu_layers, field="gpu_layers")
     return [Part(_for_split(target, cpu), range(gpu_layers)), Part(cpu, range(gpu_layers, len(calls.layers)))]
+
+
+def split_layers(plan: Plan, count: int) -> list[range]:
+    """Return the layers of each of `count` stages, such that the one that multiplies by the most has the least."""
+    target = plan.manifest.targets[0]  # all have the same layers
+    calls = CallList.of(plan, target)
+    ends = [0, *calls.cuts, len(calls.layers)]
+    if count >= len(ends):
+        raise OptionError(
+            f"{plan.name} can be cut into at most {len(ends) - 1} stages. Lower --stages.", field="stages"
+        )
+    layout = plan.manifest.layouts[target.layout]
+    shares = [weight.share * weight.streamed for weight in layout.weights for _ in weight.tensors]
+    before = [0.0]  # the bytes that a token is multiplied by, up to each end
+    blocks = [calls.span(range(start, stop)).weights(layout) for start, stop in pairwise(ends)]
+    last_user = {number: block for block, weights in enumerate(blocks) for number in weights}
+    for block, weights in enumerate(blocks):  # a tied embedding counts where it is the head
+        own = sum(shares[number] * x.nbytes for number, x in weights.items() if last_user[number] == block)
+        before.append(before[-1] + own)
+
+    @functools.cache
+    def best(first: int, stages: int) -> tuple[float, list[int]]:
+        if stages == 1:
+            return before[-1] - before[first], [ends[-1]]
+        rests = {cut: best(cut, stages - 1) for cut in range(first + 1, len(ends) - stages + 1)}
+        return min((max(before[cut] - before[first], x[0]), [ends[cut], *x[1]]) for cut, x in rests.items())
+
+    return [range(start, stop) for start, stop in pairwise([0, *best(0, count)[1]])]
 
 
 def _layers_that_fit(plan: Plan, target: TargetInfo, cache_tokens: int | None, draft: Plan | None) -> int | None:

@@ -55,6 +55,11 @@ class Plan:
             finally:
                 os.close(folder)
 
+    @classmethod
+    def of(cls, plan: "Plan | str | os.PathLike[str]") -> "Plan":
+        """Open a plan, unless it is open already."""
+        return plan if isinstance(plan, Plan) else cls(plan)
+
     def _open_files(self, folder: int) -> None:
         self.manifest = Manifest.decode(_read_all(self._open(MANIFEST, folder)), str(self.path))
         for name in self.manifest.files:
@@ -122,6 +127,10 @@ class Plan:
     def read(self, name: str) -> bytes:
         """Return a checked copy of a file's content."""
         return self._checked(name, _read_all(self._descriptors[name]))
+
+    def read_part(self, name: str, offset: int, size: int) -> bytes:
+        """Return some of a file, unchecked."""
+        return os.pread(self._descriptors[name], size, offset)
 
     def descriptor(self, name: str) -> int:
         """Return a checked file's descriptor, which stays this plan's to close."""

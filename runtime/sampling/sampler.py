@@ -77,7 +77,8 @@ class Sampler:
 
     def accept(self, token: int) -> None:
         """Move past the next token."""
-        if self._uniforms:
+        if self._random:
+            self._uniform(0)  # a token that was chosen elsewhere has used its number too
             self._uniforms.popleft()
         if self._penalties:
             self._penalties.record(token)

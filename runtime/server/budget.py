@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from precast.runtime.engine_core import EngineOptions
+from precast.runtime.engine_client import EngineOptions
 from precast.runtime.lora.adapter import read_adapters
 from precast.runtime.plan.cache_costs import CPU_CACHE_SHARE, GPU_CACHE_SHARE, CacheCosts, default_cache_tokens
 from precast.runtime.plan.folder import Plan
@@ -38,7 +38,7 @@ class Demand:
         target = cpu if cpu and target.needs.gpu and options.gpu_layers == 0 else target
         loaded = [(manifest, target)]
         if options.draft:
-            draft = Plan(options.draft)
+            draft = Plan.of(options.draft)
             loaded.append((draft.manifest, draft.choose_target(options.device)))
         needs = [memory_needs(own, built, 1, built.limits.max_sequences) for own, built in loaded]
         fixed = sum(x.weights + x.working for x in needs)
@@ -60,9 +60,14 @@ class Demand:
 
 
 class Budget:
-    """The memory for models on each device: `memory_mib`, or else what was free before any was loaded."""
+    """The memory for models on each device: `memory_mib`, or else what was free before any was loaded.
 
-    def __init__(self, memory_mib: float | None) -> None:
+    A replica that has a `node_share` of its machine's cores takes that share for its caches. Weights are mapped once.
+    """
+
+    def __init__(self, memory_mib: float | None, node_share: float = 1) -> None:
+        self.is_whole = memory_mib is None and node_share == 1
+        self._node_share = node_share
         self.given = None if memory_mib is None else int(memory_mib * 2**20)
         self._totals = {CPU: hardware.available_memory()}
 
@@ -82,7 +87,8 @@ class Budget:
         """Return a model's room for its cache: an even part of what all the weights leave, within its own range."""
         total = self.total(own.device)
         sharing = [own, *(x for x in others if x.device == own.device and x.fixed + x.least_cache <= total)]
-        share = 1 if total == self.given else GPU_CACHE_SHARE if own.device == GPU else CPU_CACHE_SHARE
+        default_share = GPU_CACHE_SHARE if own.device == GPU else CPU_CACHE_SHARE * self._node_share
+        share = 1 if total == self.given else default_share
         room = int(share * (total - sum(x.fixed for x in sharing)))
         spare = max(room - sum(x.least_cache for x in sharing), 0)
         growing = sum(x.most_cache > x.least_cache for x in sharing)

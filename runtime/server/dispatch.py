@@ -11,7 +11,7 @@ from typing import TypeVar
 from precast.runtime.api.errors import HttpError
 from precast.runtime.api.job import Job
 from precast.runtime.core.generation import Event, Generation, is_last
-from precast.runtime.core.loop import StepLoop
+from precast.runtime.core.loop import Loop
 from precast.runtime.errors import PrecastError
 from precast.runtime.results import Piece
 from precast.runtime.server import limits
@@ -46,7 +46,7 @@ class Ticket:
 class _Sequence:
     ticket: Ticket
     number: int
-    loop: StepLoop
+    loop: Loop
     metrics: ModelMetrics
     last_token_at: float | None = None
 
@@ -85,7 +85,7 @@ class Dispatcher:
         heavy = ticket.large_bytes or ticket.held + ticket.reserved > limits.MAX_STREAM_BACKLOG
         return await asyncio.wrap_future((self._heavy if heavy else self._light).submit(work))
 
-    def submit(self, ticket: Ticket, job: Job, loop: StepLoop, metrics: ModelMetrics, *, generates: bool) -> None:
+    def submit(self, ticket: Ticket, job: Job, loop: Loop, metrics: ModelMetrics, *, generates: bool) -> None:
         """Start a request on a model's loop. Texts that generate nothing take one place in the queue between them."""
         self.require_open()
         generations = job.generations

@@ -1,13 +1,14 @@
 """Prometheus metrics, under the names that vLLM's dashboards and routers know."""
 
 import threading
-from collections import Counter as Totals
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
-from precast.runtime.core.scheduler import Scheduler
+from precast.runtime.core.loop import Loop
+from precast.runtime.core.stats import LoopStats
 
 PREFIX = "precast:"
 LABEL = "model_name"
@@ -25,7 +26,7 @@ HISTOGRAMS = {
     "inter_token_latency": "Between one token and the next.",
     "e2e_request_latency": "From arrival to the last token.",
 }
-# Read from the schedulers as they stand
+# Read from the loops as they stand
 GAUGES = {
     "num_requests_running": "Sequences that hold pages.",
     "num_requests_waiting": "Sequences in the queue.",
@@ -53,43 +54,37 @@ class ModelMetrics:
         self.time_to_first_token = histograms["time_to_first_token"].labels(name)
         self.inter_token_latency = histograms["inter_token_latency"].labels(name)
         self.e2e_request_latency = histograms["e2e_request_latency"].labels(name)
-        self._schedulers: list[Scheduler] = []  # two, while a replaced plan finishes its requests
-        self._earlier: Totals[str] = Totals()
+        self._loops: list[Loop] = []  # two, while a replaced plan finishes its requests
+        self._earlier = LoopStats()
         self._lock = threading.Lock()
 
     def count_finished(self, reason: str, sequences: int = 1) -> None:
         """Count sequences that have ended."""
         self._finished.labels(self._name, reason).inc(sequences)
 
-    def follow(self, scheduler: Scheduler) -> None:
-        """Start reading the scheduler of a plan that has been loaded."""
+    def follow(self, loop: Loop) -> None:
+        """Start reading the loop of a plan that has been loaded."""
         with self._lock:
-            self._schedulers.append(scheduler)
+            self._loops.append(loop)
         self._loads.inc()
 
-    def unfollow(self, scheduler: Scheduler) -> None:
-        """Keep the totals of a scheduler whose plan has been unloaded."""
+    def unfollow(self, loop: Loop) -> None:
+        """Keep the totals of a loop whose plan has been unloaded."""
         with self._lock:
-            self._schedulers.remove(scheduler)
-            self._earlier.update(_totals(scheduler))
+            self._loops.remove(loop)
+            self._earlier = LoopStats.total([self._earlier, loop.stats().ended()])
 
     def read(self) -> dict[str, float]:
         """Return the value of each of `GAUGES` and `TOTALS`."""
         with self._lock:
-            schedulers = self._schedulers
-            return {
-                "num_requests_running": sum(len(x.running) for x in schedulers),
-                "num_requests_waiting": sum(len(x.waiting) for x in schedulers),
-                "kv_cache_usage_perc": max((x.cache.usage for x in schedulers), default=0),
-                "model_loaded": float(bool(schedulers)),
-                **{name: self._earlier[name] + sum(_totals(x)[name] for x in schedulers) for name in TOTALS},
-            }
+            stats = LoopStats.total([self._earlier, *(loop.stats() for loop in self._loops)])
+            return {**stats._asdict(), "model_loaded": float(bool(self._loops))}
 
 
 class Metrics:
     """Counts are of sequences: a request with `n` choices is `n` of them."""
 
-    def __init__(self, models: Sequence[str]) -> None:
+    def __init__(self, models: Sequence[str], others: Iterable[Collector] = ()) -> None:
         self._registry = registry = CollectorRegistry()
         counters = {name: Counter(PREFIX + name, text, [LABEL], registry=registry) for name, text in COUNTERS.items()}
         counters["requests_finished"] = Counter(
@@ -100,7 +95,8 @@ class Metrics:
             for name, text in HISTOGRAMS.items()
         }
         self._models = {name: ModelMetrics(name, counters, histograms) for name in models}
-        registry.register(self)
+        for collector in (self, *others):
+            registry.register(collector)
         ProcessCollector(registry=registry)
 
     def of(self, model: str) -> ModelMetrics:
@@ -108,7 +104,7 @@ class Metrics:
         return self._models[model]
 
     def collect(self) -> Iterator[Metric]:
-        """Yield the schedulers' state."""
+        """Yield the loops' state."""
         values = {model: own.read() for model, own in self._models.items()}
         for name, text in (GAUGES | TOTALS).items():
             family = (GaugeMetricFamily if name in GAUGES else CounterMetricFamily)(PREFIX + name, text, labels=[LABEL])
@@ -119,12 +115,3 @@ class Metrics:
     def render(self) -> bytes:
         """Return all metrics in Prometheus's text format."""
         return generate_latest(self._registry)
-
-
-def _totals(scheduler: Scheduler) -> dict[str, int]:
-    return {
-        "num_preemptions": scheduler.num_preemptions,
-        "steps": scheduler.num_steps,
-        "spec_decode_num_draft_tokens": scheduler.num_draft_tokens,
-        "spec_decode_num_accepted_tokens": scheduler.num_accepted_tokens,
-    }

@@ -1,5 +1,6 @@
 """The models of a server: find one by its name, and keep it loaded for as long as a request uses it."""
 
+import asyncio
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -9,18 +10,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from precast.runtime.api.errors import HttpError
-from precast.runtime.engine_core import EngineOptions
+from precast.runtime.engine_client import EngineOptions
 from precast.runtime.errors import OptionError, PrecastError
-from precast.runtime.executor.sharing import SharedCores
 from precast.runtime.lora.fit import require_fit
 from precast.runtime.plan.folder import MANIFEST, Plan
 from precast.runtime.plan.tasks import Task, require_task
 from precast.runtime.server.adapters import ServedAdapters
-from precast.runtime.server.budget import Budget, Demand
 from precast.runtime.server.gate import log
+from precast.runtime.server.host import Host
 from precast.runtime.server.metrics import Metrics
 from precast.runtime.server.residency import Residency
-from precast.runtime.server.versions import Model, Version, describe_engine, stamp_files
+from precast.runtime.server.versions import Model, Version, stamp_files
+
+WATCH_SECONDS = 1
 
 
 class NamedPlan(NamedTuple):
@@ -33,12 +35,12 @@ class NamedPlan(NamedTuple):
 class Models:
     """Lives on the event loop. The first language model gets the options that suit only one: a draft and a template."""
 
-    def __init__(self, plans: Sequence[NamedPlan], options: EngineOptions, memory_mib: float | None) -> None:
+    def __init__(self, plans: Sequence[NamedPlan], options: EngineOptions, host: Host) -> None:
         self._options = options
         self._is_one = len(plans) == 1
-        self._budget = Budget(memory_mib)
-        self._cores = SharedCores()
-        self._residency = Residency(self._budget.total)
+        self._host = host
+        self._residency = Residency(host.memory)
+        self._watcher: asyncio.Task[None] | None = None
         self._in_use: Counter[Version] = Counter()
         stamps = [stamp_files([Path(x.path, MANIFEST)]) for x in plans]
         opened = [Plan(x.path) for x in plans]
@@ -47,25 +49,28 @@ class Models:
             raise OptionError(f"Two models are named {twice[0]}. Name them with --served-model-name.")
         self._lead = next((x for x, y in zip(self.names, opened, strict=True) if y.manifest.task == "generate"), None)
         self.adapters = ServedAdapters(options.lora or {}, dict(zip(self.names, opened, strict=True)))
-        self.metrics = Metrics(self.names)
-        demands = {name: self._demand(name, plan) for name, plan in zip(self.names, opened, strict=True)}
+        self.metrics = Metrics(self.names, host.collectors)
+        for name, plan in zip(self.names, opened, strict=True):
+            host.declare(name, plan, self._options_for(name, plan))
         self._models = {
-            name: Model(self._version(name, plan, demands), stamp, partial(self._next_version, name))
+            name: Model(self._version(name, plan), stamp, partial(self._next_version, name))
             for name, plan, stamp in zip(self.names, opened, stamps, strict=True)
         }
 
     async def start(self) -> str | None:
         """Load one model, so that a wrong option is found at once, and describe it if it is the only one."""
         for name, model in self._models.items():
-            if problem := self._too_large(model.current):
+            if problem := _too_large(model.current):
                 if self._is_one:
                     raise problem
                 log.warning("%s", problem)
             elif name == (self._lead or self.names[0]):
                 await self._residency.acquire(model.current)
                 self._residency.release(model.current)
+        if self._host.prepares_slowly:
+            self._watcher = asyncio.create_task(self._watch())
         core = self.find(None).current.core
-        return describe_engine(core) if core and self._is_one else None
+        return core.describe() if core and self._is_one else None
 
     def find(self, name: object, task: Task | None = None) -> Model:
         """Return the model that answers to a name, which may be an adapter's, or with no name the first for a task.
@@ -83,13 +88,14 @@ class Models:
 
     async def acquire(self, model: Model, task: Task | None) -> Version:
         """Return a model's newest version that loads, and keep it loaded until `release`."""
-        await model.refresh()
+        if not self._watcher and (reading := model.refresh()):
+            await asyncio.shield(reading)
         if task:  # before anything is unloaded for its sake
             require_task(model.name, model.current.task, task)
         self.check_health(model.current)  # a load would wait for ever behind a stalled step
         while True:
             version = model.current
-            if problem := self._too_large(version):
+            if problem := _too_large(version):
                 raise problem
             try:
                 await self._residency.acquire(version)
@@ -111,6 +117,8 @@ class Models:
 
     def check_health(self, only: Version | None = None) -> None:
         """Raise if a model's engine has failed, or `only` that one's, or if a step has stalled and so holds up all."""
+        if only is None:
+            self._host.check_health()
         for version in {*self._in_use, *(model.current for model in self._models.values())}:
             if core := version.core:
                 named = "" if self._is_one else f"{version.name}: "
@@ -127,18 +135,21 @@ class Models:
     def close(self) -> None:
         """Unload every model, once the event loop has ended."""
         self._residency.close()
-        self._cores.close()
+
+    async def _watch(self) -> None:
+        """Take up new plans apart from any request, so that none waits for that."""
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            for model in self._models.values():
+                model.refresh()
 
     def _next_version(self, name: str, plan: Plan) -> Version:
         """Return the version for a plan that has replaced a model's, or raise if it could not be loaded."""
-        from precast.runtime.executor.native import require_abi
-
-        require_abi(plan)
         for adapter in self.adapters.of(name).values():
             require_fit(adapter, plan)
-        demands = {other: model.current.demand for other, model in self._models.items()}
-        version = self._version(name, plan, demands | {name: self._demand(name, plan)})
-        if problem := self._too_large(version):
+        self._host.prepare(name, plan, self._options_for(name, plan))
+        version = self._version(name, plan)
+        if problem := _too_large(version):
             raise problem
         return version
 
@@ -146,40 +157,13 @@ class Models:
         options = replace(self._options, lora=self.adapters.of(name))
         if not self._is_one and options.max_context:
             options = replace(options, max_context=min(options.max_context, plan.manifest.max_context))
-        if not self._is_one and not plan.choose_target(options.device).needs.gpu:
-            options = replace(options, gpu_layers=None)
         return options if name == self._lead else replace(options, draft=None, chat_template=None)
 
-    def _demand(self, name: str, plan: Plan) -> Demand:
+    def _version(self, name: str, plan: Plan) -> Version:
         options = self._options_for(name, plan)
-        self._budget.measure(plan.choose_target(options.device).needs.gpu)
-        return Demand.of(plan, options)
+        return Version(name, plan, options, self._host.place(name, plan, options), self.metrics.of(name))
 
-    def _version(self, name: str, plan: Plan, demands: dict[str, Demand]) -> Version:
-        own = demands[name]
-        cache_bytes = self._budget.cache_bytes(own, [x for other, x in demands.items() if other != name])
-        nbytes = own.fixed + cache_bytes
-        is_free = self._is_one and self._budget.given is None  # it sizes itself, as under `run`
-        if is_free or (own.can_split and (self._budget.given is None or nbytes <= self._budget.given)):
-            nbytes = min(nbytes, self._budget.total(own.device))
-        return Version(
-            name,
-            plan,
-            self._options_for(name, plan),
-            own,
-            nbytes=nbytes,
-            cache_bytes=None if is_free else cache_bytes,
-            cores=self._cores,
-            metrics=self.metrics.of(name),
-        )
 
-    def _too_large(self, version: Version) -> HttpError | None:
-        if version.nbytes <= (total := self._budget.total(version.device)):
-            return None
-        remedy = "Raise --memory-mib" if total == self._budget.given else "Free some memory and start again"
-        return HttpError(
-            503,
-            f"{version.name} needs {version.nbytes / 2**20:,.1f} MiB, and this server has {total / 2**20:,.1f} MiB "
-            f"for models. {remedy}, lower --kv-cache-tokens, or compile it with a smaller --quant.",
-            "model_too_large",
-        )
+def _too_large(version: Version) -> HttpError | None:
+    cause = version.placement.too_large
+    return HttpError(503, cause, "model_too_large") if cause else None

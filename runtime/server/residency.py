@@ -65,6 +65,10 @@ class Residency:
             self._users[model] = self._users.pop(model)
         self._advance()
 
+    def sweep(self) -> None:
+        """Unload what is idle and no longer current."""
+        self._advance()
+
     def refuse(self, error: Exception) -> None:
         """Raise this in all who wait, and in any who come later."""
         self._refusal = error

@@ -1,25 +1,26 @@
 """Listen, load the first model, and serve until a signal, then let open requests finish."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import signal
 import socket
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from numbers import Integral, Real
 
 import uvicorn
 
-from precast.runtime.engine_core import EngineOptions
+from precast.runtime.engine_client import EngineOptions
 from precast.runtime.errors import OptionError
 from precast.runtime.params import check_number
 from precast.runtime.server import limits
 from precast.runtime.server.access import Access
 from precast.runtime.server.connection import ACCEPT_BATCH, Connection, Connections
 from precast.runtime.server.gate import log
+from precast.runtime.server.host import Host
 from precast.runtime.server.models import Models, NamedPlan
 from precast.runtime.server.routes import create_app
 from precast.runtime.server.service import Service
@@ -31,6 +32,7 @@ EXIT_SECONDS = 5  # after draining, for the process to end
 
 def serve(
     find_plans: Callable[[], Sequence[NamedPlan]],
+    open_host: Callable[[Sequence[NamedPlan], str], AbstractContextManager[Host]],
     options: EngineOptions,
     access: Access,
     *,
@@ -38,23 +40,28 @@ def serve(
     port: int,
     max_queue: int,
     drain_seconds: int,
-    memory_mib: float | None = None,
 ) -> None:
     """Serve plans until a signal. It must be called on the main thread, which gets the signals.
 
     `find_plans` may take minutes to compile them, so it is called once the address is known to be free and allowed.
+    `open_host` is then given them, and that address.
     """
     check_number("port", port, Integral, 0, 65535)
     check_number("max_queue", max_queue, Integral, 1)
     check_number("drain_seconds", drain_seconds, Real, 0)
-    if memory_mib is not None:
-        check_number("memory_mib", memory_mib, Real, 0)
     logging.basicConfig(format="%(asctime)s %(message)s")
     with _bind(host, port) as listener:
-        access.check_address(listener.getsockname()[0])
-        with contextlib.closing(Models(find_plans(), options, memory_mib)) as models:
-            server = _Server(Service(models, max_queue), Connections(len(models.names)), access, drain_seconds)
-            asyncio.run(_run(server, models, listener))
+        address, port = listener.getsockname()[:2]
+        access.check_address(address)
+        plans = find_plans()
+        deadline = threading.Timer(drain_seconds + EXIT_SECONDS, _abandon)
+        deadline.daemon = True
+        with open_host(plans, f"{address}-{port}") as where:
+            with closing(Models(plans, options, where)) as models:
+                service = Service(models, max_queue)
+                server = _Server(service, Connections(len(models.names)), access, drain_seconds, deadline)
+                asyncio.run(_run(server, models, listener))
+            deadline.cancel()  # a cluster may take longer to leave
 
 
 async def _run(server: uvicorn.Server, models: Models, listener: socket.socket) -> None:
@@ -75,8 +82,11 @@ async def _run(server: uvicorn.Server, models: Models, listener: socket.socket) 
 class _Server(uvicorn.Server):
     """uvicorn's server, with bounded connections and a shutdown that ends on time."""
 
-    def __init__(self, service: Service, connections: Connections, access: Access, drain_seconds: int) -> None:
+    def __init__(
+        self, service: Service, connections: Connections, access: Access, drain_seconds: int, deadline: threading.Timer
+    ) -> None:
         self._service = service
+        self._deadline = deadline
         self._connections = connections
         self._drain_seconds = drain_seconds
         config = uvicorn.Config(
@@ -99,9 +109,7 @@ class _Server(uvicorn.Server):
             listener.listen(BACKLOG)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        deadline = threading.Timer(self._drain_seconds + EXIT_SECONDS, _abandon)
-        deadline.daemon = True
-        deadline.start()
+        self._deadline.start()
         await asyncio.wait([asyncio.ensure_future(super().shutdown(sockets))], timeout=self._drain_seconds)
         self._service.close()
         for _ in range(2):

@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from precast.runtime.engine_core import EngineCore, EngineOptions
+from precast.runtime.engine_client import EngineClient, EngineOptions
 from precast.runtime.errors import PrecastError
-from precast.runtime.executor.sharing import SharedCores
 from precast.runtime.plan.folder import MANIFEST, Plan, open_verified
 from precast.runtime.plan.tasks import Task
-from precast.runtime.server.budget import Demand
 from precast.runtime.server.gate import log
+from precast.runtime.server.host import Placement
 from precast.runtime.server.metrics import ModelMetrics
 from precast.runtime.system.memory import trim_heap
 
@@ -28,17 +27,18 @@ class Version:
     name: str
     plan: Plan
     options: EngineOptions
-    demand: Demand
-    nbytes: int
-    cache_bytes: int | None
-    cores: SharedCores
+    placement: Placement
     metrics: ModelMetrics
-    core: EngineCore | None = None  # while it is loaded
+    core: EngineClient | None = None  # while it is loaded
     is_current: bool = True
 
     @property
     def device(self) -> str:
-        return self.demand.device
+        return self.placement.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.placement.nbytes
 
     @property
     def task(self) -> Task:
@@ -49,9 +49,9 @@ class Version:
         return self.options.max_context or self.plan.manifest.max_context
 
     def load(self) -> None:
-        self.core = core = EngineCore(self.plan, self.options, cores=self.cores, cache_bytes=self.cache_bytes)
-        self.metrics.follow(core.loop.scheduler)
-        log.info("Loaded %s (%s)", self.name, describe_engine(core))
+        self.core = core = self.placement.start(self.plan)
+        self.metrics.follow(core.loop)
+        log.info("Loaded %s (%s)", self.name, core.describe())
         if self.task == "generate":
             threading.Thread(target=_warm_up, args=(core,), name="precast-warm-up", daemon=True).start()
 
@@ -59,7 +59,7 @@ class Version:
         if core := self.core:
             self.core = None
             core.close()
-            self.metrics.unfollow(core.loop.scheduler)
+            self.metrics.unfollow(core.loop)
             del core
             trim_heap()  # a tokenizer is tens of MiB of small blocks
             log.info("Unloaded %s", self.name)
@@ -77,11 +77,15 @@ class Model:
         self._watched = [self._folder / MANIFEST]
         self._stamp = stamp
         self._reading = asyncio.Lock()
+        self._next_reading: asyncio.Task[None] | None = None  # that has not looked at the folder yet
 
-    async def refresh(self) -> None:
-        """Take up the plan that is now in the folder, unless it cannot be used or is still being copied."""
-        if stamp_files(self._watched) != self._stamp:
-            await asyncio.shield(self._read_again())
+    def refresh(self) -> "asyncio.Task[None] | None":
+        """If the folder has changed, return a task that takes up its plan, unless that is unusable or half copied."""
+        if stamp_files(self._watched) == self._stamp:
+            return None
+        if not self._next_reading:
+            self._next_reading = asyncio.create_task(self._read_in_turn())
+        return self._next_reading
 
     def fall_back(self, error: Exception) -> bool:
         """Go back to the version before the current one, which did not load. Return whether there is one."""
@@ -91,26 +95,29 @@ class Model:
         self._make_current(self.fallback, None)
         return True
 
-    async def _read_again(self) -> None:
+    async def _read_in_turn(self) -> None:
         async with self._reading:
-            if stamp_files(self._watched) == self._stamp:
-                return
-            files = [self._folder / MANIFEST, *_tree(self._folder)]
-            stamp = stamp_files(files)
-            try:
-                version = await asyncio.to_thread(lambda: self._make_version(open_verified(self._folder)))
-            except (PrecastError, OSError) as error:
-                if len(self._watched) == 1:
-                    log.warning("%s keeps its earlier plan: %s", self.name, error)
-                self._watched = files  # a change to any of them may be the repair
-                self._stamp = stamp
-                return
-            self._watched = files[:1]
-            self._stamp = stamp[:1]
-            if version.plan.manifest == self.current.plan.manifest:
-                self.current.plan = version.plan
-            else:
-                self._make_current(version, self.fallback or self.current)
+            self._next_reading = None
+            if stamp_files(self._watched) != self._stamp:
+                await self._read_again()
+
+    async def _read_again(self) -> None:
+        files = [self._folder / MANIFEST, *_tree(self._folder)]
+        stamp = stamp_files(files)
+        try:
+            version = await asyncio.to_thread(lambda: self._make_version(open_verified(self._folder)))
+        except (PrecastError, OSError) as error:
+            if len(self._watched) == 1:
+                log.warning("%s keeps its earlier plan: %s", self.name, error)
+            self._watched = files  # a change to any of them may be the repair
+            self._stamp = stamp
+            return
+        self._watched = files[:1]
+        self._stamp = stamp[:1]
+        if version.plan.manifest == self.current.plan.manifest:
+            self.current.plan = version.plan
+        else:
+            self._make_current(version, self.fallback or self.current)
 
     def _make_current(self, version: Version, fallback: Version | None) -> None:
         self.current.is_current = False
@@ -119,13 +126,7 @@ class Model:
         self.fallback = fallback
 
 
-def describe_engine(core: EngineCore) -> str:
-    """Return what the log says of a model that has been loaded."""
-    cache = f", {core.cache_tokens} tokens of KV cache" if core.plan.manifest.state else ""
-    return f"{core.target_names}, {core.threads} threads{cache}"
-
-
-def _warm_up(core: EngineCore) -> None:
+def _warm_up(core: EngineClient) -> None:
     """Learn the reply format and index the vocabulary, so that the first request with tools waits for neither."""
     with contextlib.suppress(PrecastError):  # a request that needs them is told what is wrong
         core.chat.grammars  # noqa: B018

@@ -4,7 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
@@ -48,12 +48,23 @@ def choices_rule(choices: Sequence[str], field: str) -> str:
     return " | ".join(map(literal, choices))
 
 
+class ConstraintRecipe(NamedTuple):
+    """How to make a constraint again in another process, as it was at the start of its reply."""
+
+    shown: frozenset[int]  # its compiler's
+    lark: str
+    field: str
+    accepted_text: str = ""
+    budget: ThinkingBudget | None = None
+
+
 class GrammarCompiler:
     """Indexes the vocabulary once, for all grammars. Control tokens in `shown` count as the text that they spell."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, shown: Collection[int] = ()) -> None:
         self._tokenizer = tokenizer
         self.vocab_size = vocab_size
+        self.shown = frozenset(shown)
         self.end_tokens = sorted(token for token in tokenizer.end_tokens if token < vocab_size)
         if not self.end_tokens:
             raise OptionError("Structured output needs an end token. Add eos_token_id to generation_config.json.")
@@ -73,8 +84,16 @@ class GrammarCompiler:
             matcher = llguidance.LLMatcher(self._index, lark, log_level=0, limits=limits)
         except ValueError as error:
             raise OptionError(f"{field} cannot be enforced: {error}.", field=field) from None
-        constraint = Constraint(self, matcher, field)
+        constraint = Constraint(self, matcher, ConstraintRecipe(self.shown, lark, field))
         constraint.allowed()
+        return constraint
+
+    def follow(self, recipe: ConstraintRecipe) -> "Constraint":
+        """Return the constraint that a compiler with the same vocabulary made elsewhere."""
+        constraint = self.compile(recipe.lark, recipe.field)
+        if recipe.accepted_text:
+            constraint.accept_text(recipe.accepted_text)
+        constraint._budget = recipe.budget
         return constraint
 
 
@@ -112,10 +131,11 @@ class _Vocabulary:
 class Constraint:
     """One reply's place in its grammar."""
 
-    def __init__(self, compiler: GrammarCompiler, matcher: llguidance.LLMatcher, field: str) -> None:
+    def __init__(self, compiler: GrammarCompiler, matcher: llguidance.LLMatcher, recipe: ConstraintRecipe) -> None:
+        self.recipe = recipe
         self._compiler = compiler
         self._matcher = matcher
-        self._field = field
+        self._field = recipe.field
         self._budget: ThinkingBudget | None = None
 
     def copy(self) -> "Constraint":
@@ -128,9 +148,11 @@ class Constraint:
         """Force `close` once a thought has this many tokens. `opening` is empty if the thought has begun."""
         close_tokens = tuple(self._compiler.split(close.encode()))
         self._budget = ThinkingBudget(num_tokens, opening.encode(), close.encode(), close_tokens)
+        self.recipe = self.recipe._replace(budget=self._budget)
 
     def accept_text(self, text: str) -> bool:
         """Move past the part of the reply that the prompt holds, and say whether the grammar allows it."""
+        self.recipe = self.recipe._replace(accepted_text=text)
         tokens = self._compiler.split(text.encode())
         return self._matcher.try_consume_tokens(tokens) == len(tokens)
 

@@ -33,8 +33,8 @@ sys.exit(main())
 """
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -42,11 +42,13 @@ def wait_until(condition):
 
 
 class Server:
-    def __init__(self, plan, *options, key="none", command=(sys.executable, "-c", RIGGED), **process):
+    def __init__(self, plan, *options, key="none", command=(sys.executable, "-c", RIGGED), start_seconds=60, **process):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [*command, "serve", plan, "--port", "0", "--threads", "1", *map(str, options)]
         self.process = subprocess.Popen(command, stderr=self._log, **process)
-        found = wait_until(lambda: re.search(r"http://127\.0\.0\.1:(\d+)/v1", self.log) or self.process.poll())
+        found = wait_until(
+            lambda: re.search(r"http://127\.0\.0\.1:(\d+)/v1", self.log) or self.process.poll(), start_seconds
+        )
         assert self.process.poll() is None, self.log
         self.url, self.port = found[0], int(found[1])
         plain = openai.DefaultHttpxClient(verify=False)  # there is no TLS, and loading certificates is slow

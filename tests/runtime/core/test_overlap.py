@@ -71,6 +71,23 @@ class Device:
         pass
 
 
+class Stages(Device):
+    """The first stage runs each step as early as it may, and the last as late."""
+
+    samples = False
+
+    def __init__(self, windows, count):
+        super().__init__(windows)
+        self.first, self.num_stages, self.num_full = Device(windows), count, 0
+
+    def queue(self, step):
+        self.first.run(step)
+        self.queued.append(step)
+        assert len(self.queued) <= self.num_stages
+        self.num_full += len(self.queued) == self.num_stages
+        return SimpleNamespace(is_sampled=False, wait=lambda: self.run(self.queued.popleft()))
+
+
 def expected_reply(prompt, max_tokens):
     history = bytes(prompt)
     while len(history) < len(prompt) + max_tokens and history[len(prompt) :][-1:] != bytes([STOP]):
@@ -78,14 +95,15 @@ def expected_reply(prompt, max_tokens):
     return list(history[len(prompt) :])
 
 
-def simulate(seed, kinds):
+def simulate(seed, kinds, stages=1):
     """Add and cancel requests at random between steps, with the loop's own thread parked."""
     rng = random.Random(seed)
     budget = rng.randint(1, 16)
     limits = StepLimits(budget, rng.randint(1, budget), budget)
     caches = Caches(rng.randint(8, 14), limits, prefix_cache=seed % 3 > 0, **kinds)
     scheduler = Scheduler(caches.manager, limits)
-    loop = StepLoop(scheduler, Device(kinds.get("windows", [])))
+    windows = kinds.get("windows", [])
+    loop = StepLoop(scheduler, Stages(windows, stages) if stages > 1 else Device(windows))
     resume = threading.Event()
     loop._commands.put(resume.wait)
     wanted, replies = {}, {}
@@ -115,14 +133,24 @@ def simulate(seed, kinds):
         resume.set()
         loop.close()
     assert replies == wanted and scheduler.cache.usage == 0
-    return loop.overlap.num_overlapped_steps, scheduler.num_steps, scheduler.num_preemptions
+    ahead = loop.executor.num_full if stages > 1 else loop.overlap.num_overlapped_steps
+    return ahead, scheduler.num_steps, scheduler.num_preemptions
 
 
-@pytest.mark.parametrize(
+EVERY_KIND = pytest.mark.parametrize(
     "kinds",
     [{}, {"windows": [5], "spare_window_pages": 2}, {"slots": 5}, {"windows": [2, 8], "slots": 16}],
     ids=["full attention", "window", "recurrent", "both"],
 )
+
+
+@EVERY_KIND
+def test_steps_in_flight_through_stages_give_each_request_its_own_reply(kinds):
+    full, steps, preemptions = map(sum, zip(*(simulate(seed, kinds, 2 + seed % 3) for seed in range(40)), strict=True))
+    assert full > steps / 4 and preemptions > 20
+
+
+@EVERY_KIND
 def test_running_ahead_changes_no_reply_whatever_stops_cancels_or_preempts(kinds):
     overlapped, steps, preemptions = np.sum([simulate(seed, kinds) for seed in range(60)], axis=0)
     assert 0.5 * steps < overlapped < steps and preemptions > 20

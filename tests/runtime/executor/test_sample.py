@@ -81,9 +81,9 @@ def test_a_row_whose_largest_is_not_a_number_is_marked(sample):
 def test_a_seed_gives_the_same_reply_with_the_kernel_and_without(tiny_plan):
     params = SamplingParams(max_tokens=100, seed=2, top_k=50, top_p=0.9, repetition_penalty=1.2, ignore_eos=True)
     with Engine(tiny_plan(), prefix_cache=False) as engine:
-        assert engine._core._sample_kernel
+        assert engine._core.sample_kernel
         with_kernel = engine.generate("Once", params)
-        engine._core._sample_kernel = None
+        engine._core.sample_kernel = None
         assert engine.generate("Once", params) == with_kernel
 
 
