@@ -15,3 +15,4 @@ def command(plan: arguments.Plan, output: arguments.OutputFolder, as_json: argum
     else:
         print(f"{output} ({display.size(size)}). There, run:")
         print("  pip install -r requirements.txt\n  python -m precast serve plan")
+        print("For a Ray cluster, see serve.yaml, and for Kubernetes rayservice.yaml.")

@@ -4,6 +4,7 @@ import shutil
 from importlib import metadata, util
 from pathlib import Path
 
+from precast.compiler.plan import ray_files
 from precast.compiler.plan.files import copy_plan
 from precast.compiler.plan.ownership import foreign_to_plan
 from precast.compiler.plan.staging import staged
@@ -46,7 +47,7 @@ EXPOSE 8000
 ENTRYPOINT ["python", "-m", "precast"]
 CMD ["serve", "plan", "--host", "0.0.0.0"]
 """
-CONTENTS = ("Dockerfile", "requirements.txt", "plan", "precast")
+CONTENTS = ("Dockerfile", "requirements.txt", "plan", "precast", *ray_files.NAMES)
 
 
 def package_plan(path: Path, output: Path) -> None:
@@ -69,6 +70,8 @@ def package_plan(path: Path, output: Path) -> None:
         pins = [f"{name}=={metadata.version(name)}" for name in REQUIREMENTS] + ([CUDA_REQUIREMENT] if cuda else [])
         (folder / "requirements.txt").write_text("\n".join(pins) + "\n")
         (folder / "Dockerfile").write_text(DOCKERFILE)
+        for name, content in ray_files.ray_files(plan).items():
+            (folder / name).write_text(content)
 
 
 def copy_runtime(folder: Path, *, cuda: bool) -> None:
