@@ -75,8 +75,8 @@ def agent_plan(once):
     return once("agent-plan", build)
 
 
-HYBRIDS = {"gemma3_text": "none", "qwen3_5_text": "int4", "granite_4_mamba_only": "int8"}
-"""Each family's format. Other tests build the matmuls of the first and the last."""
+HYBRIDS = {"gemma3_text": "none", "qwen3_5_text": "none", "granite_4_mamba_only": "int8"}
+"""Each family's format. Other tests build the same matmuls."""
 
 
 @pytest.fixture(params=HYBRIDS)

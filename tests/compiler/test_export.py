@@ -9,6 +9,7 @@ import onnx
 import pytest
 import tiny
 from harness import plan_logits, snapshot
+from large import large_only
 from oracles import divergence, onnx_logits, saved
 
 from precast.compiler import compile_model, export_model
@@ -176,7 +177,12 @@ def peak_memory(call):
 
 
 @pytest.mark.parametrize(
-    ("function", "width", "at_least"), [("export_model", 1088, 2**31), ("compile_model", 384, 2**28)]
+    ("function", "width", "at_least"),
+    [
+        ("export_model", 384, 2**28),
+        ("compile_model", 384, 2**28),
+        pytest.param("export_model", 1088, 2**31, marks=large_only),
+    ],
 )
 def test_memory_follows_the_largest_tensor_and_not_the_model(function, width, at_least, tmp_path):
     sizes, peaks = [], []

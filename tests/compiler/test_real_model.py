@@ -1,6 +1,7 @@
 import pytest
 import tiny
 from harness import plan_logits
+from large import large_only
 from oracles import divergence, onnx_logits, saved
 
 from precast.runtime import Engine, SamplingParams
@@ -13,7 +14,7 @@ def test_an_unquantized_plan_matches_transformers_beyond_position_1000(smol_plan
     assert divergence(reference["logits"], logits).max() < 1e-5
 
 
-@pytest.mark.parametrize("quant", ["int8", "int4"])
+@pytest.mark.parametrize("quant", [pytest.param("int8", marks=large_only), "int4"])
 def test_a_quantized_plan_matches_onnx_runtime_on_its_graph(quant, smol_onnx, smol_plan):
     tokens = saved("smol")["tokens"][:300].tolist()
     assert divergence(onnx_logits(smol_onnx(quant), tokens), plan_logits(smol_plan(quant), tokens)).mean() < 0.005

@@ -13,6 +13,7 @@ import pytest
 import tiny
 from edits import Editor
 from harness import plan_logits
+from large import large_only
 from oracles import divergence, onnx_logits
 from safetensors.numpy import load_file, save_file
 
@@ -31,7 +32,7 @@ GPT_OSS = gguf_files.FOLDER / "gpt-oss.gguf"
 ATTENTION = "model.layers.0.self_attn"
 
 
-@pytest.fixture(scope="module", params=["gpt_oss", "deepseek_v3"])
+@pytest.fixture(scope="module", params=["gpt_oss", pytest.param("deepseek_v3", marks=large_only)])
 def built(request, once):
     """An int4 graph and its plan. gpt-oss comes from a GGUF file with MXFP4 experts."""
     name = request.param
@@ -67,6 +68,14 @@ def test_on_an_emulated_gpu_it_matches_its_graph(name, drivers, tmp_path):
     expected, actual = np.concatenate([onnx_logits(graph, x) for x in sequences]), np.concatenate(logits)
     errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     assert replays and errors.mean() < 3e-3 and errors.max() < 0.015
+
+
+def test_the_heads_and_the_experts_of_deepseek_stay_quantized(tmp_path):
+    model = families.write_checkpoint(tmp_path / "model", "deepseek_v3")
+    calls = program_of(export_model(model, tmp_path / "onnx", quant="int4")).calls
+    own = tuple(op for op in calls if isinstance(op, ops.HeadLinear | ops.MoE))
+    assert [type(op) for op in own] == [ops.HeadLinear, ops.HeadLinear, ops.MoE] * 2
+    assert all(matrix.format.is_rotated for matrix in ops.matrices(own))
 
 
 def test_a_token_caches_its_latent_once(tmp_path):

@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 import qemu
+from large import LARGE, by_default, large_only
 from single_kernels import Kernels, attend_in_steps, attend_op, attention, build_library, runnable
 
 from precast.targets.cpu import isa
@@ -28,9 +29,13 @@ def build(instructions, names, path):
 
 
 @pytest.fixture(scope="module")
-def pools(once):
+def library(once):
+    return once("quantized-caches.so", lambda path: build(HOST, OPS, path))
+
+
+@pytest.fixture(scope="module")
+def pools(library):
     """This CPU's kernels, in pools that each get the work cut another way."""
-    library = once("quantized-caches.so", lambda path: build(HOST, OPS, path))
     loaded = [Kernels(library, threads) for threads in (1, 3, 64)]
     yield loaded
     for pool in loaded:
@@ -98,8 +103,11 @@ def test_a_number_that_is_not_finite_spoils_the_tokens_that_see_it_and_none_befo
 
 @pytest.mark.parametrize(
     ("instructions", "names"),
-    [(isa.AVX512, ["k16v8", "int4"]), (isa.ARM64, ["k16v8", "int8", "int4"]), (isa.PORTABLE, ["k16v8"])],
-    ids=["wide", "arm", "portable"],
+    [
+        pytest.param(isa.AVX512, by_default(["k16v8"], ["k16v8", "int4"]), id="wide"),
+        pytest.param(isa.ARM64, by_default(["k16v8", "int8"], ["k16v8", "int8", "int4"]), id="arm"),
+        pytest.param(isa.PORTABLE, ["k16v8"], id="portable"),
+    ],
 )
 def test_other_instruction_sets_give_the_same_result(pools, instructions, names, once, tmp_path):
     under_qemu = instructions is isa.ARM64 and isa.ARM64.needs.unmet()
@@ -113,22 +121,25 @@ def test_other_instruction_sets_give_the_same_result(pools, instructions, names,
     kernels.close()
 
 
-def test_avx512_builds_with_its_own_products(tmp_path):
-    code = build(isa.AVX512_VNNI, ["int4"], tmp_path / "kernels.so").read_bytes()
+def test_avx512_builds_with_its_own_products(request, tmp_path):
+    if HOST is isa.AVX512_VNNI and not LARGE:
+        code = request.getfixturevalue("library").read_bytes()
+    else:
+        code = build(isa.AVX512_VNNI, ["int4"], tmp_path / "kernels.so").read_bytes()
     for wide_instruction in (rb"\x62[\x02\x12-\xf2].[\x40\x48]\x04", rb"\x62[\x02\x12-\xf2].[\x40\x48]\x00"):
         assert re.search(wide_instruction, code, re.DOTALL)  # vpmaddubsw and vpshufb
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator is written for x86-64")
-def test_a_gpu_stores_and_reads_an_int4_cache(gpu_kernels):
+@pytest.mark.parametrize("name", ["own", pytest.param("latent", marks=large_only)])
+def test_a_gpu_stores_and_reads_an_int4_cache(name, gpu_kernels):
     own = OPS["int4"]
     latent = attend_op(3, 1, 72, None, None, "int4")
     latent = dataclasses.replace(latent, value=latent.key, cache=dataclasses.replace(latent.cache, latent=True))
-    ops = {"own": own, "latent": latent}
+    op = {"own": own, "latent": latent}[name]
     random = np.random.default_rng(0)
-    with gpu_kernels("cuda-sm90", ops) as kernels:
-        for name, op in ops.items():
-            counts = (op.gqa_ratio * op.cache.heads, op.cache.heads, op.cache.heads)[: 2 if op.cache.latent else 3]
-            sequence = [random.normal(size=(90, count, op.cache.head_dim)).astype("f4") for count in counts]
-            (actual,) = attend_in_steps(kernels, name, op, [sequence], random)
-            assert error(actual, attention(*sequence[:2], sequence[-1], 0.3, None, op.window, "int4")) < 3e-3
+    counts = (op.gqa_ratio * op.cache.heads, op.cache.heads, op.cache.heads)[: 2 if op.cache.latent else 3]
+    sequence = [random.normal(size=(90, count, op.cache.head_dim)).astype("f4") for count in counts]
+    with gpu_kernels("cuda-sm90", {name: op}) as kernels:
+        (actual,) = attend_in_steps(kernels, name, op, [sequence], random)
+    assert error(actual, attention(*sequence[:2], sequence[-1], 0.3, None, op.window, "int4")) < 3e-3

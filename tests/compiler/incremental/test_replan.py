@@ -49,18 +49,21 @@ def calls(plan, monkeypatch):
     return seen
 
 
-def test_two_builds_at_once_from_other_folders_and_an_empty_cache_give_the_same_bytes(model, tiny_plan, tmp_path):
+def test_builds_at_once_from_other_folders_and_an_empty_cache_give_the_same_bytes(
+    model, tiny_plan, new_cache, tmp_path
+):
     """They also add in another order, with the BLAS kernels of an old CPU and another number of threads."""
-    shutil.copytree(model, tmp_path / "other/copy")
-    environment = {**os.environ, "PRECAST_CACHE_DIR": str(tmp_path / "empty")}
-    environment |= {"OPENBLAS_CORETYPE": "Nehalem", "OPENBLAS_NUM_THREADS": "3"}
-    options = ["-o", tmp_path / "plan", "--quant", "int4", "--no-eval"]
-    builds = [
-        subprocess.Popen([PRECAST, "compile", name, *options], cwd=folder, env=environment)
-        for name, folder in (("model", tmp_path), ("copy", tmp_path / "other"))
-    ]
-    assert [process.wait() for process in builds] == [0, 0]
-    assert content(tmp_path / "plan") == content(tiny_plan("int4")) and not list(tmp_path.glob(".*"))
+    copy = shutil.copytree(model, tmp_path / "other/copy")
+    expected = content(tiny_plan("int4"))
+    environment = {**os.environ, "OPENBLAS_CORETYPE": "Nehalem", "OPENBLAS_NUM_THREADS": "3"}
+
+    def start(source, output, cache):
+        command = [PRECAST, "compile", source.name, "-o", tmp_path / output, "--quant", "int4", "--no-eval"]
+        return subprocess.Popen(command, cwd=source.parent, env=environment | {"PRECAST_CACHE_DIR": str(cache)})
+
+    rivals = [start(source, "plan", new_cache) for source in (model, copy)]
+    assert [process.wait() for process in (start(copy, "cold", tmp_path / "empty"), *rivals)] == [0, 0, 0]
+    assert content(tmp_path / "plan") == content(tmp_path / "cold") == expected and not list(tmp_path.glob(".*"))
 
 
 def test_a_new_timestamp_is_no_change_and_loads_no_compiler(model, plan):
