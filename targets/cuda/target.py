@@ -12,11 +12,9 @@ from tvm import relax
 
 from precast.targets.codegen import toolchain
 from precast.targets.cuda import nvrtc
-from precast.targets.cuda.vendor import Nvidia
+from precast.targets.cuda.vendor import STATIC_SHARED_BYTES, Nvidia
 from precast.targets.gpu.target import GpuTarget
 from precast.targets.gpu.tiles import Tiles
-
-STATIC_SHARED_BYTES = 48 << 10  # what a block may have on every CUDA GPU without asking
 
 
 class CudaTarget(GpuTarget):

@@ -10,6 +10,9 @@ from precast.targets.codegen.tir import Buffer, Expr, allocate, load
 from precast.targets.gpu.device import AsyncCopies
 from precast.targets.gpu.fragments import MMA, Element, Fragments
 
+STATIC_SHARED_BYTES = 48 << 10  # what a block may have on every CUDA GPU without asking
+SMALL_ARRAYS_BYTES = 1 << 10  # the most that a kernel has beside `allocate_shared`
+
 
 @dataclass(frozen=True)
 class CpAsync:
@@ -36,6 +39,9 @@ class Nvidia:
     copies: AsyncCopies | None = CpAsync()
 
     def allocate_shared(self, words: int) -> Buffer:
+        # The limit counts the small arrays too, but TVM asks for more only when this part alone reaches it.
+        if 4 * words > STATIC_SHARED_BYTES - SMALL_ARRAYS_BYTES:
+            words = max(words, STATIC_SHARED_BYTES // 4)
         return allocate((words,), "int32", "shared.dyn")
 
     def barrier(self) -> None:

@@ -194,11 +194,12 @@ static void do_nothing(const unsigned *shape, uint64_t *arguments) {}
 static Kernel skipped = {do_nothing};
 static void run_kernel(Job *job) { ((Kernel *)job->from)->launch(job->shape, job->arguments); }
 
-// A kernel must ask for more than 48 KiB of shared memory, and the smallest GPUs give it no more than 99.
-int cuFuncSetAttribute(Kernel *kernel, int which, int bytes) { return which != 8 || (kernel->allowed_shared = bytes) > 99 << 10; }
+// A kernel must ask for more than 48 KiB of shared memory, and the smallest GPUs give it no more than 99. Both limits
+// count its static arrays too, for which 1 KiB stands.
+int cuFuncSetAttribute(Kernel *kernel, int which, int bytes) { return which != 8 || (kernel->allowed_shared = bytes) > 98 << 10; }
 
 int cuLaunchKernelEx(const LaunchConfig *config, Kernel *kernel, void **parameters) {
-  if (kernel != &skipped && config->shape[6] > 48 << 10 && config->shape[6] > kernel->allowed_shared) return INVALID;
+  if (kernel != &skipped && config->shape[6] > 47 << 10 && config->shape[6] > kernel->allowed_shared) return INVALID;
   for (int i = 0; i < 6; i++) if (!config->shape[i] || (i && config->shape[i] > (i < 3 ? 65535 : 1024))) return INVALID;
   Job *job = enqueue(config->stream, run_kernel);
   job->from = kernel;
