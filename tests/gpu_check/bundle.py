@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -20,6 +19,8 @@ sys.path.insert(0, str(HERE.parent / "support"))
 
 import shapes  # noqa: E402
 import tiny  # noqa: E402
+from check import PYTHON_VERSION  # noqa: E402
+from gpu_tiles import tile_settings  # noqa: E402
 from harness import plan_logits  # noqa: E402
 from oracles import onnx_logits  # noqa: E402
 from weightless import write_weightless_plan  # noqa: E402
@@ -29,9 +30,15 @@ from precast.compiler.plan.package import copy_runtime  # noqa: E402
 from precast.runtime.system.gpus import cuda_package  # noqa: E402
 from precast.targets.registry import find_targets  # noqa: E402
 
-SMALL = {"none": ("none", "fp16"), "int8": ("int8", "fp16"), "int4": ("int4", "fp16"), "fp8": ("fp8", "fp16")}
-SMALL["int8-cache"] = ("none", "int8")
-WHEELS = ("apache-tvm-ffi", "msgspec", "numpy", "tokenizers", "typing-extensions", "xxhash")
+# Each is --quant, --kv-dtype, and the most relative error of a row of logits, on average and at worst.
+SMALL = {
+    "none": ("none", "fp16", (0.003, 0.015)),  # roundings to float16
+    "int8-cache": ("none", "int8", (0.009, 0.045)),  # codes round either way, and a CPU attends with integers
+    "fp8": ("fp8", "fp16", (0.015, 0.03)),  # only the head takes int8 activations
+    "int8": ("int8", "fp16", (0.06, 0.2)),  # every matmul does, and the reference does not
+    "int4": ("int4", "fp16", (0.06, 0.2)),
+}
+WHEELS = ("apache-tvm-ffi", "msgspec", "numpy", "safetensors", "tokenizers", "typing-extensions", "xxhash")
 TOKENS = (tiny.TOKENS * 3)[:590]
 SCRIPTS = ("check.py", "jobs.py", "random_weights.py")
 REFERENCE = "cpu-avx2"  # which any machine with one of these GPUs can run
@@ -41,14 +48,14 @@ LIMIT_BYTES = 60 << 20
 def write_small_plans(folder, targets, scratch):
     """Weights are checked against ONNX Runtime in float, and the int8 cache against the CPU's."""
     checkpoint = tiny.write_checkpoint(scratch / "small")
-    for name, (quant, kv_dtype) in SMALL.items():
+    for name, (quant, kv_dtype, tolerance) in SMALL.items():
         graph = export_model(checkpoint, scratch / name, quant=quant)
         plan = compile_model(graph, folder / name, quant=quant, kv_dtype=kv_dtype, targets=targets, evaluate=False)
         if kv_dtype == "fp16":
             expected = onnx_logits(graph, TOKENS)
         else:
             expected = plan_logits(compile_model(graph, scratch / "cpu", quant=quant, kv_dtype=kv_dtype), TOKENS)
-        np.savez(f"{plan}.npz", tokens=TOKENS, logits=expected)
+        np.savez(f"{plan}.npz", tokens=TOKENS, logits=expected, tolerance=tolerance)
 
 
 def write_weightless_plans(root, names, scratch):
@@ -61,36 +68,21 @@ def write_weightless_plans(root, names, scratch):
         write_weightless_plan(root / "sweep" / name, shapes.SWEPT, [target, *cpus], scratch)
 
 
-def tile_settings(target):
-    """The target as it is, and with each of some changes to its tiles."""
-    blocks = target.tiles.blocks
-    changes = {
-        "default": {},
-        "fewer blocks": {"blocks": blocks // 2, "attention_split_pages": 32},
-        "more blocks": {"blocks": blocks * 2, "attention_split_pages": 4},
-        "shallow stages": {"depth": 1, "stages": 6, "attention_pages": 1, "attention_stages": 4},
-        "two stages": {"depth": 2, "stages": 2, "attention_pages": 4, "attention_stages": 2},
-        "more waves": {
-            "decode_tokens": (16, 32, 64),
-            "decode_waves": 2,
-            "prefill_output_waves": 4,
-            "prefill_panels": 1,
-        },
-    }
-    if target.vendor.fragments.lanes * 8 > target.vendor.max_threads or target.tiles.prefill_token_waves > 2:
-        del changes["more waves"]["prefill_output_waves"]  # a block could not have that many
-    return {name: replace(target, tiles=replace(target.tiles, **change)) for name, change in changes.items()}
-
-
-def write_runtime(folder, python):
+def install_wheels(folder, python):
     wheels = [f"{name}=={metadata.version(name)}" for name in WHEELS]
     platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_27", "_2_24", "_2_17", "2014")]
     options = ["--quiet", "--no-deps", "--no-compile", "--only-binary=:all:", f"--python-version={python}", *platforms]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, "--target", folder, *wheels], check=True)
-    copy_runtime(folder, cuda=True)
+    (folder / PYTHON_VERSION.name).write_text(python)
     if cudart := cuda_package("lib/libcudart.so.13"):
         (libraries := folder / "nvidia/cu13/lib").mkdir(parents=True)
         shutil.copy(cudart, libraries)
+
+
+def copy_code(folder):
+    copy_runtime(folder, cuda=True)
+    for name in SCRIPTS:
+        shutil.copy(HERE / name, folder)
 
 
 def main():
@@ -102,11 +94,10 @@ def main():
     targets = args.target or ["cuda-sm90"]
     with tempfile.TemporaryDirectory() as temporary:
         scratch, root = Path(temporary), Path(temporary) / "gpu-check"
-        write_runtime(root, args.python)
+        install_wheels(root, args.python)
+        copy_code(root)
         write_small_plans(root / "small", targets, scratch)
         write_weightless_plans(root, targets, scratch)
-        for name in SCRIPTS:
-            shutil.copy(HERE / name, root)
         args.output.parent.mkdir(parents=True, exist_ok=True)
         with tarfile.open(args.output, "w:xz", preset=1) as archive:
             archive.add(root, root.name)

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
+PYTHON_VERSION = HERE / "python-version"  # that the bundle's wheels are for
 JOB_SECONDS = 90
 
 
@@ -27,6 +28,18 @@ def list_jobs(folder):
     timed.sort(key=lambda job: job[1].name != "int4")
     pytorch = [("pytorch", plan) for _, plan in timed[:1] if importlib.util.find_spec("torch")]
     return small + real + timed[:1] + sweep + timed[1:] + pytorch
+
+
+def why_it_cannot_start(plan):
+    """Return what this machine lacks for any job to run, and how to make a bundle that suits it, or None."""
+    own = "{}.{}".format(*sys.version_info)
+    if PYTHON_VERSION.exists() and (wanted := PYTHON_VERSION.read_text()) != own:
+        return f"This bundle is for Python {wanted}. Run it with that, or make it again with --python {own}."
+    from precast.runtime.plan.folder import Plan
+
+    unmet = {x.name: x.needs.unmet() for x in Plan(plan).manifest.targets if x.needs.gpu}
+    reasons = "; ".join(f"{name} {reason}" for name, reason in unmet.items())
+    return f"{reasons}. For another GPU, make the bundle with --target NAME." if all(unmet.values()) else None
 
 
 def run_job(kind, plan, sizes, seconds):
@@ -68,8 +81,11 @@ def main():
     parser.add_argument("-o", "--output", type=Path, help="also write every figure to this file")
     args = parser.parse_args()
     deadline = time.monotonic() + args.seconds
+    jobs = list_jobs(args.folder)
+    if jobs and (reason := why_it_cannot_start(jobs[0][1])):
+        raise SystemExit(reason)
     results = {}
-    for kind, plan in list_jobs(args.folder):
+    for kind, plan in jobs:
         if (name := f"{kind}/{plan.name}").startswith(args.only):
             start = time.monotonic()
             results[name] = run_job(kind, plan, args.sizes, min(JOB_SECONDS, deadline - start))

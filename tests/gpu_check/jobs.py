@@ -19,10 +19,8 @@ from precast.runtime.engine_core import EngineCore, EngineOptions
 from precast.runtime.plan.folder import Plan
 
 # The most relative error of a row of logits, on average and at worst.
-SMALL_TOLERANCE = (0.025, 0.025)
-SMALL_ROTATED_TOLERANCE = (0.06, 0.2)  # the reference is float, and rotated weights take int8 activations
 FLOAT_TOLERANCE = (0.01, 0.05)
-QUANTIZED_TOLERANCE = (0.12, 0.5)  # int8 activations round either way, and a router may then choose another expert
+QUANTIZED_TOLERANCE = (0.06, 0.5)  # int8 activations round either way, and a router may then choose another expert
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "seed": 0, "ignore_eos": True}
 ROUNDS = 3
 
@@ -86,9 +84,8 @@ def compare_with_the_cpu(plan, sizes):
 
 def small(plan, sizes):
     """Compare a small plan, which also runs its self-test, with logits from the build."""
-    tolerance = SMALL_TOLERANCE if Plan(plan).manifest.options["quant"] == "none" else SMALL_ROTATED_TOLERANCE
     with np.load(f"{plan}.npz") as saved:
-        return compare(plan, saved["tokens"].tolist(), saved["logits"], tolerance, sizes)
+        return compare(plan, saved["tokens"].tolist(), saved["logits"], saved["tolerance"].tolist(), sizes)
 
 
 def real(weightless, sizes):

@@ -5,6 +5,8 @@ import platform
 import shutil
 import subprocess
 import sys
+import venv
+from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +25,18 @@ sys.path.insert(0, str(HERE := Path(__file__).parent))
 SIZES = {"text": 44, "batches": [1, 3], "context": 5, "decode": 3, "prompts": [9]}
 
 
+def bundle_code(folder):
+    """Put the bundle's code in a folder, with links for its wheels. Returns a command whose Python has nothing else."""
+    import bundle
+
+    bundle.copy_code(folder)
+    for wheel in map(metadata.distribution, bundle.WHEELS):
+        for name in {file.parts[0] for file in wheel.files} - {"..", "__pycache__"}:
+            (folder / name).symlink_to(wheel.locate_file(name))
+    venv.create(folder / "python", symlinks=True)
+    return [folder / "python/bin/python", folder / "check.py"]
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator's coroutines are written for x86-64")
 def test_the_check_goes_on_past_wrong_logits_and_a_crash_to_verify_time_and_sweep(
     drivers, tiny_onnx, emulated_int4, tmp_path
@@ -38,10 +52,17 @@ def test_the_check_goes_on_past_wrong_logits_and_a_crash_to_verify_time_and_swee
     logits[42] *= 1.5  # a position that is reached only by decoding
     for name in ("crashing", "wrong"):
         shutil.copytree(emulated_int4, tmp_path / "small" / name)
-    np.savez(tmp_path / "small/wrong.npz", tokens=tokens, logits=logits)
+    np.savez(tmp_path / "small/wrong.npz", tokens=tokens, logits=logits, tolerance=(0.06, 0.2))
 
-    command = [sys.executable, HERE / "check.py", tmp_path, "--sizes", json.dumps(SIZES), "-o", tmp_path / "all.json"]
-    result = subprocess.run(command, capture_output=True, text=True, env=emulated.environment(drivers, "sm_90"))
+    command = [*bundle_code(tmp_path), "--sizes", json.dumps(SIZES), "-o", tmp_path / "all.json"]
+
+    def check(gpu):
+        environment = {**emulated.environment(drivers, gpu), "PYTHONPATH": ""}
+        return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+    result = check("sm_80")
+    assert (result.returncode, result.stdout) == (1, "") and "this one is sm_80. For another GPU" in result.stderr
+    result = check("sm_90")
     report = {key: value for line in result.stdout.splitlines() for key, value in json.loads(line).items()}
     assert (result.returncode, report["failed"]) == (1, ["small/crashing", "small/wrong"]), report
     wrong = report["small/wrong"]
@@ -53,6 +74,8 @@ def test_the_check_goes_on_past_wrong_logits_and_a_crash_to_verify_time_and_swee
     assert any(
         x.startswith("attend") for x in json.loads((tmp_path / "all.json").read_text())["sweep/tiny"]["ms"]["3 x 1"]
     )
+    (tmp_path / "python-version").write_text("3.0")
+    assert check("sm_90").stderr.startswith("This bundle is for Python 3.0. ")
 
 
 def test_the_real_shapes_cover_head_sizes_windows_experts_and_hybrids(tmp_path):
