@@ -12,6 +12,7 @@ from unittest import mock
 
 import ziglang
 from gpu_kernels import GpuKernels
+from large import LARGE
 from single_kernels import MAX_TOKENS, build_library
 from tvm import tirx
 from tvm.tirx.script import builder as T
@@ -24,7 +25,6 @@ from precast.targets.registry import TARGETS
 from precast.targets.rocm.vendor import Amd
 
 HERE = Path(__file__).parent
-LARGE = bool(os.environ.get("PRECAST_LARGE_TESTS"))
 ZIG = Path(ziglang.__file__).parent
 ONE_TILE = {"decode_tokens": (), "prefill_tokens": 32}
 STANDS_FOR = {"cuda": "cuda-sm90", "rocm-shaped": "rocm-gfx942"}

@@ -22,10 +22,13 @@ class GpuKernels:
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self._process = subprocess.Popen([sys.executable, __file__, library], env=environment, **pipes)
 
-    def call(self, name, inputs, *output_shapes):
-        """Return the outputs. A writable input is updated in place, as a cache must be."""
+    def call(self, name, inputs, *output_shapes, skipped=None):
+        """Return the outputs. A writable input is updated in place, as a cache must be.
+
+        `skipped` gives, by an input's number, how many rows with no memory behind them come before its own.
+        """
         outputs = [np.full(shape, np.nan, np.float32) for shape in output_shapes]
-        self._run(name, [*inputs, *outputs], self._scratch[name])
+        self._run(name, [*inputs, *outputs], self._scratch[name], skipped)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def scratch_after(self, name, inputs, output_shape):
@@ -33,8 +36,8 @@ class GpuKernels:
         self._run(name, [*inputs, np.zeros(output_shape, np.float32), *scratch], [])
         return scratch
 
-    def _run(self, name, arrays, scratch):
-        pickle.dump((name, arrays, scratch), self._process.stdin)
+    def _run(self, name, arrays, scratch, skipped=None):
+        pickle.dump((name, arrays, scratch, skipped or {}), self._process.stdin)
         self._process.stdin.flush()
         try:
             results = pickle.load(self._process.stdout)
@@ -53,15 +56,20 @@ def _serve(path):
     library = native.load_library(Path(path).read_bytes(), path)
     device = Device("sm_90")
     while sys.stdin.buffer.peek(1):
-        name, arrays, scratch = pickle.load(sys.stdin.buffer)
+        name, arrays, scratch, skipped = pickle.load(sys.stdin.buffer)
         arrays = [np.array(array, order="C") for array in arrays]
         kinds = [*(TensorType(array.shape, array.dtype.name) for array in arrays), *scratch]
         addresses = [device.allocate(kind.nbytes) for kind in kinds]
         for address, array in zip(addresses, arrays, strict=False):
             device.upload(address, array)
         device.wait()
+        tensors = list(map(device.tensor, addresses, kinds))
+        for number, rows in skipped.items():
+            array = arrays[number]
+            kind = TensorType((rows + len(array), *array.shape[1:]), array.dtype.name)
+            tensors[number] = device.tensor(addresses[number] - rows * array[0].nbytes, kind)
         with tvm_ffi.use_raw_stream(device.handle, device.stream.value):
-            library.module.get_function(name, True)(*map(device.tensor, addresses, kinds))
+            library.module.get_function(name, True)(*tensors)
         for address, array in zip(addresses, arrays, strict=False):
             device.download(array, address)
         device.wait()

@@ -6,17 +6,22 @@ from contextlib import closing
 from unittest import mock
 
 import numpy as np
-from gpu_runs import error_from, run_on_host, traffic
+from gpu_runs import counter, error_from, run_on_host, traffic
 from speculating import eager_engine
 
 from precast.runtime import Engine, PlanError, SamplingParams
+from precast.runtime.bench import profile
 from precast.runtime.core.pages import PagePool
 from precast.runtime.engine_core import EngineCore, EngineOptions
 from precast.runtime.executor import native
+from precast.runtime.executor.cpu.stage import CpuStage
 from precast.runtime.executor.gpu.device import Device, Staging
+from precast.runtime.executor.gpu.executor import GpuExecutor
 from precast.runtime.executor.gpu.sampler import DeviceSampler, Results
+from precast.runtime.executor.pipeline import Pipeline
 from precast.runtime.executor.step import Segment
 from precast.runtime.lora import packing
+from precast.runtime.plan.folder import Plan
 from precast.runtime.plan.manifest import TensorType
 
 
@@ -94,6 +99,11 @@ def largest_steps(plan, prompts, params):
         return max(map(sum, steps)), max(map(len, steps)), [reply.token_ids for reply in replies]
 
 
+def brief_profile(plan, *arguments):
+    with mock.patch.multiple(profile, ROUNDS=1, MAX_RUNS_A_ROUND=1):
+        return profile.profile_plan(plan, *arguments)
+
+
 def refusal_without(plan, kernel):
     (ctypes.c_char * 100).in_dll(ctypes.CDLL("libcudart.so.13"), "skipped_kernel").value = kernel.encode()
     return error_from(plan, {"kv_cache_tokens": 64})
@@ -112,6 +122,25 @@ def placements(plan, cases):
                 found.append((engine._core.target_names, list(warnings), engine.logits([1, 2, 3])))
         except Exception as error:
             found.append((str(error), [], np.empty(0)))
+    return found
+
+
+def in_stages(path, steps, placements):
+    """Run the steps with each list of (device, layers). Returns each step's rows, and the graphs that were replayed."""
+    plan = Plan(path)
+
+    def load(device, layers):
+        target = plan.choose_target(device)
+        if device == "cpu":
+            return CpuStage(plan, target, layers, cache_tokens=128, threads=1)
+        return GpuExecutor(plan, target, layers, cache_tokens=128)
+
+    found = []
+    for placement in placements:
+        before = counter("libcudart.so.13", "graph_launches")
+        with closing(Pipeline([load(*part) for part in placement])) as pipeline:
+            rows = [np.array(pipeline.run(step)) for step in steps]
+        found.append((rows, counter("libcudart.so.13", "graph_launches") - before))
     return found
 
 

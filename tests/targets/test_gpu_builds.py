@@ -5,6 +5,8 @@ import functools
 import itertools
 import re
 import subprocess
+from dataclasses import replace
+from unittest import mock
 
 import adapters
 import emulated
@@ -12,6 +14,7 @@ import gpu_runs
 import pytest
 import tiny
 from code_objects import AMDGPU, amd_kernels, amd_metadata, cuda_kernels, embedded_image
+from large import large_only
 from recurrences import convolve_op, scan_op
 from single_kernels import MAX_TOKENS, build_library
 
@@ -23,9 +26,11 @@ from precast.runtime import Engine, OptionError, PlanError
 from precast.runtime.plan.manifest import TensorType
 from precast.targets import ops
 from precast.targets.cuda import nvrtc
+from precast.targets.cuda.vendor import SMALL_ARRAYS_BYTES, STATIC_SHARED_BYTES
+from precast.targets.gpu.matmul_tiles import tile_tokens
 from precast.targets.registry import TARGETS
 
-WITH_MOE = ("cuda-sm90", "rocm-gfx942")  # they are slow to build, and are made of the same matmuls
+WITH_MOE = ("cuda-sm90", *["rocm-gfx942"] * emulated.LARGE)  # they are slow to build, and made of the same matmuls
 H100_MULTIPROCESSORS = 132
 AMD_INSTRUCTIONS = {  # for int8 and for float16
     "gfx90a": ["v_mfma_i32_16x16x16i8 v[0:3], v4, v5, 0", "v_mfma_f32_16x16x16f16 v[0:3], v[4:5], v[6:7], 0"],
@@ -91,7 +96,8 @@ def every_format(*, moe, formats, caches):
         ]
         calls += [ops.MoE((y,), x, routing, 2, ops.Apply("Mul", (gate, up)), down, down)]
         calls += latent_layer(scores)
-        for op in (convolve_op(6144, 4), scan_op(16, 16, 128, 128, delta=True)):  # Qwen3.5-0.8B's
+        key_dim = 128 if emulated.LARGE else 32  # Qwen3.5-0.8B has 128, which is slow to build
+        for op in (convolve_op(6144, 4), scan_op(16, 16, key_dim, key_dim, delta=True)):
             own = [x for x in ops.inputs(op) if isinstance(x, ops.Rows)]
             named = {x: ops.Rows(f"{x.name}{x.width}", x.width) for x in (*own, *op.outputs)}
             calls += [ops.Embed((named[x],), ops.MatrixOperand(x.name, FORMATS["float32"], 64, x.width)) for x in own]
@@ -103,28 +109,33 @@ def every_format(*, moe, formats, caches):
     return Program(calls, dict.fromkeys(constants), 4096)
 
 
+def with_one_tile(target):
+    return target if emulated.LARGE else replace(target, tiles=replace(target.tiles, **emulated.ONE_TILE))
+
+
 def built(name, folder):
-    """Return a library, and how many matmuls and attentions it has."""
+    """Return a library, and how many tiles of matmuls and how many attentions it has."""
     target = TARGETS[name]
     formats, caches = ["int4", *["fp8"] * target.vendor.has_float8], ["float16"]
-    if name in WITH_MOE:
-        formats, caches = [*formats, "float16"], ["float16", "int8", "int4"]
+    if name in WITH_MOE:  # `llama_library` has every tile of its matmul
+        target, formats, caches = with_one_tile(target), [], ["float16", "int8", "int4"]
     if emulated.LARGE:
         formats, caches = list(FORMATS), ["float16", "int8", "int4"]
     program = every_format(moe=name in WITH_MOE, formats=formats, caches=caches)
     target.build(emit_module(program, target), folder / "kernels.so")
     kinds = collections.Counter(map(type, program.calls))
-    return folder / "kernels.so", kinds[ops.Linear] + kinds[ops.HeadLinear] + 2 * kinds[ops.MoE], kinds[ops.Attend]
+    matmuls = kinds[ops.Linear] + kinds[ops.HeadLinear] + 2 * kinds[ops.MoE]
+    return folder / "kernels.so", matmuls * len(tile_tokens(target.tiles)), kinds[ops.Attend]
 
 
 def having(pattern, kernels):
     return {name for name, lines in kernels.items() if any(re.search(pattern, line) for line in lines)}
 
 
-def assert_on_tensor_cores(names, matmuls, attentions):
+def assert_on_tensor_cores(names, tiles, attentions):
     """Every tile of every matmul, and every attention."""
     in_attention = sum(name.startswith("attend") for name in names)
-    assert (len(names) - in_attention, in_attention) == (3 * matmuls, attentions)
+    assert (len(names) - in_attention, in_attention) == (tiles, attentions)
 
 
 @pytest.mark.parametrize("name", [name for name in TARGETS if name.startswith("cuda")])
@@ -139,9 +150,11 @@ def test_cuda_code_uses_tensor_cores_copies_asynchronously_and_never_spills(name
     synchronous = multiplying - having(r"\bLDGSTS\S*\.128", kernels)
     assert synchronous <= {"attend_3_kernel_1", "attend_4_kernel_1"}  # the quantized caches, decoded in registers
     assert having(r"\b(STL|LDL)\b", kernels) == set()
-    static = re.findall(r"\.section\s+\.nv\.shared\.\w+,(.*?)(?=\.section\s|\Z)", text, re.DOTALL)
-    sizes = [sum(map(int, re.findall(r"\.zero\s+(\d+)", body))) for body in static]
-    assert 0 < max(sizes) <= 48 << 10
+    static = re.findall(r"\.section\s+\.nv\.shared\.(\w+),(.*?)(?=\.section\s|\Z)", text, re.DOTALL)
+    reserved = 1 << 10 if int(name.removeprefix("cuda-sm")) >= 90 else 0  # the driver's own, which no limit counts
+    sizes = {kernel: sum(map(int, re.findall(r"\.zero\s+(\d+)", body))) - reserved for kernel, body in static}
+    assert 0 < max(sizes.values()) <= STATIC_SHARED_BYTES
+    assert 0 < max(sizes.get(kernel, 0) for kernel in multiplying) <= SMALL_ARRAYS_BYTES
 
 
 @pytest.fixture(scope="module")
@@ -149,18 +162,54 @@ def llama_library(once):
     return once("llama-sm90.so", lambda path: build_library(TARGETS["cuda-sm90"], llama_matmuls(), path))
 
 
-def test_llamas_decode_loops_take_at_most_two_instructions_a_4_bit_weight_and_nothing_spills(llama_library):
-    _, kernels = cuda_kernels(llama_library)
-    assert having(r"\b(STL|LDL)\b", kernels) == set()
+@pytest.fixture(scope="module")
+def llama_kernels(llama_library):
+    return cuda_kernels(llama_library)[1]
+
+
+def instructions_a_weight(lines, instruction, weights):
+    """Return a figure for each loop of a tile of 16 tokens. An instruction takes a lane's `weights` for 8 tokens."""
+    jumps = [(i, f"{found[1]}:") for i, line in enumerate(lines) if (found := re.search(r"BRA.*\((.*)\)", line))]
+    loops = [[x for x in lines[lines.index(to) : i + 1] if x[-1] != ":"] for i, to in jumps if to in lines[:i]]
+    loops = [loop for loop in loops if any(instruction in line for line in loop)]
+    assert all(any("LDGSTS" in line for line in loop) for loop in loops)
+    return [len(loop) / (sum(instruction in line for line in loop) * weights // 2) for loop in loops]
+
+
+def test_llamas_matmuls_use_tensor_cores_copy_asynchronously_and_never_spill(llama_kernels):
+    multiplying = having(r"\bIMMA\.", llama_kernels)
+    assert_on_tensor_cores(multiplying, 3 * len(llama_matmuls()), 0)
+    assert having(r"\bLDGSTS\S*\.128", llama_kernels) == multiplying
+    assert having(r"\b(STL|LDL)\b", llama_kernels) == set()
+
+
+def test_llamas_decode_loops_take_at_most_two_instructions_a_4_bit_weight(llama_kernels):
     for name, op in llama_matmuls().items():
-        lines = kernels[f"{name}_kernel_1"]  # the tile of up to 16 tokens
-        jumps = [(i, f"{found[1]}:") for i, line in enumerate(lines) if (found := re.search(r"BRA.*\((.*)\)", line))]
-        loops = [[x for x in lines[lines.index(to) : i + 1] if x[-1] != ":"] for i, to in jumps if to in lines[:i]]
-        loops = [loop for loop in loops if any("IMMA" in line for line in loop)]
-        assert len(loops) == len(op.outputs)
-        for loop in loops:  # an instruction takes 16 weights from each lane, for 8 of the 16 tokens
-            weights = sum("IMMA.16832" in line for line in loop) * 16 // 2
-            assert len(loop) / weights <= 2 and any("LDGSTS" in line for line in loop), (name, len(loop) / weights)
+        counts = instructions_a_weight(llama_kernels[f"{name}_kernel_1"], "IMMA.16832", 16)
+        assert len(counts) == len(op.outputs) and max(counts) <= 2, (name, counts)
+
+
+@large_only
+@pytest.mark.parametrize(("format", "most"), [("int4-g32", 3), ("q4_k", 6)])
+def test_grouped_4_bit_weights_take_no_more_instructions_than_the_manual_says(format, most, tmp_path):
+    op = ops.Linear((ops.Rows("y", 4096),), ops.Rows("x", 4096), (ops.MatrixOperand("w", FORMATS[format], 4096, 4096),))
+    _, kernels = cuda_kernels(build_library(TARGETS["cuda-sm90"], {"linear": op}, tmp_path / "kernels.so"))
+    (count,) = instructions_a_weight(kernels["linear_kernel_1"], "HMMA.16816", 8)
+    assert count <= most
+
+
+def test_a_splits_sums_are_stored_before_a_fence_and_loaded_past_the_cache_after_one(llama_kernels):
+    """The emulator runs one block at a time, so only the machine code shows that another block would see them."""
+    letters = {"STG": "s", "MEMBAR": "F", "BAR": "B", "ATOMG": "A", "CCTL.IVALL": "I", r"LDG(?!\S*CONSTANT)": "l"}
+    pattern = re.compile("|".join(rf"\b({x})\b" for x in letters))
+    splitting = having(r"\bATOMG\b", llama_kernels)
+    assert {f"linear_{name}_kernel_1" for name in ("qkv", "output", "gated", "down")} <= splitting
+    for name in splitting:
+        found = filter(None, map(pattern.search, llama_kernels[name]))
+        events = "".join(list(letters.values())[x.lastindex - 1] for x in found)
+        exchanges = re.findall(r"B(s+)FIBAFIBFI(l+)", events)
+        assert len(exchanges) == events.count("A") and events.count("l") == sum(len(x) for _, x in exchanges), name
+        assert all(len(loads) % len(stores) == 0 for stores, loads in exchanges), name
 
 
 def test_each_of_llamas_matmuls_has_a_block_for_every_multiprocessor_at_every_batch_size(llama_library, drivers):
@@ -214,10 +263,11 @@ def test_rocm_code_uses_matrix_instructions_loads_on_rocm_6_0_and_never_spills(n
 
 @pytest.fixture(scope="module")
 def gpu_only_plan(once, tiny_onnx):
-    return once(
-        "gpu-only",
-        lambda path: compile_model(tiny_onnx("int4"), path, targets=["rocm-gfx942", "cpu-arm64"], evaluate=False),
-    )
+    def build(path):
+        with mock.patch.dict(TARGETS, {"rocm-gfx942": with_one_tile(TARGETS["rocm-gfx942"])}):
+            compile_model(tiny_onnx("int4"), path, targets=["rocm-gfx942", "cpu-arm64"], evaluate=False)
+
+    return once("gpu-only", build)
 
 
 def test_every_rocm_launch_agrees_with_the_code_objects_metadata(drivers, gpu_only_plan, tmp_path):

@@ -10,11 +10,11 @@ import gpu_steps
 import numpy as np
 import pytest
 from harness import plan_logits
+from large import large_only
 from msgspec.structs import replace
 
 from precast.compiler.plan.files import write_manifest
 from precast.runtime import SamplingParams
-from precast.runtime.bench.profile import profile_plan
 from precast.runtime.engine_core import EngineOptions
 from precast.runtime.executor.gpu.page_tables import PageTables
 from precast.runtime.executor.step import Segment
@@ -22,7 +22,7 @@ from precast.runtime.plan.folder import Plan
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator is written for x86-64")
 
-QUANTIZED_TOLERANCE = 0.08  # 8-bit activations cost the tiny model about half of this
+QUANTIZED_TOLERANCE = 0.04  # what 8-bit activations cost the tiny model, were none of them to round alike
 
 
 def test_a_step_sends_only_the_page_that_is_new(drivers, emulated_int4):
@@ -63,7 +63,7 @@ def test_the_devices_tables_hold_each_segments_pages_whatever_came_before():
             assert memory[windowed + first :][: len(pages)].tolist() == pages
 
 
-@pytest.mark.skipif(not emulated.LARGE, reason="set PRECAST_LARGE_TESTS=1")
+@large_only
 def test_a_step_takes_2048_tokens_and_1024_sequences(drivers, emulated_int4):
     prompts = [[i % 5, 9] for i in range(1024)]
     params = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True)
@@ -103,8 +103,8 @@ def test_a_plan_with_no_sampler_calls_or_self_test_runs_as_an_earlier_releases_d
 
 
 def test_a_profile_counts_the_same_work_as_on_the_cpu_and_times_every_kernel(drivers, emulated_int4):
-    report = emulated.on_fake_gpu(drivers, "sm_90", profile_plan, emulated_int4, EngineOptions(), 4, [3])
-    expected = profile_plan(emulated_int4, EngineOptions(gpu_layers=0), 4, [3])
+    report = emulated.on_fake_gpu(drivers, "sm_90", gpu_steps.brief_profile, emulated_int4, EngineOptions(), 4, [3])
+    expected = gpu_steps.brief_profile(emulated_int4, EngineOptions(gpu_layers=0), 4, [3])
     assert report.machine.target == "cuda-sm90"
     for step, on_cpu in zip(report.steps, expected.steps, strict=True):
         own, other = ({(x.name, x.calls, x.bytes, x.products) for x in one.kernels} for one in (step, on_cpu))
