@@ -31,6 +31,7 @@ def in_bundle(number: int) -> dict[str, Any]:
     group = ray.util.get_current_placement_group()
     assert group
     return {
+        "enable_task_events": False,  # there are calls at every step
         "num_cpus": 0,
         "num_gpus": GPU_SLICE if "GPU" in group.bundle_specs[number] else 0,
         "scheduling_strategy": PlacementGroupSchedulingStrategy(

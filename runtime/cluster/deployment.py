@@ -6,7 +6,8 @@ Serve's own handles would stream each request apart, at a message a token, and c
 
 import asyncio
 import ipaddress
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,17 +68,15 @@ def bind_replicas(shape: Shape, lease: Any = None) -> Any:
     return deployment.bind(shape, code_digest(), lease)
 
 
-async def find_workers(application: str) -> Mapping[str, Remote]:
-    """Return an application's workers, by their replicas' names."""
+async def find_workers(application: str, known: Collection[str]) -> Mapping[str, Remote]:
+    """Return an application's workers, by their replicas' names, but for those that are `known`."""
 
     def find() -> dict[str, Remote]:
         found = {}
         for actor in ray.util.list_named_actors(all_namespaces=True):
-            if actor["namespace"] == _namespace(application):
-                try:
+            if actor["namespace"] == _namespace(application) and actor["name"] not in known:
+                with suppress(ValueError):  # it has just ended
                     found[actor["name"]] = actors.remote(ray.get_actor(**actor))
-                except ValueError:  # it has just ended
-                    continue
         return found
 
     try:

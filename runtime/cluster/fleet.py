@@ -9,7 +9,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -27,8 +27,8 @@ TICK_SECONDS = 0.5
 NO_REPLICA_SECONDS = 120.0  # for which a request waits while no replica has its model or is loading it
 MAX_LOSSES = 3  # of replicas with no token between them, after which the request is taken for the cause
 
-Discover = Callable[[], Awaitable[Mapping[str, Remote]]]
-"""Returns the replicas that the cluster has now, by name."""
+Discover = Callable[[Collection[str]], Awaitable[Mapping[str, Remote]]]
+"""Returns the replicas that the cluster has now, by name, but for those whose names it is given."""
 
 Result = TypeVar("Result")
 
@@ -124,11 +124,11 @@ class Fleet:
         """Connect to each new replica, and again to each lost one for as long as the cluster lists it."""
         while True:
             try:
-                found = await self._discover()
+                found = await self._discover(frozenset(self._links))
             except ConnectionError:  # the replicas that are known may still answer
                 found = {}
-            for name in found.keys() - self._links.keys():
-                self._links[name] = link = Link(name, found[name], self._nodes, self._forget, self._update)
+            for name, remote in found.items():
+                self._links[name] = link = Link(name, remote, self._nodes, self._forget, self._update)
                 self._tasks.create_task(self._follow(link))
             await asyncio.sleep(TICK_SECONDS)
 

@@ -19,7 +19,7 @@ from precast.runtime.text.grammar import Constraint, ConstraintRecipe, GrammarCo
 from precast.runtime.text.tokenizer import Tokenizer
 
 SILENCE_SECONDS = 10.0  # after which the front takes a replica for lost
-HEARTBEAT_SECONDS = 1.0  # the longest that a replica keeps a poll waiting
+HEARTBEAT_SECONDS = 2.0  # the longest that a replica keeps a poll waiting
 
 
 class ModelSpec(NamedTuple):

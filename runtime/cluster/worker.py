@@ -25,6 +25,7 @@ from precast.runtime.server.residency import Residency
 from precast.runtime.system.memory import trim_heap
 
 SESSION_SECONDS = 3 * SILENCE_SECONDS  # for which a front may not poll, before its requests and models are dropped
+GATHER_SECONDS = 0.002  # for the rest of a step's events, since a message costs about as much
 FULL_BATCH = {CPU: 16, GPU: 128}  # the sequences past which a replica's replies mostly slow each other down
 MAX_DEMAND = 4  # so that one burst does not ask for a whole cluster
 
@@ -164,6 +165,8 @@ class Worker:
         with suppress(TimeoutError):
             async with asyncio.timeout(HEARTBEAT_SECONDS):
                 await own.has_events.wait()
+        if 0 < len(own.events) < len(own.batches):
+            await asyncio.sleep(GATHER_SECONDS)
         own.has_events.clear()
         own.is_woken = False
         events = [own.events.popleft() for _ in range(len(own.events))]

@@ -106,8 +106,8 @@ class Cluster:
     def wait_until_loaded(self, replica):
         wait_until(lambda: (link := self.fleet._links.get(replica.name)) and link.loaded)
 
-    async def _discover(self):
-        return {replica.name: replica for replica in self.replicas[:] if not replica.is_killed}
+    async def _discover(self, known):
+        return {x.name: x for x in self.replicas[:] if not (x.is_killed or x.name in known)}
 
 
 def without_shared_disk(patch):
