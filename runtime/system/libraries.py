@@ -4,6 +4,8 @@ import ctypes
 import os
 from pathlib import Path
 
+MFD_CLOEXEC = 1
+
 
 def open_first(*names: str | Path | None) -> ctypes.CDLL | None:
     """Return the first of these libraries that loads, or None if none does."""
@@ -26,7 +28,9 @@ def open_content(content: bytes) -> tuple[ctypes.CDLL, str]:
     Code that is mapped from a file crashes when the file is overwritten, so this loads a copy. The copy's descriptor
     is never closed: the dynamic loader takes a path that it has seen for the library that it loaded from there.
     """
-    descriptor = os.memfd_create("precast-kernels")
+    libc = ctypes.CDLL(None, use_errno=True)  # conda's Python has no `os.memfd_create`
+    if (descriptor := libc.memfd_create(b"precast-kernels", MFD_CLOEXEC)) < 0:
+        raise OSError(os.strerror(ctypes.get_errno()))
     with os.fdopen(descriptor, "wb", closefd=False) as copy:
         copy.write(content)
     path = f"/proc/self/fd/{descriptor}"

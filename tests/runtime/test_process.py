@@ -96,3 +96,8 @@ def test_passing_over_a_gpu_target_is_explained(tiny_plan, tmp_path, caplog):
     assert not caplog.text
     Engine(path.parent).close()
     assert f"on the CPU, as {cpu.name}: rocm-gfx000 needs an AMD gfx000 GPU, and" in caplog.text
+
+
+def test_a_plan_loads_under_a_python_that_has_no_memfd_create(tiny_plan):
+    script = "import os, sys; del os.memfd_create; from precast.runtime import Engine; Engine(sys.argv[1]).logits('a')"
+    subprocess.run([sys.executable, "-c", script, tiny_plan()], check=True)
