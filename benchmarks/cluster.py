@@ -25,11 +25,12 @@ import aiohttp
 import ray_nodes
 from serving import Server
 
-PROMPT_TOKENS = NEW_TOKENS = 64
+NEW_TOKENS = 64
+SHORT_TOKENS = 2
 AT_ONCE = {"replicas": 32, "stages": 16}
 CHATS, TURNS = 16, 5
 FIRST_TOKENS = 100
-FRONT_REQUESTS = 200
+FRONT_REQUESTS = 100
 TICKS = os.sysconf("SC_CLK_TCK")
 
 Figures = dict[str, float]
@@ -73,11 +74,11 @@ class Client:
         assert len(times) == new_tokens
         return times[0] - start
 
-    async def throughput(self, at_once: int) -> float:
-        """Return the tokens generated a second, with the prompts' time."""
+    async def throughput(self, at_once: int, length: int = NEW_TOKENS) -> float:
+        """Return the tokens generated a second, with the time of prompts of the same length."""
         start = time.perf_counter()
-        await asyncio.gather(*(self.stream(PROMPT_TOKENS, NEW_TOKENS) for _ in range(at_once)))
-        return at_once * NEW_TOKENS / (time.perf_counter() - start)
+        await asyncio.gather(*(self.stream(length, length) for _ in range(at_once)))
+        return at_once * length / (time.perf_counter() - start)
 
     async def chat(self, seed: int) -> int:
         """Hold one conversation, and return how many of its prompts' tokens were cached."""
@@ -96,10 +97,11 @@ class Client:
     async def measure(self, part: str, rounds: int) -> Figures:
         """Return a part's figures."""
         pid = self.server.process.pid
-        await asyncio.gather(*(self.stream(8, 8) for _ in range(AT_ONCE[part])))
-        began = cpu_seconds(pid)
-        rates = [await self.throughput(AT_ONCE[part])]
-        per_request = (cpu_seconds(pid) - began) / AT_ONCE[part]
+        costs = []  # CPU seconds for short replies and for long ones. The first also warms up
+        for new_tokens in (SHORT_TOKENS, SHORT_TOKENS, NEW_TOKENS):
+            began = cpu_seconds(pid)
+            rates = [await self.throughput(AT_ONCE[part], new_tokens)]
+            costs.append(cpu_seconds(pid) - began)
         found = [x for name in ("WorkerActor", "StageActor") for own in ray_nodes.processes(name).values() for x in own]
         figures = {"largest process, MiB": max(map(resident_mib, found or [pid]))}
         figures["tokens a second"] = max(rates + [await self.throughput(AT_ONCE[part]) for _ in range(rounds - 1)])
@@ -110,8 +112,9 @@ class Client:
             began = cpu_seconds(pid)
             for _ in range(FRONT_REQUESTS):
                 await self.stream(1, 1)
-            figures["front, CPU ms a request"] = fixed = 1e3 * (cpu_seconds(pid) - began) / FRONT_REQUESTS
-            figures["front, CPU ms a token"] = 1e3 * per_request / NEW_TOKENS - fixed / NEW_TOKENS
+            figures["front, CPU ms a request"] = 1e3 * (cpu_seconds(pid) - began) / FRONT_REQUESTS
+            more_tokens = AT_ONCE[part] * (NEW_TOKENS - SHORT_TOKENS)
+            figures["front, CPU ms a token"] = 1e3 * (costs[2] - costs[1]) / more_tokens
         return figures
 
 

@@ -72,7 +72,7 @@ class Receiver:
 
     def find(self, offer: Offer) -> Plan:
         """Open a plan that is on this machine."""
-        for path in (offer.path, *self._folder.glob(f"{offer.digest}-*")):
+        for path in (*self._folder.glob(f"{offer.digest}-*"), offer.path):  # one is sent if the last is damaged
             with suppress(PlanError, OSError):
                 if (plan := Plan(path)).manifest.encode() == offer.manifest:
                     return plan

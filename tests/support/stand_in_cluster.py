@@ -84,7 +84,7 @@ class Cluster:
         self._names = itertools.count()
         for _ in range(count):
             self.add()
-        self.fleet = Fleet(self._discover)
+        self.fleet = Fleet(self.discover)
         self.fleet.wait_for_replicas(count)
 
     def __enter__(self):
@@ -106,7 +106,7 @@ class Cluster:
     def wait_until_loaded(self, replica):
         wait_until(lambda: (link := self.fleet._links.get(replica.name)) and link.loaded)
 
-    async def _discover(self, known):
+    async def discover(self, known):
         return {x.name: x for x in self.replicas[:] if not (x.is_killed or x.name in known)}
 
 

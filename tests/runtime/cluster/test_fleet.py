@@ -320,6 +320,19 @@ def test_a_reply_finishes_on_its_own_plan_on_a_node_that_never_had_it(tiny_plan,
             assert start(new, ["a"]).wait() == expected["int8"]
 
 
+def test_two_fronts_share_a_replica_and_its_loaded_plan(tiny_plan):
+    expected = alone(tiny_plan(), "ab")
+    with Cluster(1) as cluster, closing(ClusterClient(tiny_plan(), OPTIONS, cluster.fleet)) as first:
+        with (
+            closing(fleet.Fleet(cluster.discover)) as other,
+            closing(ClusterClient(tiny_plan(), OPTIONS, other)) as second,
+        ):
+            runs = start(first, "a"), start(second, "b")
+            assert runs[0].wait() + runs[1].wait() == expected
+            (engine,) = cluster.replicas[0].engines
+        assert start(first, "ab").wait() == expected and cluster.replicas[0].engines == [engine]
+
+
 def test_a_plan_that_no_replica_can_load_raises_their_error(tiny_plan):
     with Cluster(2) as cluster:
         with pytest.raises(OptionError, match=r"was built for .* not cuda") as raised:

@@ -71,6 +71,13 @@ def test_a_damaged_copy_is_mended(tiny_plan, received, monkeypatch):
     assert send(plan)[1] == {layout.file} and len(list(received.iterdir())) == 1
 
 
+def test_a_node_whose_own_copy_is_damaged_uses_the_one_that_it_is_sent(tiny_plan, received, tmp_path):
+    plan = replace(tmp_path / "plan", tiny_plan())
+    with (replace(plan.path, tiny_plan()).path / "graph.onnx").open("r+b") as file:
+        file.write(b"other")
+    assert send(plan)[0].path.parent == received
+
+
 def test_a_plan_that_is_overwritten_in_place_is_refused_and_leaves_nothing(tiny_plan, received, tmp_path, monkeypatch):
     plan = replace(tmp_path / "plan", tiny_plan())
     without_shared_disk(monkeypatch)
