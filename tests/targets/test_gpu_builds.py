@@ -31,6 +31,7 @@ from precast.targets.gpu.matmul_tiles import tile_tokens
 from precast.targets.registry import TARGETS
 
 WITH_MOE = ("cuda-sm90", *["rocm-gfx942"] * emulated.LARGE)  # they are slow to build, and made of the same matmuls
+WITH_EVERY_TILE = ("rocm-gfx942", "rocm-gfx1100")  # as is `llama_library`. The others, only in the large tests
 H100_MULTIPROCESSORS = 132
 AMD_INSTRUCTIONS = {  # for int8 and for float16
     "gfx90a": ["v_mfma_i32_16x16x16i8 v[0:3], v4, v5, 0", "v_mfma_f32_16x16x16f16 v[0:3], v[4:5], v[6:7], 0"],
@@ -115,10 +116,10 @@ def with_one_tile(target):
 
 def built(name, folder):
     """Return a library, and how many tiles of matmuls and how many attentions it has."""
-    target = TARGETS[name]
+    target = TARGETS[name] if name in WITH_EVERY_TILE else with_one_tile(TARGETS[name])
     formats, caches = ["int4", *["fp8"] * target.vendor.has_float8], ["float16"]
-    if name in WITH_MOE:  # `llama_library` has every tile of its matmul
-        target, formats, caches = with_one_tile(target), [], ["float16", "int8", "int4"]
+    if name in WITH_MOE:
+        formats, caches = [], ["float16", "int8", "int4"]
     if emulated.LARGE:
         formats, caches = list(FORMATS), ["float16", "int8", "int4"]
     program = every_format(moe=name in WITH_MOE, formats=formats, caches=caches)
