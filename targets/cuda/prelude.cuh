@@ -32,6 +32,14 @@ __forceinline__ int precast_pack_halves(float low, float high) {
   return both;
 }
 
+// Spelled so, it becomes part of the instruction that reads it.
+template <int high> __forceinline__ int precast_repeat_half(int word) {
+  short halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(halves[high]));
+  return word;
+}
+
 __forceinline__ int precast_fma_halves(int a, int b, int c) {
   int result;
   asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));

@@ -61,6 +61,9 @@ class Nvidia:
     def pack_halves(self, low: Expr, high: Expr) -> Expr:
         return tirx.call_pure_extern("int32", "precast_pack_halves", low, high)
 
+    def repeat_half(self, word: Expr, half: int) -> Expr:
+        return tirx.call_pure_extern("int32", f"precast_repeat_half<{half}>", word)
+
     def fma_halves(self, a: Expr, b: Expr, c: Expr) -> Expr:
         return tirx.call_pure_extern("int32", "precast_fma_halves", a, b, c)
 

@@ -73,6 +73,9 @@ class Vendor(Protocol):
     def pack_halves(self, low: Expr, high: Expr) -> Expr:
         """Round two float32 to float16, and return them in an int32."""
 
+    def repeat_half(self, word: Expr, half: int) -> Expr:
+        """Return an int32 with the low (0) or the high (1) float16 of `word` in both halves."""
+
     def fma_halves(self, a: Expr, b: Expr, c: Expr) -> Expr:
         """Return `a * b + c` for int32 that each hold two float16."""
 

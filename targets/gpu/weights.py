@@ -9,7 +9,7 @@ A lane takes neighbouring columns of a panel, which it loads at once, and a run 
 or a scale in every format. It decodes them in registers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -52,7 +52,8 @@ QUADS = RUN // 4
 GAP = 2  # chunks before a group's second run, and again after it
 STEP_TABLE = 16
 NIBBLE_UNIT = 2.0**-9  # the most that a float16 factor can make of the least subnormal
-NEGATIVE_ZEROS = 0x80008000 - 2**32  # two float16 that add nothing
+NIBBLES = 0x000F000F  # the lowest of each half of a word
+MIDDLE_NIBBLE = 8
 LONGEST_SPAN = 256  # inputs that share a scale, short of a whole row
 
 Multiply = Callable[[Buffer, Expr, Buffer], None]
@@ -63,6 +64,11 @@ def _chunks(matrix: ops.MatrixOperand, inputs: int) -> list[int]:
     """Return the size of each tensor of one panel that has that many inputs."""
     tensors = PanelLayout().matrix_tensors(replace(matrix, outputs=PANEL, inputs=inputs, experts=1))
     return [tensor.nbytes // CHUNK for tensor in tensors]
+
+
+def _twice(value: float) -> Expr:
+    """Return a word with a float16 in both halves."""
+    return splat(int(np.full(2, value, np.float16).view(np.int32)[0]), 1, "int32")
 
 
 def staged_chunks(matrix: ops.MatrixOperand, depth: int) -> dict[int, int]:
@@ -105,6 +111,7 @@ class StagedMatrix:
         self._columns = PANEL // thread.vendor.fragments.lines  # of one lane
         self._line = thread.vendor.fragments.line(thread.number)
         self._group_chunks = _chunks(matrix, BLOCK)[0] // 2
+        self._has_nibbles = matrix.format.bits == 4 and (matrix.format.has_zeros or matrix.format.has_mins)
         self._tensors = list(args.packed(matrix))
         self.copies = []
         self._starts = {}
@@ -171,9 +178,12 @@ class StagedMatrix:
             panel = first + i
             words = self._load_run(panel, block, run)
             steps = self._load_steps(panel, block, run) if self._format.steps else None
+            levels = self._load_levels(panel, block, run) if self._has_nibbles else None
             with unrolled(self._columns) as own:
                 if self._format.is_rotated:
                     decoded = self._integers(words, steps, own)
+                elif levels is not None:
+                    decoded = self._nibbles(words, levels, own)
                 else:
                     decoded = self._halves(words, panel, block, run, own)
                 for number, word in enumerate(decoded):
@@ -234,10 +244,7 @@ class StagedMatrix:
 
         if format.is_quantized:
             staged = _StagedRun(self._matrix, self._tensors, panel, 1, word, run % 2 if format.run < GROUP else 0)
-            group = block * 2 + run // 2
-            if format.has_zeros:
-                return self._nibbles(word, let(staged.zeros(group, column)), let(staged.scales(group, column)))
-            weights = load_group(staged, group, column)
+            weights = load_group(staged, block * 2 + run // 2, column)
             floats = [weights.code(i) * weights.scale for i in range(RUN)]
         else:
             floats = [self._float(words, i, own) for i in range(RUN)]
@@ -268,22 +275,53 @@ class StagedMatrix:
         bias = let(step * unsigned(-code_offset(format) * 0x01010101 % 2**32) + unsigned(0x80808080))
         return [cast("int32", (cast("uint32", quad) * step + bias) ^ unsigned(0x80808080)) for quad in quads]
 
-    def _nibbles(self, word: Callable[[int], Expr], zero: Expr, scale: Expr) -> list[Expr]:
-        """Decode two codes at once. A nibble left where it is, in either half of a word, is a subnormal float16."""
-        vendor = self._vendor
+    def _load_levels(self, panel: Expr, block: Expr, run: Expr) -> Buffer:
+        """Return [column, 3] for `_nibbles`: an offset, a scale and a base, each twice in a word, as float16."""
+        levels = allocate((self._columns, 3), "int32")
+        by_column = self._from_zeros if self._format.has_zeros else self._from_mins
+        for own, words in enumerate(by_column(panel, block, run // 2)):
+            for i, word in enumerate(words):
+                store(levels, own, i, value=word)
+        return levels
 
-        def twice(x: Expr) -> Expr:
-            return opaque(vendor.pack_halves(x, x))
+    def _from_zeros(self, panel: Expr, block: Expr, half: Expr) -> Iterator[list[Expr]]:
+        """Convert two columns' zero points or scales at once. Both conversions are exact."""
+        vendor, shared, count = self._vendor, self._staging.shared, self._columns // 2
+        row = panel * self._staging.depth + block
+        first = self._line * self._columns
+        scales = allocate((count,), "int32")
+        position = (self._starts[1] * CHUNK_WORDS + (row * 2 + half) * (PANEL // 2)) // count + self._line
+        load_words(scales, 0, shared, position, count)
+        zeros = load(shared, self._starts[2] * CHUNK_WORDS + row * (PANEL // 4) + first // 4)
+        zeros = let(zeros >> cast("int32", first % 4 * 8 + half * 4))
+        for own in range(self._columns):
+            offsets = vendor.fma_halves(zeros >> own % 2 * 8 & NIBBLES, _twice(-NIBBLE_UNIT * 2**24), _twice(-0.0))
+            stretched = vendor.fma_halves(load(scales, own // 2), _twice(1 / NIBBLE_UNIT), _twice(-0.0))
+            yield [vendor.repeat_half(offsets, own // 2), vendor.repeat_half(stretched, own % 2), _twice(-0.0)]
 
-        offsets = twice(zero * splat(-NIBBLE_UNIT, 1))
-        scales = twice(scale * splat(1 / NIBBLE_UNIT, 1))
+    def _from_mins(self, panel: Expr, block: Expr, half: Expr) -> Iterator[list[Expr]]:
+        """Count from the middle code, since a scale and a min that were each rounded would nearly cancel there."""
+        staged = Panel(self._matrix, self._tensors, panel, lanes=1)
+        for own in range(self._columns):
+            place = block * 2 + half, self._line * self._columns + own
+            scale = let(staged.scales(*place))
+            middle = scale * splat(float(MIDDLE_NIBBLE), 1) - staged.mins(*place)
+            both = opaque(self._vendor.pack_halves(scale * splat(1 / NIBBLE_UNIT, 1), middle))
+            yield [_twice(-MIDDLE_NIBBLE * NIBBLE_UNIT), *(self._vendor.repeat_half(both, i) for i in range(2))]
+
+    def _nibbles(self, words: Buffer, levels: Buffer, own: Expr) -> list[Expr]:
+        """Decode two codes at once, as `(code * NIBBLE_UNIT + offset) * scale + base`.
+
+        A nibble left where it is, in either half of a word, is a subnormal float16.
+        """
+        offset, scale, base = (load(levels, own, i) for i in range(3))
         halves = []
         for quad in range(QUADS):
-            bit = quad % 2 * 4
-            stretch = splat(int(np.float16(NIBBLE_UNIT * 2 ** (24 - bit)).view(np.uint16)) * 0x10001, 1, "int32")
+            word, bit = load(words, quad // 2 * self._columns + own), quad % 2 * 4
+            stretch = _twice(NIBBLE_UNIT * 2 ** (24 - bit))
             for shift in (0, 8):
-                codes = vendor.fma_halves(word(quad // 2) >> shift & 0x000F000F << bit, stretch, offsets)  # exact
-                halves.append(vendor.fma_halves(codes, scales, splat(NEGATIVE_ZEROS, 1, "int32")))
+                codes = self._vendor.fma_halves(word >> shift & NIBBLES << bit, stretch, offset)  # exact
+                halves.append(self._vendor.fma_halves(codes, scale, base))
         return halves
 
     def _float(self, words: Buffer, i: int, own: Expr) -> Expr:

@@ -63,6 +63,9 @@ class Amd:
     def pack_halves(self, low: Expr, high: Expr) -> Expr:
         return bitcast("int32", cast("float16", _vector([low, high])))
 
+    def repeat_half(self, word: Expr, half: int) -> Expr:
+        return bitcast("int32", tirx.Shuffle([bitcast("float16", word)], [half, half]))
+
     def fma_halves(self, a: Expr, b: Expr, c: Expr) -> Expr:
         halves = (bitcast("float16", x) for x in (a, b, c))
         return bitcast("int32", tirx.call_llvm_pure_intrin("float16x2", "llvm.fma", *halves))

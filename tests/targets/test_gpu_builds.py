@@ -191,7 +191,7 @@ def test_llamas_decode_loops_take_at_most_two_instructions_a_4_bit_weight(llama_
 
 
 @large_only
-@pytest.mark.parametrize(("format", "most"), [("int4-g32", 3), ("q4_k", 6)])
+@pytest.mark.parametrize(("format", "most"), [("int4-g32", 2.55), ("q4_k", 3.05)])
 def test_grouped_4_bit_weights_take_no_more_instructions_than_the_manual_says(format, most, tmp_path):
     op = ops.Linear((ops.Rows("y", 4096),), ops.Rows("x", 4096), (ops.MatrixOperand("w", FORMATS[format], 4096, 4096),))
     _, kernels = cuda_kernels(build_library(TARGETS["cuda-sm90"], {"linear": op}, tmp_path / "kernels.so"))

@@ -200,6 +200,7 @@ template <int pending> __attribute__((noinline)) void precast_wait() {
 }
 
 static int precast_pack_halves(float low, float high) { return __builtin_bit_cast(int, emulator::Halves{(half)low, (half)high}); }
+template <int high> static int precast_repeat_half(int word) { return ((unsigned)word >> 16 * high & 0xFFFF) * 0x10001; }
 
 __attribute__((noinline)) static int precast_fma_halves(int a, int b, int c) {
   auto x = __builtin_bit_cast(emulator::Halves, a), y = __builtin_bit_cast(emulator::Halves, b), z = __builtin_bit_cast(emulator::Halves, c);
