@@ -18,6 +18,21 @@ DISABLED_PASSES = [
     "s_tir.InjectPermutedLayout",
     "s_tir.InjectVirtualThread",
 ]
+# These change nothing in a CPU's machine code, and take a seventh of its build.
+IDLE_ON_CPU = [
+    "tirx.RemoveNoOp",
+    "tirx.SplitHostDevice",
+    "s_tir.ThreadSync",
+    "s_tir.InjectSoftwarePipeline",
+    "s_tir.InferFragment",
+    "s_tir.LoopPartition",
+    "s_tir.LowerVtcmAlloc",
+    "s_tir.LowerThreadAllreduce",
+    "s_tir.MergeSharedMemoryAllocations",
+    "s_tir.InjectDoubleBuffer",
+    "s_tir.TransformMmaBufferLayout",
+    "s_tir.LowerAutoCopy",
+]
 PASS_CONFIG = {"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": True}
 
 

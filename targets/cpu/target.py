@@ -14,7 +14,7 @@ from precast.runtime.plan.step_limits import StepLimits
 from precast.runtime.system.hardware import Needs
 from precast.targets import ops
 from precast.targets.codegen import toolchain
-from precast.targets.codegen.passes import DISABLED_PASSES, PASS_CONFIG, relax_pipeline
+from precast.targets.codegen.passes import DISABLED_PASSES, IDLE_ON_CPU, PASS_CONFIG, relax_pipeline
 from precast.targets.codegen.tir import Arguments, build_kernel
 from precast.targets.cpu import moe, rowwise, whole_texts
 from precast.targets.cpu.attention import attend
@@ -139,7 +139,8 @@ class CpuTarget:
 
 def pass_context() -> tvm.transform.PassContext:
     """Return the settings that kernels are lowered with. They check no arguments, since a plan's files are hashed."""
-    return tvm.transform.PassContext(config={**PASS_CONFIG, "tirx.disable_assert": True}, disabled_pass=DISABLED_PASSES)
+    config = {**PASS_CONFIG, "tirx.disable_assert": True}
+    return tvm.transform.PassContext(config=config, disabled_pass=[*DISABLED_PASSES, *IDLE_ON_CPU])
 
 
 def stamped(kernel: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
