@@ -16,7 +16,7 @@ from precast.quantize.constants import initializer_of
 from precast.quantize.experts import ExpertBlock, find_experts
 from precast.quantize.formats import FLOAT32, Format, QuantizeError
 from precast.quantize.forward import Batch, Forward, Loader, routed_tokens, split_at_matrices
-from precast.quantize.gptq import FactoredHessian, quantize_gptq
+from precast.quantize.gptq import OUTLIER_NORM, FactoredHessian, quantize_gptq, sink_weights
 from precast.quantize.graph import WeightSite
 from precast.quantize.rtn import Floats, Smoothing, require_quantizable
 from precast.quantize.smoothing import token_weights
@@ -26,7 +26,6 @@ from precast.quantize.weight import Weight, concatenate
 DAMPING = 4.0  # times inputs / tokens is the share added to the Hessian's diagonal. Less fits the text's accidents
 REFIT_DAMPING = 0.5  # the refit has as many unknowns as the matrix, so it trusts the sample less
 REFIT_SHARE = 0.5  # of the least-squares step that is taken
-OUTLIER_NORM = 4.0  # times the median; a sequence's first token can be a thousand times larger, and would decide all
 BATCH_SEQUENCES = 8  # enough rows for the products to run at full speed
 SLAB_OUTPUTS = 8192  # of a matrix that are in float32 at a time
 
@@ -64,8 +63,7 @@ class Calibrator:
         self._smoothing = smoothing
         self._rtn = rtn
         self._load = load
-        # A matrix with two inputs has no one input to be fitted to.
-        self._fitted = {x.products[0]: x for x in formats if [node.op_type for node in x.products] == ["MatMul"]}
+        self._fitted = {x.products[0]: x for x in formats if x.has_one_input}
         self._tables = {initializer_of(x) for node in graph if node.op_type == "Gather" and (x := node.inputs[0])}
 
     def run(self, sequences: Sequence[Sequence[int]], on_stage: Callable[[], object]) -> None:
@@ -168,6 +166,7 @@ def _refit(sites: list[WeightSite], exact: list[Batch], drifted: list[Batch], re
         if residual is not None:
             weights = np.minimum(weights, token_weights(own.state[residual][0], OUTLIER_NORM))
             drift = drift @ matrix + (own.state[residual][0] - other.state[residual][0])
+        weights *= sink_weights(own.sequences)
         x = other.state[source][0] * weights
         hessian += x.T @ x
         correlation += x.T @ (drift * weights)

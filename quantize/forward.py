@@ -4,7 +4,7 @@ Unlike ONNX Runtime, this can work in float64. A matrix is widened a slab at a t
 are looked up, and an expert meets only the tokens that are routed to it.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -157,6 +157,24 @@ class Forward:
     def _widen(self, weight: Weight) -> Array:
         values = weight.codes() if weight.format == FLOAT32 else weight.dequantize()
         return values.astype(self._dtype, copy=False)
+
+
+def observe_values(
+    stages: Sequence[Stage],
+    values: Iterable[ir.Value],
+    batch: Batch,
+    load: Loader,
+    dtype: type,
+    observe: Observer,
+    on_stage: Callable[[], object],
+) -> None:
+    """Run as many stages as it takes to compute `values`. `on_stage` is called for the others too."""
+    makers = {value.producer() for value in values}
+    needed = max((i + 1 for i, stage in enumerate(stages) if makers.intersection(stage.nodes)), default=0)
+    for i, stage in enumerate(stages):
+        if i < needed:
+            batch = Forward(stage, load, dtype).run(batch, observe)
+        on_stage()
 
 
 def routed_tokens(routing: Array) -> Iterator[tuple[int, Array, Array]]:

@@ -6,7 +6,7 @@ only the first j inputs. Act-order moves whole runs of inputs, the most active f
 are the smoothed and rotated ones. Arrays here are [inputs, outputs].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,16 @@ from precast.quantize.rtn import Floats, Smoothing, group_scales, row_scales, sm
 from precast.quantize.weight import Weight
 
 SLAB_OUTPUTS = 512  # quantized at a time, so that a run under all its steps stays in cache
+OUTLIER_NORM = 4.0  # times the median; a sequence's first token can be a thousand times larger, and would decide all
+SINK_SHARE = 0.25  # of a sequence's length is what its first token counts for, since all the others attend to it
+
+
+def sink_weights(sequences: Sequence[slice]) -> Floats:
+    """Return a column of factors for the tokens of a Hessian, which give each attention sink its share."""
+    weights = np.ones((sequences[-1].stop, 1), np.float32)
+    for own in sequences:
+        weights[own.start] = max(SINK_SHARE * (own.stop - own.start), 1) ** 0.5
+    return weights
 
 
 @dataclass(frozen=True)

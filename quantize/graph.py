@@ -34,6 +34,11 @@ class WeightSite:
         """The activation that the first of `products` takes, or None for a table that is only looked up."""
         return self.products[0].inputs[0] if self.products else None
 
+    @property
+    def has_one_input(self) -> bool:
+        """Whether one `MatMul` is all that multiplies by the matrix, so that it can be fitted to that node's input."""
+        return [node.op_type for node in self.products] == ["MatMul"]
+
     @cached_property
     def segments(self) -> int:
         """The number of experts if the matrix is their down projections, which each have scales of their own."""

@@ -72,6 +72,14 @@ def smooth(matrix: Floats, smoothing: Smoothing) -> Floats:
     return values.reshape(-1, filled)
 
 
+def round_runs(runs: Floats, format: Format) -> NDArray[np.int8]:
+    """Turn rotated runs, in units of their row's scale, into their codes in place. Return the step of each."""
+    steps = _best_steps(runs, format) if format.steps else np.ones(len(runs), np.int8)
+    runs /= steps.astype(np.float32)[:, None]
+    np.rint(runs, out=runs).clip(*format.levels, out=runs)
+    return steps
+
+
 def _quantize_groups(matrix: Floats, format: Format) -> Weight:
     """Quantize to float codes, which the cast to their type rounds, with a scale for each group."""
     assert format.scale_type is not None and not format.is_integer
@@ -90,11 +98,8 @@ def _quantize_rotated(matrix: Floats, format: Format, smoothing: Smoothing) -> W
     values = rotate(np.rint(values, out=values))
     codes = values / row_scales(values, format)[:, None]
     runs = codes.reshape(-1, STEP_GROUP)
-    steps = _best_steps(runs, format) if format.steps else np.ones(1, np.int8)
-    factors = steps.astype(np.float32)[:, None]
-    runs /= factors
-    np.rint(runs, out=runs).clip(*format.levels, out=runs)
-    integers = (runs * factors).reshape(codes.shape)
+    steps = round_runs(runs, format)
+    integers = (runs * steps.astype(np.float32)[:, None]).reshape(codes.shape)
     overlap, energy = (np.einsum("ij,ij->i", integers, x, dtype=np.float64) for x in (values, integers))
     scales = (overlap / np.maximum(energy, 1) * units).astype(np.float32)  # by least squares
     parts = [codes.astype(np.int8), scales, *([steps] if format.steps else [])]

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from precast.quantize.forward import Batch, Forward, Loader
+from precast.quantize.forward import Batch, Loader, observe_values
 from precast.quantize.graph import WeightSite
 from precast.quantize.rotation import BLOCK, count_blocks
 from precast.quantize.rtn import SLAB_WEIGHTS, Smoothing
@@ -25,6 +25,8 @@ Doubles = NDArray[np.float64]
 
 WEIGHT_POWER = 0.25
 INPUT_POWER = 0.3  # above the quarter, since the tokens that matter most have the largest outliers
+GPTQ_INPUT_POWER = 0.17  # GPTQ itself moves error to the quiet inputs, without making the weights uneven
+OUTLIER_ACTIVITY = 1024.0  # times the median; what is beyond it keeps `INPUT_POWER`, for the sake of int8 activations
 OUTLIER_NORM = 32.0  # times the median; a sequence's first token can be a thousand times larger, and would decide all
 FLOOR = 0.05  # of the median, which each input is taken to have on top of its own
 PRIOR_TOKENS = 16  # that are taken to be at the median in every input, which matters for an expert that met few
@@ -46,6 +48,8 @@ def measure_smoothing(
     batch: Batch,
     load: Loader,
     on_stage: Callable[[], object],
+    *,
+    for_gptq: bool = False,
 ) -> list[Doubles]:
     """Return the base-2 logarithm of each group's scales, as [segments, inputs of one]."""
     by_input = {first.input: first for first, *_ in groups if first.input}
@@ -55,15 +59,10 @@ def measure_smoothing(
         if value in activities:
             activities[value][segment] = _activity(array.reshape(-1, array.shape[-1]))
 
-    makers = {value.producer() for value in activities}
-    needed = max((i + 1 for i, stage in enumerate(stages) if makers.intersection(stage.nodes)), default=0)
-    for i, stage in enumerate(stages):
-        if i < needed:
-            batch = Forward(stage, load, np.float64).run(batch, observe)
-        on_stage()
+    observe_values(stages, activities, batch, load, np.float64, observe, on_stage)
     with np.errstate(all="ignore"):
         return [
-            _balance(activities[x], group) if (x := group[0].input) else np.zeros((1, group[0].shape[1]))
+            _balance(activities[x], group, for_gptq) if (x := group[0].input) else np.zeros((1, group[0].shape[1]))
             for group in groups
         ]
 
@@ -95,7 +94,7 @@ def _with_floor(squares: Doubles, share: float) -> Doubles:
     return floored
 
 
-def _balance(activity: Doubles, sites: Sequence[WeightSite]) -> Doubles:
+def _balance(activity: Doubles, sites: Sequence[WeightSite], for_gptq: bool) -> Doubles:
     sizes = np.zeros_like(activity)
     for site in sites:
         matrix = site.read()
@@ -106,6 +105,9 @@ def _balance(activity: Doubles, sites: Sequence[WeightSite]) -> Doubles:
             shares = 1 / (by_segment.sum(axis=2) + 1e-60)  # each output has a scale of its own
             sizes += (shares[:, None] @ by_segment)[:, 0]
     logarithms = WEIGHT_POWER * np.log2(_with_floor(sizes, 1e-3)) - INPUT_POWER * np.log2(activity)
+    if for_gptq:
+        ordinary = np.minimum(activity, OUTLIER_ACTIVITY * np.median(activity, axis=1, keepdims=True))
+        logarithms += (INPUT_POWER - GPTQ_INPUT_POWER) * np.log2(ordinary)
     # What is not a number comes from a damaged tensor, which is named when it is quantized or packed.
     centred: Doubles = np.nan_to_num(logarithms - logarithms.mean(axis=1, keepdims=True), posinf=0, neginf=0)
     return centred

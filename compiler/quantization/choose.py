@@ -37,7 +37,10 @@ def choose_recipe(model: Model, options: CompileOptions, trials: Trials, scratch
         return recipe
     length = min(PROBE_LENGTH, model.max_context)
     text = recipe.calibration or join_excerpts(read_tokenizer_files(model.source.folder), length)
-    sensitivity = measure_weights(model, spread(list(map(list, text)), PROBE_TOKENS), scratch, progress)
+    probe = spread(list(map(list, text)), PROBE_TOKENS)
+    if not recipe.calibration:
+        recipe = replace(recipe, low_rank_text=probe)
+    sensitivity = measure_weights(model, probe, scratch, progress)
     ties = tie_siblings(find_weights(model.graph.graph))
     mixes = list_mixes(ties, sensitivity, sizes, (options.max_size_mib or math.inf) * 2**20)
     if options.max_kld is None:
@@ -54,7 +57,7 @@ def measure_weights(model: Model, sequences: Sequences, scratch: Path, progress:
         graph = model.copy_graph().graph
         if not find_weights(graph):
             return {}
-        smoothing = ModelSmoothing(model, graph, progress).scales
+        smoothing = ModelSmoothing(model, graph, progress).scales  # RTN's, since the prediction is of white noise
         stages = split_at_matrices(graph)
         batches = [Batch.of(graph, [tokens]) for tokens in sequences]
         with (

@@ -1,4 +1,4 @@
-"""The text for smoothing and sensitivity. `excerpts.txt` is model-written, and no loss is measured on it."""
+"""The text for smoothing, `auto` and calibration. `excerpts.txt` is model-written, and no loss is measured on it."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -23,6 +23,7 @@ class Recipe:
     formats: str | Mapping[str, Format]  # a `--quant`, or the format of each initializer to quantize
     calibration: Sequences = ()  # with none, weights are quantized by RTN
     model_key: str = ""  # under which calibration's results are cached
+    low_rank_text: Sequences = ()  # with some, low-rank GPTQ takes RTN's place
 
 
 class Trials(Protocol):
@@ -50,4 +51,4 @@ def apply_recipe(
     else:
         formats = {site: recipe.formats[site.name] for site in find_weights(graph.graph) if site.name in recipe.formats}
     calibration = Calibration(recipe.calibration, recipe.model_key, scratch) if recipe.calibration else None
-    return quantized(model, graph, formats, progress, calibration)
+    return quantized(model, graph, formats, progress, calibration, recipe.low_rank_text)

@@ -33,19 +33,21 @@ def load_matrix(value: ir.Value, transposed: bool) -> Weight:
 class ModelSmoothing:
     """The smoothing scales of each float weight of `graph`, a copy of the model's that is not yet quantized."""
 
-    def __init__(self, model: Model, graph: ir.Graph, progress: Progress) -> None:
+    def __init__(self, model: Model, graph: ir.Graph, progress: Progress, *, for_gptq: bool = False) -> None:
         self._groups = share_inputs(find_weights(graph))
         sequences = tokenize_excerpts(read_tokenizer_files(model.source.folder), model.max_context, whole=model.pools)
 
         def measure() -> list[np.ndarray]:
             stages = split_at_matrices(graph)
+            batch = Batch.of(graph, sequences)
             with progress.bar("Smoothing", len(stages)) as bar:
-                found = measure_smoothing(stages, self._groups, Batch.of(graph, sequences), load_matrix, bar.update)
+                found = measure_smoothing(stages, self._groups, batch, load_matrix, bar.update, for_gptq=for_gptq)
             return list(map(round_smoothing, found))
 
         self._scales: list[np.ndarray] | StageError
+        entry = Entry("smoothing", list[np.ndarray], model.weights_key(), sequences, for_gptq)
         try:
-            self._scales = Entry("smoothing", list[np.ndarray], model.weights_key(), sequences).fetch(measure, progress)
+            self._scales = entry.fetch(measure, progress)
         except StageError as error:  # raised when the scales are read, since lowering says better what is wrong
             self._scales = error
 

@@ -1,7 +1,7 @@
-"""Quantize a graph's float weights, by RTN or with calibration, through the build cache."""
+"""Quantize a graph's float weights, by RTN, by low-rank GPTQ or with calibration, through the build cache."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -19,9 +19,12 @@ from precast.compiler.progress import Progress
 from precast.compiler.quantization.smoothing import ModelSmoothing, load_matrix
 from precast.quantize.calibrate import Calibrator
 from precast.quantize.formats import Format, QuantizeError, find_format
+from precast.quantize.forward import Batch, split_at_matrices
 from precast.quantize.graph import WeightSite, default_format, find_weights
+from precast.quantize.low_rank import LowRankHessian, measure_hessians, quantize_low_rank
 from precast.quantize.rtn import quantize_rtn
 from precast.quantize.session import StageError
+from precast.quantize.smoothing import share_inputs
 from precast.quantize.store import WeightStore
 from precast.quantize.weight import Weight
 from precast.runtime.errors import ModelError
@@ -50,18 +53,24 @@ class Calibration:
 
 @contextmanager
 def quantized(
-    model: Model, graph: ir.Model, formats: Formats, display: Progress, calibration: Calibration | None = None
+    model: Model,
+    graph: ir.Model,
+    formats: Formats,
+    display: Progress,
+    calibration: Calibration | None = None,
+    low_rank_text: Sequences = (),
 ) -> Iterator[None]:
     """Rewrite a copy of the model's graph. Without `calibration`, weights are quantized as the block reads them."""
     if not formats:
         yield
         return
-    smoothing = ModelSmoothing(model, graph.graph, display)
-    with _rtn_quantizer(smoothing, display) as rtn, ExitStack() as stack:
-        makers: dict[WeightSite, Callable[[], Weight]] = {x: partial(rtn, x, formats[x]) for x in formats}
+    smoothing = ModelSmoothing(model, graph.graph, display, for_gptq=bool(calibration or low_rank_text))
+    hessians = _find_hessians(model, graph.graph, smoothing, low_rank_text, display) if low_rank_text else {}
+    with _quantizer(smoothing, hessians, display) as quantize, ExitStack() as stack:
+        makers: dict[WeightSite, Callable[[], Weight]] = {x: partial(quantize, x, formats[x]) for x in formats}
         if calibration:
             store = WeightStore(Path(stack.enter_context(tempfile.TemporaryDirectory(dir=calibration.scratch))))
-            calibrator = Calibrator(graph.graph, formats, store, smoothing.scales, rtn, load_matrix)
+            calibrator = Calibrator(graph.graph, formats, store, smoothing.scales, quantize, load_matrix)
             _calibrate(calibrator, formats, calibration, store, display)
             makers = {site: partial(store.__getitem__, site) for site in formats}
         latest: dict[WeightSite, Weight] = {}  # a weight's parts are read one after another, so one is enough to keep
@@ -102,25 +111,48 @@ def _calibrate(
             entry.write(store[site].arrays())
 
 
+def _find_hessians(
+    model: Model, graph: ir.Graph, smoothing: ModelSmoothing, sequences: Sequences, display: Progress
+) -> dict[WeightSite, LowRankHessian]:
+    """Return the Hessian of each matrix's input. The cache has it once for the matrices that share it."""
+    groups = share_inputs(smoothing.scales)
+
+    def measure() -> dict[int, np.ndarray]:
+        stages = split_at_matrices(graph)
+        firsts = {first: smoothing.scales[first] for first, *_ in groups}
+        with display.bar("Measuring inputs", len(stages)) as bar:
+            found = measure_hessians(stages, firsts, Batch.of(graph, sequences), load_matrix, bar.update)
+        return {number: found[first] for number, first in enumerate(firsts) if first in found}
+
+    entry = Entry("sensitivity", dict[int, np.ndarray], "hessians", model.cache_key(), sequences)
+    return {site: x for number, x in entry.fetch(measure, display).items() for site in groups[number]}
+
+
 @contextmanager
-def _rtn_quantizer(smoothing: ModelSmoothing, display: Progress) -> Iterator[Quantizer]:
+def _quantizer(
+    smoothing: ModelSmoothing, hessians: Mapping[WeightSite, LowRankHessian], display: Progress
+) -> Iterator[Quantizer]:
+    """Yield a function that quantizes a weight by itself: by low-rank GPTQ if it has a Hessian, and else by RTN."""
     with ThreadPoolExecutor(hardware.usable_cpus()) as workers:
 
-        def rtn(site: WeightSite, format: Format) -> Weight:
+        def quantize(site: WeightSite, format: Format) -> Weight:
             matrix = np.ascontiguousarray(site.read())
             scales = smoothing.scales[site] if format.is_rotated else None
-            hashes = [
-                (x.shape, xxhash.xxh3_128_hexdigest(x.view(np.uint8).data)) for x in (matrix, scales) if x is not None
-            ]
+            inputs = [x for x in (matrix, scales) if x is not None]
+            make = partial(quantize_rtn, matrix, format, scales, workers)
+            if scales is not None and site in hessians:
+                inputs.append(hessians[site])
+                make = partial(quantize_low_rank, matrix, format, scales, hessians[site], workers)
+            hashes = [(x.shape, xxhash.xxh3_128_hexdigest(x.view(np.uint8).data)) for x in inputs]
             entry = Entry("weights", list[np.ndarray], format.name, matrix.dtype.name, hashes)
             try:
-                arrays = entry.fetch(lambda: quantize_rtn(matrix, format, scales, workers).arrays(), display)
+                arrays = entry.fetch(lambda: make().arrays(), display)
             except QuantizeError as error:
                 raise QuantizeError(f"{site.name} {error}") from None
             return Weight.of(format, *arrays, inputs=matrix.shape[1])
 
         try:
-            yield rtn
+            yield quantize
         except QuantizeError as error:
             raise ModelError(f"{error}. Use an undamaged copy of the model.") from error
         except StageError as error:

@@ -11,7 +11,8 @@ from precast.compiler.progress import Progress
 from precast.compiler.quantization.weights import Calibration, default_formats, quantized
 from precast.compiler.source.find import find_source
 from precast.quantize.formats import FP8, ROTATED_INT4, ROTATED_INT8
-from precast.quantize.gptq import FactoredHessian, quantize_gptq
+from precast.quantize.gptq import FactoredHessian, quantize_gptq, sink_weights
+from precast.quantize.low_rank import estimate_hessian, quantize_low_rank
 from precast.quantize.rtn import quantize_rtn
 from precast.quantize.smoothing import round_smoothing
 from precast.quantize.stages import StageRunner, first_state, split_stages
@@ -42,6 +43,32 @@ def test_gptq_cuts_the_error_on_correlated_inputs(format):
     fed = quantize_gptq(matrix, format, FactoredHessian.of((inputs.T @ inputs).astype(np.float32), smoothing))
     errors = [np.square(inputs @ (x.dequantize() - matrix).T).sum() for x in (plain, fed)]
     assert errors[1] < 0.4 * errors[0] and fed.codes().dtype == plain.codes().dtype
+
+
+@pytest.mark.parametrize("format", [ROTATED_INT4, ROTATED_INT8], ids=lambda format: format.name)
+def test_low_rank_gptq_cuts_the_error_on_other_tokens_and_most_on_the_first(format):
+    random = np.random.RandomState(0)
+    tokens = random.normal(size=(600, 8)) @ random.normal(size=(8, 1000)) / 2 + random.normal(size=(600, 1000))
+    tokens[0] = random.normal(size=1000)
+    matrix = random.normal(size=(1100, 1000)).astype(np.float32)
+    smoothing = round_smoothing(random.uniform(-0.2, 0.2, (1, 1000)))
+    hessian = estimate_hessian(tokens[:300].astype(np.float32), smoothing, sink_weights([slice(0, 300)]))
+    with ThreadPoolExecutor(2) as workers:
+        plain = quantize_rtn(matrix, format, smoothing, workers)
+        fitted = quantize_low_rank(matrix, format, smoothing, hessian, workers)
+    before, after = (np.square(tokens @ (x.dequantize() - matrix).T).sum(axis=1) for x in (plain, fitted))
+    assert after[300:].sum() < 0.5 * before[300:].sum() and after[0] < 0.2 * before[0]
+    assert [(x.shape, x.dtype) for x in fitted.arrays()] == [(x.shape, x.dtype) for x in plain.arrays()]
+
+
+def test_low_rank_gptq_loses_less_than_rtn_in_a_model(checkpoint):
+    model = read(checkpoint)
+    expected, losses = logits(model.graph, SAMPLE[0]), []
+    for text in ((), SAMPLE[1:]):
+        graph = model.copy_graph()
+        with quantized(model, graph, default_formats(graph, "int4"), QUIET, low_rank_text=text):
+            losses.append(divergence(expected, logits(graph, SAMPLE[0])).mean())
+    assert losses[1] < losses[0]
 
 
 @pytest.mark.parametrize(("variant", "quant"), [("plain", "int8"), ("tied_wide_heads", "int8"), ("plain", "fp8")])

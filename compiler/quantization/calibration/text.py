@@ -1,13 +1,15 @@
-"""Gather a build's calibration text: the user's, filled up with what the model writes itself."""
+"""Gather a build's calibration text: the user's, filled up with the excerpts and what the model writes itself."""
 
 import math
 
 from precast.compiler.cache.entries import Entry
 from precast.compiler.frontend.model import Model
+from precast.compiler.frontend.tokenizer import read_tokenizer_files
 from precast.compiler.options import CompileOptions
 from precast.compiler.progress import Progress
 from precast.compiler.quantization.calibration.given import tokenize_given
 from precast.compiler.quantization.calibration.sampled import sample_text
+from precast.compiler.quantization.excerpts import join_excerpts
 from precast.compiler.quantization.recipe import Trials
 from precast.compiler.source.text_file import spread
 from precast.quantize.graph import find_weights
@@ -17,6 +19,7 @@ from precast.runtime.text.tokenizer import Tokenizer
 LENGTH = 256
 USUAL_TOKENS = 8192
 TOKENS_PER_INPUT = (3, 16)  # of the widest matrix: too few to estimate its Hessian, and more than enough
+EXCERPTS_SHARE = 0.25  # the most of the filling that they take. A small model writes few of the languages that it reads
 
 
 def calibration_text_for(model: Model, options: CompileOptions, trials: Trials, progress: Progress) -> list[list[int]]:
@@ -44,10 +47,13 @@ def calibration_text_for(model: Model, options: CompileOptions, trials: Trials, 
             field="calibration_text",
         )
     if not model.pools and num_tokens <= 0.9 * wanted:
-        missing = math.ceil((wanted - num_tokens) / length)
-        sequences += _sample(model, missing, length, trials, progress)
-        parts.append(f"{missing * length:,} tokens that the model sampled itself")
-    progress.note(f"Calibrated on {' and '.join(parts)}.")
+        excerpts = join_excerpts(read_tokenizer_files(model.source.folder), length)
+        excerpts = spread(excerpts, int(EXCERPTS_SHARE * (wanted - num_tokens)))
+        num_excerpted = sum(map(len, excerpts))
+        missing = max(math.ceil((wanted - num_tokens - num_excerpted) / length), 1)
+        sequences += excerpts + _sample(model, missing, length, trials, progress)
+        parts.append(f"{num_excerpted:,} tokens of the smoothing text and {missing * length:,} that the model sampled")
+    progress.note(f"Calibrated on {', '.join(parts)}.")
     return sequences
 
 

@@ -48,7 +48,7 @@ def test_a_short_text_is_filled_up_and_the_kernels_stay_the_same(checkpoint, tin
     assert library.read_bytes() == (tiny_plan() / "kernels" / library.name).read_bytes()
     summary = summarize(plan)
     assert summary["weight_bytes"] == summarize(tiny_plan())["weight_bytes"] and summary["options"]["calibrate"]
-    assert "603 tokens of text.txt and 2,304 tokens that the model sampled" in summary["notes"][0]
+    assert "603 tokens of text.txt, 512 tokens of the smoothing text and 1,792 that the model" in summary["notes"][0]
     assert {path.name for path in plan.iterdir()} == {path.name for path in tiny_plan().iterdir()}
 
 
