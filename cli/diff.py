@@ -62,11 +62,13 @@ def _perplexity(old: Path, new: Path, text: Path) -> "Row":
 
 def _print_rows(rows: list["Row"], old: Path, new: Path, markdown: bool) -> None:
     long = {name: [row for row in rows if row.section == name][MAX_TENSOR_ROWS:] for name in ("formats", "tensors")}
+    texts_differ = any(row.section == "quality" and row.name == "text" and row.old != row.new for row in rows)
     table = [["", "", str(old), str(new), "change"]]
     for row in rows:
         hidden = long.get(row.section, [])
         if row not in hidden:
-            table.append([row.section, row.name, _shown(row.old), _shown(row.new), _change(row.old, row.new)])
+            change = "" if texts_differ and row.section == "quality" else _change(row.old, row.new)
+            table.append([row.section, row.name, _shown(row.old), _shown(row.new), change])
         elif row is hidden[0]:
             table.append([row.section, f"{len(hidden)} more, which --json lists", "", "", ""])
     if markdown:
