@@ -1,20 +1,20 @@
 """Measure replicas and stages against one process, on two Ray nodes of which one lacks the plan.
 
-    python benchmarks/cluster.py PLAN [--parts replicas stages] [--rounds 2]
+    python benchmarks/cluster.py PLAN [--parts replicas stages] [--rounds 3]
 
 Every server has one thread a process, and each node one CPU. It all runs in network namespaces with no route out, so it
-needs `unshare` and `ip`. The single process is measured before Ray starts and after it ends, and gets its best round.
+needs `unshare` and `ip`. The single process and the cluster take turns, and each gets its best round.
 """
 
 import argparse
 import asyncio
-import json
+import itertools
 import os
 import random
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,11 +29,9 @@ NEW_TOKENS = 64
 SHORT_TOKENS = 2
 AT_ONCE = {"replicas": 32, "stages": 16}
 CHATS, TURNS = 16, 5
-FIRST_TOKENS = 100
-FRONT_REQUESTS = 100
+LONE_REQUESTS = 100
 TICKS = os.sysconf("SC_CLK_TCK")
 
-Figures = dict[str, float]
 rng = random.Random(0)
 
 
@@ -53,9 +51,9 @@ def cpu_seconds(pid: int) -> float:
     return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13])) / TICKS
 
 
-def resident_mib(pid: int) -> float:
-    (line,) = (line for line in ray_nodes.lines(f"/proc/{pid}/status") if line.startswith("VmRSS"))
-    return int(line.split()[1]) / 1024
+def resident_mib(pid: int, kinds: tuple[str, ...] = ("RssAnon", "RssFile")) -> float:
+    """By default, leave out the shared memory of Ray's object store, which is its node's."""
+    return sum(int(x.split()[1]) for x in ray_nodes.lines(f"/proc/{pid}/status") if x.startswith(kinds)) / 1024
 
 
 class Client:
@@ -94,46 +92,58 @@ class Client:
             cached += reply["usage"]["prompt_tokens_details"]["cached_tokens"]
         return cached
 
-    async def measure(self, part: str, rounds: int) -> Figures:
-        """Return a part's figures."""
-        pid = self.server.process.pid
-        costs = []  # CPU seconds for short replies and for long ones. The first also warms up
-        for new_tokens in (SHORT_TOKENS, SHORT_TOKENS, NEW_TOKENS):
-            began = cpu_seconds(pid)
-            rates = [await self.throughput(AT_ONCE[part], new_tokens)]
-            costs.append(cpu_seconds(pid) - began)
-        found = [x for name in ("WorkerActor", "StageActor") for own in ray_nodes.processes(name).values() for x in own]
-        figures = {"largest process, MiB": max(map(resident_mib, found or [pid]))}
-        figures["tokens a second"] = max(rates + [await self.throughput(AT_ONCE[part]) for _ in range(rounds - 1)])
+    async def front_costs(self) -> tuple[float, float]:
+        """Return the CPU seconds of the server's own process for a lone request, and for each token under load."""
+        at_once = AT_ONCE["replicas"]
+        marks = [cpu_seconds(self.server.process.pid)]
+        for length in (SHORT_TOKENS, NEW_TOKENS):
+            await self.throughput(at_once, length)
+            marks.append(cpu_seconds(self.server.process.pid))
+        for _ in range(LONE_REQUESTS):
+            await self.stream(1, 1)
+        short, long = (later - earlier for earlier, later in itertools.pairwise(marks))
+        per_request = (cpu_seconds(self.server.process.pid) - marks[-1]) / LONE_REQUESTS
+        return per_request, (long - short) / (at_once * (NEW_TOKENS - SHORT_TOKENS))
+
+
+def report(name: str, alone: float, spread: float) -> None:
+    print(f"  {name:26}{alone:10.1f}{spread:10.1f}{spread / alone:8.2f}", flush=True)
+
+
+async def compare(part: str, servers: Sequence[Server], rounds: int) -> None:
+    """Print the figures of one process and of a cluster."""
+    at_once = AT_ONCE[part]
+    print(f"--{part} 2, {at_once} at once: one process, the cluster, and their ratio")
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None)) as session:
+        clients = [Client(server, session) for server in servers]
+        for client in clients:
+            await client.throughput(at_once, SHORT_TOKENS)
+        rates = []
+        for number in range(rounds):
+            rates.append([await client.throughput(at_once) for client in clients])
+            report(f"round {number + 1}", *rates[-1])
+            if number == 0:
+                found = (ray_nodes.processes(name).values() for name in ("WorkerActor", "StageActor"))
+                largest = max((pid for nodes in found for own in nodes for pid in own), key=resident_mib)
+                pids = servers[0].process.pid, largest
+                report("largest process, MiB", *map(resident_mib, pids))
+                report("with Ray's object store", *(resident_mib(pid, ("VmRSS",)) for pid in pids))
+        report("tokens a second", *map(max, zip(*rates, strict=True)))
         if part == "replicas":
-            figures["first token, ms"] = 1e3 * statistics.median([await self.stream(1, 1) for _ in range(FIRST_TOKENS)])
-            figures["cached tokens"] = sum(await asyncio.gather(*map(self.chat, range(CHATS))))
-        if part == "replicas" and found:
-            began = cpu_seconds(pid)
-            for _ in range(FRONT_REQUESTS):
-                await self.stream(1, 1)
-            figures["front, CPU ms a request"] = 1e3 * (cpu_seconds(pid) - began) / FRONT_REQUESTS
-            more_tokens = AT_ONCE[part] * (NEW_TOKENS - SHORT_TOKENS)
-            figures["front, CPU ms a token"] = 1e3 * (costs[2] - costs[1]) / more_tokens
-        return figures
-
-
-def measure(plan: Path, part: str, rounds: int, *flags: object) -> Figures:
-    async def run() -> Figures:
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None)) as session:
-            return await Client(server, session).measure(part, rounds)
-
-    with running(plan, *flags) as server:
-        figures = asyncio.run(run())
-    print(part, *flags or ["alone"], json.dumps(figures), file=sys.stderr, flush=True)
-    return figures
+            times = [[1e3 * await client.stream(1, 1) for client in clients] for _ in range(LONE_REQUESTS)]
+            report("first token, ms", *map(statistics.median, zip(*times, strict=True)))
+            report("cached tokens", *[sum(await asyncio.gather(*map(x.chat, range(CHATS)))) for x in clients])
+            per_request, per_token = await clients[1].front_costs()
+            print(
+                f"  the front's CPU time: {1e3 * per_request:.1f} ms a lone request, {1e3 * per_token:.2f} ms a token"
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("plan", type=Path)
     parser.add_argument("--parts", nargs="+", choices=list(AT_ONCE), default=list(AT_ONCE))
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if not ray_nodes.is_isolated():
         if reason := ray_nodes.why_not_isolated():
@@ -141,19 +151,10 @@ def main() -> None:
         os.execvp("unshare", ray_nodes.isolated(sys.executable, *sys.argv))
 
     plan = args.plan.resolve()
-    half = max(args.rounds // 2, 1)
-    before = {part: measure(plan, part, half) for part in args.parts}
     with closing(ray_nodes.TwoNodes(hidden=[plan])):
-        spread = {x: measure(plan, x, args.rounds, f"--{x}", 2, "--ray-address", "auto") for x in args.parts}
-    for part in args.parts:
-        after = measure(plan, part, half)
-        print(f"\n--{part} 2, {AT_ONCE[part]} at once: one process, the cluster, and their ratio")
-        for name, value in spread[part].items():
-            if name in after:
-                alone = (min if name.endswith("ms") else max)(before[part][name], after[name])
-                print(f"  {name:26}{alone:10.1f}{value:10.1f}{value / alone:8.2f}")
-            else:
-                print(f"  {name:36}{value:10.3f}")
+        for part in args.parts:
+            with running(plan) as alone, running(plan, f"--{part}", 2, "--ray-address", "auto") as spread:
+                asyncio.run(compare(part, [alone, spread], args.rounds))
 
 
 if __name__ == "__main__":

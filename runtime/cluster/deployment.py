@@ -22,7 +22,7 @@ from precast.runtime.cluster.shipping import Remote
 from precast.runtime.cluster.wire import code_digest
 from precast.runtime.errors import EngineError
 
-HEALTH_SECONDS = 2
+HEALTH_SECONDS = 3  # Serve replaces a replica after three checks fail
 SCALE_UP_SECONDS = 5  # for which more replicas must have been wanted
 SCALE_DOWN_SECONDS = 300
 
