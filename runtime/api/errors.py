@@ -24,9 +24,6 @@ class HttpError(PrecastError):
         self.status = status
         self.code = code
 
-    def __reduce__(self) -> tuple[type, tuple[int, str, str | None]]:
-        return HttpError, (self.status, str(self), self.code)
-
 
 class NotStoredError(OptionError):
     """A request refers to a response, or to one of its items, that is not in its API key's store."""

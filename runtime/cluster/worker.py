@@ -11,12 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from precast.runtime.api.errors import HttpError
 from precast.runtime.cluster.shipping import Offer, Receiver
 from precast.runtime.cluster.wire import HEARTBEAT_SECONDS, SILENCE_SECONDS, Loaded, ModelSpec, Report, Unpacker
 from precast.runtime.core.generation import Event, Findings, Generation, is_last
 from precast.runtime.core.stats import LoopStats
 from precast.runtime.engine_client import EngineClient, EngineOptions
+from precast.runtime.errors import PlanError
 from precast.runtime.plan.folder import Plan
 from precast.runtime.results import Piece
 from precast.runtime.server.budget import CPU, GPU
@@ -195,7 +195,7 @@ class Worker:
         plan, options = self._open_plans(spec)
         placement = self._host.place(spec.name, plan, options)
         if placement.too_large:
-            raise HttpError(503, placement.too_large, "model_too_large")
+            raise PlanError(placement.too_large)
         return _Model(plan, placement)
 
     def _open_plans(self, spec: ModelSpec) -> tuple[Plan, EngineOptions]:

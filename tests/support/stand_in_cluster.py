@@ -19,10 +19,10 @@ from precast.runtime.server.host import LocalHost
 class Replica:
     """Answers until it is killed, and is silent while it is cut off. `calls` has what it was asked."""
 
-    def __init__(self, name, kv_cache_tokens=None):
+    def __init__(self, name, kv_cache_tokens=None, memory_mib=None):
         self.name, self.calls, self.is_killed, self.is_cut_off = name, [], False, False
         self.before = {}  # what to do first, by method
-        self._host = LocalHost(Budget(None))
+        self._host = LocalHost(Budget(memory_mib))
         self.worker = Worker(self._host, name, 1)
         if kv_cache_tokens:  # as on a node with less memory
             place = self._host.place
