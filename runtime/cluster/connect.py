@@ -32,7 +32,7 @@ def choose_shape(
     plans: Sequence[Plan], cluster: ClusterOptions, engine: EngineOptions, memory_mib: float | None
 ) -> Shape:
     """Give each stage `--threads` CPUs, or else an even share of the cluster's, and a GPU if the plans can use one."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = _node_resources()
     if engine.device:
         has_gpu = engine.device.startswith(("cuda", "rocm"))
     else:
@@ -76,11 +76,15 @@ def deployed(shape: Shape, name: str) -> Iterator[Fleet]:
         yield fleet
 
 
+def _node_resources() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
 def _require_room(shape: Shape) -> None:
     """Ask Ray for what the fewest replicas need, since Serve would wait for it for ever."""
     cluster = shape.cluster
     count = cluster.min_replicas * cluster.stages
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = _node_resources()
     room = sum(min(int(node.get(kind, 0) // amount) for kind, amount in shape.bundle.items()) for node in nodes)
     if room >= count:
         trial = placement_group([shape.bundle] * count)

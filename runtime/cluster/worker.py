@@ -41,14 +41,6 @@ class _Model:
     earlier: LoopStats = field(default_factory=LoopStats)  # from before it last made way for another model
     is_current: bool = True
 
-    @property
-    def device(self) -> str:
-        return self.placement.device
-
-    @property
-    def nbytes(self) -> int:
-        return self.placement.nbytes
-
     def load(self) -> None:
         self.engine = self.placement.start(self.plan)
         self.unpacker = Unpacker(self.engine)
@@ -143,7 +135,7 @@ class Worker:
         try:
             assert model.engine and model.unpacker
             orders = await asyncio.to_thread(model.unpacker.unpack, packed)
-            self._session(session)
+            self._session(session)  # which may have expired meanwhile
             numbers = {order.generation: order.number for order in orders}
             listen = partial(_listen, asyncio.get_running_loop(), own, numbers, set(numbers))
             model.engine.loop.submit(list(numbers), listen)
@@ -186,7 +178,7 @@ class Worker:
         total = 0.0
         for model in self._models.values():
             running, waiting, *_ = model.stats()
-            total += (running + waiting) / FULL_BATCH[model.device] + (waiting > 0)
+            total += (running + waiting) / FULL_BATCH[model.placement.device] + (waiting > 0)
         return min(total, MAX_DEMAND)
 
     def _place(self, spec: ModelSpec, catalog: Sequence[ModelSpec]) -> _Model:

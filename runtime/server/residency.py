@@ -10,15 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Protocol
 
+from precast.runtime.server.host import Placement
+
 
 class Resident(Protocol):
-    """Something that takes `nbytes` of a device's memory while it is loaded, which must be within the budget."""
+    """Something that takes its placement's memory while it is loaded, which must be within the budget."""
 
     @property
-    def device(self) -> str: ...
-
-    @property
-    def nbytes(self) -> int: ...
+    def placement(self) -> Placement: ...
 
     @property
     def is_current(self) -> bool:
@@ -99,17 +98,18 @@ class Residency:
 
     def _room_for(self, wanted: Resident) -> list[Resident]:
         """Return the models that must leave first: idle ones if they are enough, and none that need not."""
-        beside = [model for model in self._users if model.device == wanted.device]
-        excess = wanted.nbytes + sum(model.nbytes for model in beside) - self._budget(wanted.device)
+        device = wanted.placement.device
+        beside = [model for model in self._users if model.placement.device == device]
+        excess = sum(model.placement.nbytes for model in (wanted, *beside)) - self._budget(device)
         leaving = []
         for model in sorted(beside, key=lambda model: (self._users[model] > 0, model.is_current)):
             if excess > 0:
                 leaving.append(model)
-                excess -= model.nbytes
+                excess -= model.placement.nbytes
         for model in leaving[::-1]:
-            if excess + model.nbytes <= 0:
+            if excess + model.placement.nbytes <= 0:
                 leaving.remove(model)
-                excess += model.nbytes
+                excess += model.placement.nbytes
         return leaving
 
     def _move(self, model: Resident, *, loading: bool) -> None:

@@ -33,14 +33,6 @@ class Version:
     is_current: bool = True
 
     @property
-    def device(self) -> str:
-        return self.placement.device
-
-    @property
-    def nbytes(self) -> int:
-        return self.placement.nbytes
-
-    @property
     def task(self) -> Task:
         return self.plan.manifest.task
 

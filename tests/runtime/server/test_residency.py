@@ -7,6 +7,7 @@ from concurrent.futures import Future
 import pytest
 
 from precast.runtime.server.budget import CPU, Budget, Demand
+from precast.runtime.server.host import Placement
 from precast.runtime.server.residency import Residency
 
 BUDGET = 10
@@ -15,6 +16,7 @@ BUDGET = 10
 class Model:
     def __init__(self, world, nbytes, device="cpu", broken=False):
         self.world, self.nbytes, self.device, self.broken = world, nbytes, device, broken
+        self.placement = Placement(device, nbytes, None)
         self.is_current, self.loaded, self.users = True, False, 0
         world.models.append(self)
 
